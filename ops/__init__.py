@@ -1,0 +1,1 @@
+"""What is computed: TE definitions, and a NumPy reference that shares no code with them."""

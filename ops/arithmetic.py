@@ -1,0 +1,52 @@
+"""The types in which products are formed and summed."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from .signature import Expr
+
+SHORT_PRODUCT = "convsmith_short_product"
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    x: str
+    w: str
+    sums: str
+    depth: int = 1  # products that one instruction adds to a lane
+
+    @property
+    def x_bytes(self) -> int:
+        return np.dtype(self.x).itemsize
+
+    @property
+    def passes(self) -> int:
+        """A weight less its zero point can reach 255, which takes up to three int8 summands."""
+        return 3 if self.w == "int8" else 1
+
+    def product(self, x: Expr, w: Expr) -> Expr:
+        if self == WIDENED:
+            return tirx.call_pure_extern("int32", SHORT_PRODUCT, x, w)
+        return x.astype(self.sums) * w.astype(self.sums)
+
+    def stored_weight(self, weight: Expr, summand: Expr = 0) -> Expr:
+        """What is packed for `weight`, which is float32 or int32."""
+        if self == WIDENED:  # an empty upper half lets a dot product of 16-bit pairs do the multiplication
+            return weight & 0xFFFF
+        if self.passes > 1:
+            parts = []
+            for _ in range(self.passes):
+                parts.append(tirx.min(tirx.max(weight, -128), 127))
+                weight = weight - parts[-1]
+            weight = tirx.Select(summand < 1, parts[0], tirx.Select(summand < 2, parts[1], parts[2]))
+        return weight.astype(self.w)
+
+
+FLOAT = Arithmetic("float32", "float32", "float32")
+BYTE_QUADS = Arithmetic(
+    "uint8", "int8", "int32", 4
+)  # the input keeps its zero point; the bias makes up for it
+SHORT_PAIRS = Arithmetic("int16", "int16", "int32", 2)
+WIDENED = Arithmetic("int32", "int32", "int32")

@@ -1,0 +1,147 @@
+"""The operands and the finish of a forward or backward-data convolution.
+
+An algorithm forms the sums its own way, from `input` and `weight`, and hands them to `write`. It builds
+two functions: `pack` turns weights, bias and quantization into one block of memory, which `run` reads.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from tvm import te, tirx
+
+from convsmith.core import quant
+from convsmith.core.problem import Problem
+
+from .activation import ACTIVATIONS, round_to_int
+from .arithmetic import BYTE_QUADS, Arithmetic
+from .geometry import Geometry
+from .image import Image
+from .signature import Expr, Signature, Slot, reduce_axes, where
+
+
+class Element(NamedTuple):
+    """One element of the result. It is dropped unless the conditions hold."""
+
+    image: Expr
+    channel: Expr
+    position: Sequence[Expr]
+    conditions: Sequence[Expr]
+
+
+class Convolution:
+    def __init__(self, problem: Problem, arithmetic: Arithmetic) -> None:
+        self.problem, self.arithmetic = problem, arithmetic
+        self.geometry = shape = Geometry.of(problem)
+        self.run, self.pack = Signature(), Signature()
+        self.packed_bytes = 0
+        sizes, channels = [axis.size for axis in shape.axes], shape.groups * shape.outputs
+        self.x = Image.declare(
+            self.run, "x", Slot.FIRST, problem.dtype, shape.layout, shape.groups * shape.inputs, sizes
+        )
+        result = (problem.out_dtype, shape.layout, channels, shape.out)
+        self.y = Image.declare(self.run, "y", Slot.OUT, *result)
+        self._residual = (
+            Image.declare(self.run, "residual", Slot.EXTRA, *result) if problem.residual else None
+        )
+        self._w = self.pack.operand("w", problem.w_shape, problem.w_dtype, Slot.FIRST)
+        if shape.quantized:
+            self._pack_quantization(channels)
+        else:
+            bias = self.pack.operand("given_bias", (channels,), problem.dtype, Slot.SECOND)
+            self._bias = self.packed(te.compute((channels,), lambda c: bias[c], "bias"))
+
+    def packed(self, stage: te.Tensor) -> te.Tensor:
+        """Make `stage` a result of `pack`, and return it as an operand of `run`."""
+        shape, dtype, start = [int(size) for size in stage.shape], str(stage.dtype), self.packed_bytes
+        self.packed_bytes += -(-math.prod(shape) * np.dtype(dtype).itemsize // 64) * 64
+        self.pack.output(stage, Slot.OUT, start)
+        return self.run.operand(stage.op.name, shape, dtype, Slot.SECOND, start)
+
+    def input(self, image: Expr, channel: Expr, position: Sequence[Expr], conditions: Sequence[Expr]) -> Expr:
+        """An input element in the arithmetic's type; padding unless the conditions hold."""
+        value = self.x.at(image, channel, position)
+        if not self.geometry.quantized:
+            return where(conditions, value)
+        if self.arithmetic != BYTE_QUADS:
+            return where(
+                conditions, value.astype(self.arithmetic.x) - self._x_zero().astype(self.arithmetic.x)
+            )
+        if self.problem.dtype == "int8":
+            value = value.astype("uint8") ^ tirx.const(128, "uint8")
+        return where(conditions, value, (self._x_zero() + self._x_shift).astype("uint8"))
+
+    def weight(self, group: Expr, output: Expr, input: Expr, taps: Sequence[Expr]) -> Expr:
+        """A weight less its zero point, for `pack`; 0 beyond the last channel or tap."""
+        shape, backward = self.geometry, self.problem.direction == "backward_data"
+        inside = [output < shape.outputs, input < shape.inputs, taps[-1] < shape.kernel[-1]]
+        if self.problem.flip != backward:
+            taps = [size - 1 - tap for tap, size in zip(taps, shape.kernel, strict=True)]
+        row, column = (
+            (group * shape.inputs + input, output) if backward else (group * shape.outputs + output, input)
+        )
+        value = self._w(row, column, *taps)
+        return where(inside, value.astype("int32") - self._w_zero_points[row] if shape.quantized else value)
+
+    def write(self, shape: Sequence[int], sums: Callable[..., Expr], element: Callable[..., Element]) -> None:
+        """Define the stage "result": index `i` of `(batch, *shape)` finishes `sums(i)` into `element(i)`."""
+
+        def place(*index: Expr) -> tuple[Sequence[Expr], Sequence[Expr]]:
+            *at, conditions = element(*index)
+            return self.y.index(*at), conditions
+
+        stage = te.compute((self.run.batch, *shape), lambda *i: self._finish(sums(*i), element(*i)), "result")
+        self.run.scatter(stage, self.y.tensor, place)
+
+    def _finish(self, value: Expr, at: Element) -> Expr:
+        value = value + self._bias[at.channel]
+        if self._residual:
+            value = value + self._residual.at(at.image, at.channel, at.position)
+        if self.problem.out_dtype in ("uint8", "int8"):
+            zero, least, most = (self._scalar(name) for name in ("y_zero_point", "y_least", "y_most"))
+            scaled = value.astype("float32") * self._scale[at.channel]
+            scaled = tirx.min(
+                tirx.max(scaled, (least - zero).astype("float32")), (most - zero).astype("float32")
+            )
+            return (round_to_int(scaled) + zero).astype(self.problem.out_dtype)
+        if self.geometry.quantized:
+            return tirx.max(value, 0) if self.problem.activation else value
+        return ACTIVATIONS[self.problem.activation](value) if self.problem.activation else value
+
+    @property
+    def _x_shift(self) -> int:
+        return 128 * (self.problem.dtype == "int8")
+
+    def _scalar(self, name: str) -> Expr:
+        return self._scalars[quant.SCALARS.index(name)]
+
+    def _x_zero(self) -> Expr:
+        return self._scalar("x_zero_point")
+
+    def _pack_quantization(self, channels: int) -> None:
+        count, rows = len(quant.SCALARS), self.problem.w_shape[0]
+        scalars = self.pack.operand("given_scalars", (count,), "int32", Slot.SECOND)
+        bias = self.pack.operand("given_bias", (channels,), "int32", Slot.SECOND, 4 * count)
+        scale = self.pack.operand("given_scale", (channels,), "float32", Slot.SECOND, 4 * (count + channels))
+        self._w_zero_points = self.pack.operand(
+            "w_zero", (rows,), "int32", Slot.SECOND, 4 * (count + 2 * channels)
+        )
+        self._scalars = self.packed(te.compute((count,), lambda i: scalars[i], "scalars"))
+        self._scale = self.packed(te.compute((channels,), lambda c: scale[c], "scale"))
+        if self.arithmetic != BYTE_QUADS:
+            self._bias = self.packed(te.compute((channels,), lambda c: bias[c], "bias"))
+            return
+        # The sum of (x - zero) * w is that of x * w less zero * sum(w).
+        shape, zero = self.geometry, scalars[quant.SCALARS.index("x_zero_point")] + self._x_shift
+        terms = reduce_axes("term", (shape.inputs, *shape.kernel))
+        totals = te.compute(
+            (channels,),
+            lambda c: te.sum(self.weight(c // shape.outputs, c % shape.outputs, terms[0], terms[1:]), terms),
+            "weight_totals",
+        )
+        self._bias = self.packed(te.compute((channels,), lambda c: bias[c] - zero * totals[c], "bias"))
+        (row,) = reduce_axes("row", (rows,))
+        offset = self._w_zero_points[row] - 128 * (self.problem.w_dtype == "uint8")
+        needed = tirx.Select(offset == 0, 1, tirx.Select(offset == -128, 3, 2))
+        self.packed(te.compute((1,), lambda _: te.max(needed, row), "passes"))

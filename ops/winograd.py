@@ -1,0 +1,117 @@
+"""Winograd's F(m, r): m outputs of an r-tap filter from m + r - 1 products, one axis at a time."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from tvm import te, tirx
+
+from .signature import Expr
+
+# Finite interpolation points, by the number of products. Pairs of opposite sign share sums, and
+# magnitudes on both sides of 1 keep the float32 error several times below that of (1, -1, 2, -2).
+_POINTS = {
+    3: ("0", "1"),
+    4: ("0", "1", "-1"),
+    5: ("0", "1", "-1", "2"),
+    6: ("0", "5/8", "-5/8", "3/2", "-3/2"),
+}
+MAX_PRODUCTS = max(_POINTS)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    rows: Sequence[Sequence[Fraction]]
+    groups: Sequence[Sequence[int]]  # of columns whose partial sum several rows are multiples of
+
+    def scaled(self, factor: int) -> "Matrix":
+        return Matrix([[entry * factor for entry in row] for row in self.rows], self.groups)
+
+
+@dataclass(frozen=True)
+class Transforms:
+    """`y = output @ ((weight @ w) * (input @ x))`"""
+
+    input: Matrix
+    weight: Matrix
+    output: Matrix
+
+
+@functools.cache
+def transforms(outputs: int, taps: int) -> Transforms:
+    """Toom-Cook, with infinity as the last point. F(1, r) is the plain sum of r products."""
+    size = outputs + taps - 1
+    if outputs == 1:
+        identity = Matrix([[Fraction(i == j) for j in range(size)] for i in range(size)], [range(size)])
+        return Transforms(identity, identity, Matrix([[Fraction(1)] * size], [range(size)]))
+    points = [Fraction(point) for point in _POINTS[size]]
+    others = [[q for q in points if q != p] for p in points]
+    input_rows = [[*_with_roots(roots), Fraction(0)] for roots in others] + [_with_roots(points)]
+    weight_rows = [
+        [p**k / math.prod(p - q for q in roots) for k in range(taps)]
+        for p, roots in zip(points, others, strict=True)
+    ]
+    weight_rows.append([Fraction(k == taps - 1) for k in range(taps)])
+    output_rows = [[*(p**k for p in points), Fraction(k == outputs - 1)] for k in range(outputs)]
+    pairs = [[0], *(range(i, min(i + 2, size - 1)) for i in range(1, size - 1, 2)), [size - 1]]
+    return Transforms(
+        Matrix(input_rows, [range(0, size, 2), range(1, size, 2)]),
+        Matrix(weight_rows, [range(taps)]),
+        Matrix(output_rows, pairs),
+    )
+
+
+def transform(stage: te.Tensor, matrices: Sequence[Matrix], order: Sequence[int], name: str) -> te.Tensor:
+    """Apply one matrix to each of the axes just before the last. Axis `i` gives the stage `name + i`."""
+    for axis in order:
+        stage = _along(stage, len(stage.shape) - 1 - len(matrices) + axis, matrices[axis], f"{name}{axis}")
+    return stage
+
+
+def _along(stage: te.Tensor, axis: int, matrix: Matrix, name: str) -> te.Tensor:
+    def entry(*index: Expr) -> Expr:
+        column = [stage(*index[:axis], j, *index[axis + 1 :]) for j in range(len(matrix.rows[0]))]
+        rows = [_dot(row, column, matrix.groups) for row in matrix.rows]
+        # The schedule unrolls this axis, which leaves one row.
+        chosen = rows[-1]
+        for number in reversed(range(len(rows) - 1)):
+            chosen = tirx.Select(index[axis] <= number, rows[number], chosen)
+        return chosen
+
+    return te.compute((*stage.shape[:axis], len(matrix.rows), *stage.shape[axis + 1 :]), entry, name)
+
+
+def _dot(row: Sequence[Fraction], values: Sequence[Expr], groups: Sequence[Sequence[int]]) -> Expr:
+    partial_sums = []
+    for group in groups:
+        if used := [j for j in reversed(group) if row[j]]:
+            lead = row[used[0]] if values[0].ty.dtype == "float32" else min((row[j] for j in used), key=abs)
+            partial_sums.append((lead, _sum([(row[j] / lead, values[j]) for j in used])))
+    return _sum(partial_sums)
+
+
+def _sum(terms: list[tuple[Fraction, Expr]]) -> Expr:
+    """Starts from a term that needs no multiplication, so that each other one is a single instruction."""
+    total = None
+    for factor, value in sorted(terms, key=lambda term: term[0] != 1):
+        dtype = value.ty.dtype
+        assert dtype == "float32" or factor.denominator == 1
+        if factor == -1 and total is not None:
+            total = total - value
+            continue
+        if factor != 1:
+            value = value * tirx.const(float(factor) if dtype == "float32" else int(factor), dtype)
+        total = value if total is None else total + value
+    return total
+
+
+def _with_roots(roots: Sequence[Fraction]) -> list[Fraction]:
+    """The coefficients, lowest first, of the monic polynomial."""
+    coefficients = [Fraction(1)]
+    for root in roots:
+        coefficients = [
+            low - root * high for low, high in zip([0, *coefficients], [*coefficients, 0], strict=True)
+        ]
+    return coefficients

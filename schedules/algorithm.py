@@ -1,0 +1,93 @@
+"""What an algorithm is."""
+
+import abc
+import functools
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from tvm.s_tir import Schedule
+
+from convsmith.core.hardware import Machine, Target
+from convsmith.core.problem import Problem
+from convsmith.ops.geometry import Geometry
+from convsmith.ops.signature import Signature
+
+Config = dict[str, Any]
+Knobs = dict[str, tuple[Any, ...]]
+
+
+class Counts(tuple[int, ...]):
+    """The values to try for a knob that takes any positive number, as one tuned on another machine may."""
+
+
+@dataclass(frozen=True)
+class Job:
+    problem: Problem
+    machine: Machine
+    fast_math: bool = True
+
+    @functools.cached_property
+    def geometry(self) -> Geometry:
+        return Geometry.of(self.problem)
+
+    @property
+    def target(self) -> Target:
+        return self.machine.target
+
+
+class Function(NamedTuple):
+    signature: Signature
+    schedule: Schedule
+
+
+class Scheduled(NamedTuple):
+    functions: dict[str, Function]  # by role; see Artefact.entries
+    packed_bytes: int = 0
+
+
+class Algorithm(abc.ABC):
+    """A stateless way to compute a convolution."""
+
+    name: ClassVar[str]
+    version: ClassVar[int] = 1  # rises when stored configs lose their meaning
+    directions: ClassVar[tuple[str, ...]] = ("forward", "backward_data")
+
+    def refusal(self, job: Job) -> str | None:
+        """Why it doesn't take the job. None promises a right result for every config without a fault."""
+        return None
+
+    def is_preferred(self, job: Job) -> bool:
+        """Whether its default is expected to beat those of the algorithms listed after it."""
+        return True
+
+    @abc.abstractmethod
+    def knobs(self, job: Job) -> Knobs:
+        """The search space."""
+
+    @abc.abstractmethod
+    def default(self, job: Job) -> Config:
+        """A config worked out from registers, caches and threads. Its workspace ignores the batch."""
+
+    def conflict(self, job: Job, config: Config) -> str | None:
+        """Why knob values that are each allowed don't go together."""
+        return None
+
+    @abc.abstractmethod
+    def schedule(self, job: Job, config: Config) -> Scheduled:
+        """Define and schedule the functions."""
+
+    def space(self, job: Job) -> Knobs:
+        """The knobs, each with its default among its values."""
+        default = self.default(job)
+        return {name: tuple(sorted({*values, default[name]})) for name, values in self.knobs(job).items()}
+
+    def fault(self, job: Job, config: Config) -> str | None:
+        """Why the config, which may come from a file, can't be built."""
+        knobs = self.knobs(job)
+        if config.keys() != knobs.keys():
+            return f"its knobs are {sorted(config)}; expected {sorted(knobs)}"
+        for name, value in config.items():
+            is_count = isinstance(knobs[name], Counts) and type(value) is int and value > 0
+            if not is_count and (type(value) is not type(knobs[name][0]) or value not in knobs[name]):
+                return f"{name} is {value!r}; expected one of {knobs[name]}"
+        return self.conflict(job, config)

@@ -1,0 +1,99 @@
+"""Cutting a grid of outputs (pixels, or Winograd tiles) into the bands that tasks compute.
+
+A band is a run of the grid in row-major order, so it may begin and end inside a row. That way a register
+tile never has to stop at the end of a row, and sizes such as 7, 17 or 33 waste nothing.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from convsmith.ops.geometry import Axis
+from convsmith.ops.signature import Expr, unravel
+from convsmith.schedules.sizes import ceil_div, round_up
+
+SMALL_PLANE = 100  # items; below it, a band of a volume runs on from one plane to the next
+
+
+class Reach(NamedTuple):
+    """Along one axis there are `items`; item `i` reads `extent` inputs from `i // period * step + start`."""
+
+    items: int
+    step: int
+    start: int
+    extent: int
+    period: int = 1
+
+    @staticmethod
+    def of(axis: Axis) -> "Reach":
+        """An item is one output, or over a spread-out input `spacing` of them."""
+        lowest, highest = (
+            -(axis.before // axis.spacing),
+            (axis.spacing + axis.span - 2 - axis.before) // axis.spacing,
+        )
+        return Reach(ceil_div(axis.out, axis.spacing), axis.stride, lowest, max(highest - lowest + 1, 1))
+
+    def first_input(self, item: Expr) -> Expr:
+        return item // self.period * self.step + self.start
+
+    def inputs(self, items: int) -> int:
+        """How many inputs any `items` neighbours read."""
+        periods = min(ceil_div(items - 1, self.period) + 1, ceil_div(self.items, self.period))
+        return (periods - 1) * self.step + self.extent
+
+
+@dataclass(frozen=True)
+class Bands:
+    reaches: tuple[Reach, ...]
+    flat: int  # trailing axes that a band runs through; along the others it is one item thick
+    length: int
+
+    @staticmethod
+    def cut(reaches: Sequence[Reach], flat: int, wanted: int, tile: int) -> "Bands":
+        """About `wanted` bands through the flat axes, each of whole register tiles."""
+        total = math.prod(reach.items for reach in reaches[-flat:])
+        return Bands(tuple(reaches), flat, round_up(ceil_div(total, wanted), tile))
+
+    @property
+    def grid(self) -> list[int]:
+        return [reach.items for reach in self.reaches]
+
+    @property
+    def total(self) -> int:
+        return math.prod(self.grid[-self.flat :])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of a band's index."""
+        return (*self.grid[: -self.flat], ceil_div(self.total, self.length))
+
+    def coordinates(self, band: Sequence[Expr], item: Expr) -> list[Expr]:
+        return [*band[:-1], *unravel(band[-1] * self.length + item, self.grid[-self.flat :])]
+
+    def exists(self, band: Sequence[Expr], item: Expr) -> list[Expr]:
+        return [band[-1] * self.length + item < self.total] if self.total % self.length else []
+
+    def corner(self, band: Sequence[Expr]) -> list[Expr]:
+        """The first input that the band reads, along each axis."""
+        first = [*self.coordinates(band, 0)[: len(band)], *[0] * (self.flat - 1)]
+        return [reach.first_input(item) for reach, item in zip(self.reaches, first, strict=True)]
+
+    @property
+    def input_sizes(self) -> list[int]:
+        """Of a box of inputs that is large enough for every band."""
+        lead = len(self.grid) - self.flat
+        row = math.prod(self.grid[lead + 1 :])
+        latest_start = min(row - math.gcd(row, self.length), (self.shape[-1] - 1) * self.length)
+        items = [*[1] * lead, ceil_div(latest_start + self.length, row), *self.grid[lead + 1 :]]
+        return [reach.inputs(count) for reach, count in zip(self.reaches, items, strict=True)]
+
+
+def flat_axes_for_staging(reaches: Sequence[Reach], pixel_bytes: int, budget: int) -> int:
+    """Rows share their halo if a band spans several, but even one whole row may be too large to stage."""
+    flat = len(reaches)
+    if flat == 3 and reaches[1].items * reaches[2].items >= SMALL_PLANE:
+        flat = 2
+    while flat > 1 and math.prod(Bands(tuple(reaches), flat, 1).input_sizes) * pixel_bytes > budget:
+        flat -= 1
+    return flat

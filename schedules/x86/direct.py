@@ -1,0 +1,34 @@
+"""Direct convolution: register tiles slide over a padded copy of one band of the input."""
+
+from tvm.s_tir import Schedule
+
+from convsmith.ops.staging import stage_pixels
+from convsmith.schedules.algorithm import Job
+from convsmith.schedules.sizes import round_up
+
+from . import rewrites
+from .bands import Reach, flat_axes_for_staging
+from .gemm import GemmAlgorithm, Plan, Window, can_read_in_place
+from .rewrites import Loop
+
+
+class Direct(GemmAlgorithm):
+    name = "direct"
+
+    def flat_axes(self, job: Job) -> int:
+        shape = job.geometry
+        if can_read_in_place(job) and not shape.is_spread:
+            return shape.rank
+        pixel_bytes = shape.inputs * self.arithmetic(job).x_bytes
+        return flat_axes_for_staging(
+            [Reach.of(axis) for axis in shape.axes], pixel_bytes, job.machine.l2 // 2
+        )
+
+    def window(self, plan: Plan, job: Job) -> Window:
+        if can_read_in_place(job):
+            return plan.in_place
+        return plan.staged(stage_pixels, round_up(job.geometry.inputs, plan.conv.arithmetic.depth))
+
+    def place_stages(self, sch: Schedule, task: Loop, plan: Plan, job: Job) -> None:
+        if not can_read_in_place(job):
+            rewrites.copy_pixels(sch, "staged", task, job.geometry.layout, job.target.lanes)

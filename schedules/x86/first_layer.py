@@ -1,0 +1,50 @@
+"""Images with 1 to 4 channels. A row of the window is one unrolled run, and the copy ignores channels."""
+
+import functools
+
+from tvm.s_tir import Schedule
+
+from convsmith.ops.staging import stage_planes, stage_rows
+from convsmith.schedules.algorithm import Job
+
+from . import rewrites
+from .bands import Reach, flat_axes_for_staging
+from .gemm import GemmAlgorithm, Plan, Window
+from .rewrites import Loop
+
+MAX_CHANNELS, MAX_RUN = 4, 48
+
+
+class FirstLayer(GemmAlgorithm):
+    name = "first_layer"
+
+    def refusal(self, job: Job) -> str | None:
+        shape = job.geometry
+        if shape.groups > 1 or shape.inputs > MAX_CHANNELS:
+            return f"the input has groups or more than {MAX_CHANNELS} channels"
+        if shape.axes[-1].dilation > 1 or shape.is_spread:
+            return "the taps of a row are not neighbours"
+        if shape.kernel[-1] * shape.inputs > MAX_RUN:
+            return f"a row of the window holds more than {MAX_RUN} values"
+        return super().refusal(job)
+
+    def flat_axes(self, job: Job) -> int:
+        reaches = [Reach.of(axis) for axis in job.geometry.axes]
+        return flat_axes_for_staging(reaches, 4 * job.geometry.inputs, job.machine.l2 // 2)
+
+    def merges_rows(self, job: Job) -> bool:
+        return True
+
+    def unrolls_rows(self, job: Job) -> bool:
+        return True
+
+    def window(self, plan: Plan, job: Job) -> Window:
+        # Values are broadcast one at a time, so float32 planes can stay planes; a dot product needs neighbours.
+        if job.geometry.layout.channels_first and not job.geometry.quantized:
+            return plan.staged(stage_planes, job.geometry.inputs)
+        spare = plan.conv.arithmetic.depth - 1
+        return plan.staged(functools.partial(stage_rows, spare=spare), job.geometry.inputs)
+
+    def place_stages(self, sch: Schedule, task: Loop, plan: Plan, job: Job) -> None:
+        *_, row, run = rewrites.compute_at(sch, "staged", task)
+        rewrites.copy_in_vectors(sch, [row], run, job.target.lanes)

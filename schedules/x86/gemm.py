@@ -1,0 +1,314 @@
+"""Convolution as a matrix product, pixels by output channels, with register tiles and packed weights.
+
+The algorithms built on this differ only in where a pixel's window is read from.
+"""
+
+import abc
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tvm import te
+from tvm.s_tir import Schedule
+
+from convsmith.ops.arithmetic import BYTE_QUADS, Arithmetic
+from convsmith.ops.convolution import Convolution, Element
+from convsmith.ops.signature import Expr, reduce_axes, unravel, where
+from convsmith.ops.staging import Corner, Piece, Reader
+from convsmith.schedules.algorithm import Algorithm, Config, Counts, Job, Knobs, Scheduled
+from convsmith.schedules.sizes import ceil_div, divisors, ladder, round_up
+from convsmith.targets.cpu import hints
+
+from . import rewrites, tiles
+from .bands import Bands, Reach
+from .rewrites import Loop
+
+MAX_STAGED_BYTES = 64 << 20
+PREFETCH_DISTANCES = (0, 1024, 4096)
+
+
+class Term(NamedTuple):
+    """One factor of the sums, in a task: which output, and which of its window's inputs."""
+
+    task: Sequence[Expr]  # (image, *band, group)
+    item: Expr
+    taps: Sequence[Expr]
+    channel: Expr
+    position: Sequence[Expr]
+
+
+Window = Callable[[Term], Expr]
+
+
+@dataclass(frozen=True)
+class Plan:
+    conv: Convolution
+    bands: Bands
+    tile: tiles.Tile
+    merged: bool  # whether a row of taps and their channels form one run of the reduction
+
+    @property
+    def tasks(self) -> tuple[Expr, ...]:
+        return (self.conv.run.batch, *self.bands.shape, self.conv.geometry.groups)
+
+    @property
+    def reduction(self) -> tuple[int, ...]:
+        """Extents of (*taps, step, depth)."""
+        shape, depth = self.conv.geometry, self.conv.arithmetic.depth
+        *taps, run = (
+            (*shape.kernel[:-1], shape.kernel[-1] * shape.inputs)
+            if self.merged
+            else (*shape.kernel, shape.inputs)
+        )
+        return (*taps, ceil_div(run, depth), depth)
+
+    def taps_and_channel(self, index: Sequence[Expr]) -> tuple[Sequence[Expr], Expr]:
+        *taps, step, within = index
+        run, inputs = step * self.conv.arithmetic.depth + within, self.conv.geometry.inputs
+        return ((*taps, run // inputs), run % inputs) if self.merged else (taps, run)
+
+    def read_input(
+        self, image: Expr, group: Expr, channel: Expr, position: Sequence[Expr], *also: Expr
+    ) -> Expr:
+        """An element of x, or padding."""
+        shape = self.conv.geometry
+        conditions = [*also, channel < shape.inputs]
+        for axis, at in zip(shape.axes, position, strict=True):
+            conditions += [at >= 0, at < axis.size] * axis.is_padded
+        return self.conv.input(image, group * shape.inputs + channel, position, conditions)
+
+    def in_place(self, term: Term) -> Expr:
+        """The window that reads x itself."""
+        image, *band, group = term.task
+        return self.read_input(image, group, term.channel, term.position, *self.bands.exists(band, term.item))
+
+    def staged(self, stage: Callable[..., Reader], channels: int) -> Window:
+        """The window that reads a padded copy of the band's input."""
+        conv, inputs = self.conv, self.conv.geometry.inputs
+        reader = stage_band(conv, self.bands, stage, channels, inputs)
+
+        def window(term: Term) -> Expr:
+            corner = self.bands.corner(term.task[1:-1])
+            local = [at - start for at, start in zip(term.position, corner, strict=True)]
+            return reader(term.task, term.channel, local)
+
+        return window
+
+
+def stage_band(
+    conv: Convolution, bands: Bands, stage: Callable[..., Reader], channels: int, inputs: int
+) -> Reader:
+    """Define the copy of each band's input, `channels` of them from each group of `inputs`."""
+
+    def source(image: Expr, channel: Expr, position: Sequence[Expr]) -> Expr:
+        beyond = [channel < conv.x.channels] * (channels > inputs)
+        return conv.input(image, channel, position, conv.x.holds(position) + beyond)
+
+    def corner(image: Expr, *task: Expr) -> Corner:
+        return Corner(image, task[-1] * inputs, bands.corner(task[:-1]))
+
+    tasks = (conv.run.batch, *bands.shape, conv.geometry.groups)
+    return stage(Piece(tasks, corner, bands.input_sizes, channels), source)
+
+
+def can_read_in_place(job: Job) -> bool:
+    """Whether x is already what the dot-product instruction takes, with no padding to supply."""
+    shape = job.geometry
+    is_ready = (
+        tiles.arithmetic_for(job) == BYTE_QUADS and job.problem.dtype == "uint8" and shape.inputs % 4 == 0
+    )
+    return shape.layout.channels_last and not shape.is_padded and (is_ready or not shape.quantized)
+
+
+def split_work(
+    job: Job, bands_at_least: int, other_tasks: int, blocks: int, weights_dominate: bool
+) -> Config:
+    """Numbers of bands and of parts of the channels that give each thread an equal share."""
+    threads = job.machine.threads
+    if other_tasks * bands_at_least >= 8 * threads:
+        return {"bands": bands_at_least, "parts": 1}
+    missing = threads // math.gcd(threads, other_tasks)
+    parts = math.gcd(missing, blocks) if weights_dominate and bands_at_least % missing else 1
+    bands = round_up(bands_at_least, missing // parts)
+    return {"bands": bands, "parts": 1 if job.problem.batch % missing == 0 else parts}
+
+
+def work_knobs(job: Job, items: int, vectors: int) -> Knobs:
+    threads = job.machine.threads
+    return {
+        "bands": Counts(sorted({1, *(n for n in ladder(threads, items // 4) if n <= items)})),
+        "parts": Counts(n for n in divisors(threads) if n <= vectors),
+    }
+
+
+def channel_blocks(outputs: int, tile: tiles.Tile, parts: int) -> tuple[int, int]:
+    """(parts, blocks in each) that cover the output channels."""
+    blocks = ceil_div(outputs, tile.channels)
+    each = ceil_div(blocks, parts)
+    return ceil_div(blocks, each), each
+
+
+class GemmAlgorithm(Algorithm):
+    @abc.abstractmethod
+    def window(self, plan: Plan, job: Job) -> Window:
+        """Define any stage that the sums read, and say how they read it."""
+
+    def place_stages(self, sch: Schedule, task: Loop, plan: Plan, job: Job) -> None:
+        """Schedule what `window` defined."""
+
+    def flat_axes(self, job: Job) -> int:
+        return job.geometry.rank
+
+    def merges_rows(self, job: Job) -> bool:
+        return False
+
+    def arithmetic(self, job: Job) -> Arithmetic:
+        return tiles.arithmetic_for(job)
+
+    def band_bytes(self, job: Job, bands: Bands) -> int:
+        """What one task reads over and over, for each block of output channels."""
+        return math.prod(bands.input_sizes) * job.geometry.inputs * self.arithmetic(job).x_bytes
+
+    def refusal(self, job: Job) -> str | None:
+        if (needed := self.band_bytes(job, self._bands(job, 1 << 62, tiles.MAX_PIXELS))) > MAX_STAGED_BYTES:
+            return f"the windows of one register tile cover {needed >> 20} MiB"
+        return None
+
+    def knobs(self, job: Job) -> Knobs:
+        items = self._bands(job, 1, 1).total
+        tile = tiles.tile_knobs(job, items)
+        return {
+            **tile,
+            **work_knobs(job, items, ceil_div(job.geometry.outputs, job.target.lanes)),
+            "order": ("blocks", "tiles"),  # the outer loop of a task
+            "unroll": Counts((1, 2, 4)),
+            "prefetch": PREFETCH_DISTANCES,
+        }
+
+    def default(self, job: Job) -> Config:
+        shape, whole, l2 = job.geometry, self._bands(job, 1, 1), job.machine.l2
+        tile = tiles.best_tile(job, whole.total, whole.grid[-1] if self.has_ragged_rows(job) else 0)
+        weight_bytes = shape.inputs * shape.outputs * shape.taps * self.arithmetic(job).x_bytes
+        # Weights that don't stay in L2 are fetched again for each band, so then bands are as large as fits.
+        budget = l2 // 2 if weight_bytes > l2 // 2 else l2 // 8
+        smallest = self.band_bytes(job, self._bands(job, whole.total, tile["pixels"]))
+        fitting = next(
+            count
+            for count in [*ladder(1, whole.total), whole.total]
+            if self.band_bytes(job, self._bands(job, count, tile["pixels"])) <= max(budget, 2 * smallest)
+        )
+        blocks = ceil_div(shape.outputs, tiles.tile_of(job, tile).channels)
+        others = math.prod(whole.shape) * shape.groups
+        return {
+            **tile,
+            **split_work(job, fitting, others, blocks, weight_bytes > self.band_bytes(job, whole)),
+            "order": "tiles" if weight_bytes <= job.machine.l1 // 2 else "blocks",
+            "unroll": 4 if tile["pixels"] * tile["vectors"] < 16 else 2,
+            "prefetch": PREFETCH_DISTANCES[-1] if weight_bytes > l2 else 0,
+        }
+
+    def has_ragged_rows(self, job: Job) -> bool:
+        """Whether the pixels of a tile that crosses a row's end are unevenly spaced in what is read."""
+        return self.flat_axes(job) > 1
+
+    def conflict(self, job: Job, config: Config) -> str | None:
+        needed = self.band_bytes(job, self._bands(job, config["bands"], config["pixels"]))
+        if needed > 2 * MAX_STAGED_BYTES:
+            return f"a band reads {needed >> 20} MiB"
+        return tiles.tile_conflict(job, config)
+
+    def schedule(self, job: Job, config: Config) -> Scheduled:
+        conv, tile = Convolution(job.problem, self.arithmetic(job)), tiles.tile_of(job, config)
+        plan = Plan(conv, self._bands(job, config["bands"], tile.pixels), tile, self.merges_rows(job))
+        parts, blocks = channel_blocks(job.geometry.outputs, tile, config["parts"])
+        _define(plan, self.window(plan, job), parts * blocks)
+
+        sch = rewrites.start(conv.run, conv.y)
+        *tasks, phase, item, channel = rewrites.loops_of(sch, "result")
+        strip, pixel = rewrites.split(sch, item, tile.pixels)
+        part, block, vector, lane = rewrites.split(sch, channel, blocks, tile.vectors, tile.lanes)
+        outer, inner = (block, strip) if config["order"] == "blocks" else (strip, block)
+        sch.reorder(part, phase, outer, inner, vector, pixel, lane)
+        rewrites.parallelize(sch, *tasks, part)
+        rewrites.specialize(sch, outer, inner)
+
+        sums = rewrites.compute_at(sch, "sums", inner, local=True)[len(tasks) + 1 :]
+        self.place_stages(sch, part, plan, job)
+        pixels, channels, passes, *taps, steps, depth = sums
+        unroll = rewrites.extent(sch, steps) if self.unrolls_rows(job) else config["unroll"]
+        hot = tiles.multiply_tile(
+            sch, "sums", [passes, *taps], [pixels, channels, steps, depth], tile, unroll
+        )
+        rewrites.repeat_for_weight_passes(sch, passes, conv.arithmetic)
+        rewrites.prefetch(sch, hot, "weights", config["prefetch"])
+        if job.geometry.is_spread:
+            rewrites.specialize(sch, *taps, on=hints.ANY)
+        sch.unroll(vector)
+        rewrites.store_tile(sch, job.geometry.layout, pixel, lane)
+        return rewrites.scheduled(conv, sch, _schedule_pack(conv, tile))
+
+    def unrolls_rows(self, job: Job) -> bool:
+        return False
+
+    def _bands(self, job: Job, wanted: int, pixels: int) -> Bands:
+        return Bands.cut([Reach.of(axis) for axis in job.geometry.axes], self.flat_axes(job), wanted, pixels)
+
+
+def _define(plan: Plan, window: Window, blocks: int) -> None:
+    """The stages "weights", "sums" and "result".
+
+    Over a spread-out input, the outputs fall into phases, each a dense problem with some of the taps.
+    """
+    conv, bands, width = plan.conv, plan.bands, plan.tile.channels
+    shape, arithmetic = conv.geometry, conv.arithmetic
+
+    def packed_weight(summand: Expr, group: Expr, block: Expr, *index: Expr) -> Expr:
+        *reduction, lane, within = index
+        taps, channel = plan.taps_and_channel([*reduction, within])
+        return arithmetic.stored_weight(conv.weight(group, block * width + lane, channel, taps), summand)
+
+    layout = (arithmetic.passes, shape.groups, blocks, *plan.reduction[:-1], width, arithmetic.depth)
+    weights = conv.packed(te.compute(layout, packed_weight, "weights"))
+    summand, *reduction = reduce_axes("k", (arithmetic.passes, *plan.reduction))
+
+    def sums(*index: Expr) -> Expr:
+        *task, phase, item, channel = index
+        taps, input_channel = plan.taps_and_channel(reduction)
+        position, on_an_input = [], []
+        for axis, at, shift, tap in zip(
+            shape.axes, bands.coordinates(task[1:-1], item), unravel(phase, shape.spacing), taps, strict=True
+        ):
+            point = shift + tap * axis.dilation - axis.before
+            position.append(at * axis.stride + point // axis.spacing)
+            on_an_input += [point % axis.spacing < 1] * (axis.spacing > 1)
+        x = where(on_an_input, window(Term(task, item, taps, input_channel, position)))
+        w = weights(summand, task[-1], channel // width, *reduction[:-1], channel % width, reduction[-1])
+        return te.sum(arithmetic.product(x, w), [summand, *reduction])
+
+    def element(image: Expr, *index: Expr) -> Element:
+        *band, group, phase, item, channel = index
+        position, conditions = [], [*bands.exists(band, item), channel < shape.outputs]
+        for axis, at, shift in zip(
+            shape.axes, bands.coordinates(band, item), unravel(phase, shape.spacing), strict=True
+        ):
+            position.append(at * axis.spacing + shift)
+            conditions += [position[-1] < axis.out] * bool(axis.out % axis.spacing)
+        return Element(image, group * shape.outputs + channel, position, conditions)
+
+    extents: Any = (*plan.tasks, math.prod(shape.spacing), bands.length, blocks * width)
+    conv.write(extents[1:], te.compute(extents, sums, "sums"), element)
+
+
+def _schedule_pack(conv: Convolution, tile: tiles.Tile) -> Schedule:
+    sch = rewrites.start(conv.pack)
+    summand, group, block, *taps, step, channel, depth = rewrites.loops_of(sch, "weights")
+    vector, lane = rewrites.split(sch, channel, tile.lanes)
+    sch.reorder(
+        group, block, vector, summand, step, *taps, lane, depth
+    )  # w is read in the order it is stored
+    rewrites.parallelize(sch, group, block, vector)
+    rewrites.specialize(sch, vector)
+    if conv.arithmetic.depth == 1:
+        sch.vectorize(lane)
+    return sch

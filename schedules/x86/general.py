@@ -1,0 +1,30 @@
+"""The last resort: reads the input where it lies and tests each tap, so it needs no workspace."""
+
+from convsmith.ops.arithmetic import FLOAT, WIDENED, Arithmetic
+from convsmith.schedules.algorithm import Config, Job, Knobs
+
+from .bands import Bands
+from .gemm import GemmAlgorithm, Plan, Window
+
+MAX_PIXELS = 4  # each one adds a branch to the inner loop
+
+
+class General(GemmAlgorithm):
+    name = "general"
+
+    def arithmetic(self, job: Job) -> Arithmetic:
+        return WIDENED if job.geometry.quantized else FLOAT
+
+    def band_bytes(self, job: Job, bands: Bands) -> int:
+        return min(super().band_bytes(job, bands), job.machine.l2)
+
+    def knobs(self, job: Job) -> Knobs:
+        knobs = super().knobs(job)
+        return knobs | {"pixels": knobs["pixels"][:MAX_PIXELS]}
+
+    def default(self, job: Job) -> Config:
+        config = super().default(job)
+        return config | {"pixels": min(config["pixels"], MAX_PIXELS), "unroll": 1}
+
+    def window(self, plan: Plan, job: Job) -> Window:
+        return plan.in_place

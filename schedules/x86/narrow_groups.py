@@ -1,0 +1,18 @@
+"""Groups too narrow to fill a vector. Each input vector is shuffled so that every lane sees its own group."""
+
+from convsmith.schedules.algorithm import Job
+
+from .sliding import SlidingAlgorithm
+
+MAX_INPUTS = 32
+
+
+class NarrowGroups(SlidingAlgorithm):
+    name = "narrow_groups"
+
+    def refusal(self, job: Job) -> str | None:
+        if job.geometry.groups == 1:
+            return "there is only one group"
+        if not 1 < job.geometry.inputs <= MAX_INPUTS:
+            return f"a group has {job.geometry.inputs} input channels, not 2 to {MAX_INPUTS}"
+        return super().refusal(job)

@@ -1,0 +1,127 @@
+"""The rewrites that CPU schedules are made of."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import tirx
+from tvm.s_tir import Schedule
+
+from convsmith.core.layout import Layout
+from convsmith.ops.arithmetic import Arithmetic
+from convsmith.ops.convolution import Convolution
+from convsmith.ops.image import Image, zero_spare_lanes
+from convsmith.ops.signature import Signature
+from convsmith.schedules.algorithm import Function, Scheduled
+from convsmith.schedules.sizes import power_of_two_at_least
+from convsmith.targets.cpu import hints
+
+Loop = Any
+
+
+def start(signature: Signature, result: Image | None = None) -> Schedule:
+    """A schedule of what has been defined."""
+    spare = result and zero_spare_lanes(signature, result)
+    sch = Schedule(signature.function())
+    if spare is not None:
+        parallelize(sch, *loops_of(sch, spare.op.name)[:2])
+    return sch
+
+
+def scheduled(conv: Convolution, run: Schedule, pack: Schedule) -> Scheduled:
+    return Scheduled({"run": Function(conv.run, run), "pack": Function(conv.pack, pack)}, conv.packed_bytes)
+
+
+def loops_of(sch: Schedule, stage: str) -> list[Loop]:
+    return list(sch.get_loops(sch.get_sblock(stage)))
+
+
+def extent(sch: Schedule, loop: Loop) -> int:
+    return int(sch.get(loop).extent)
+
+
+def split(sch: Schedule, loop: Loop, *inner: int) -> list[Loop]:
+    return list(sch.split(loop, [None, *inner]))
+
+
+def compute_at(sch: Schedule, stage: str, loop: Loop, *, local: bool = False) -> list[Loop]:
+    """Compute only what one iteration of `loop` needs. Returns one loop for each of the stage's axes."""
+    block = sch.get_sblock(stage)
+    sch.compute_at(block, loop, preserve_unit_loops=True)
+    if local:
+        sch.set_scope(block, 0, "local")
+    return list(sch.get_loops(block))[-len(sch.get(block).iter_vars) :]
+
+
+def parallelize(sch: Schedule, *loops: Loop) -> None:
+    for loop in loops:
+        sch.parallel(loop)
+        sch.annotate(loop, hints.TASK, 1)
+
+
+def unroll(sch: Schedule, *loops: Loop) -> None:
+    for loop in loops:
+        sch.unroll(loop)
+
+
+def specialize(sch: Schedule, *loops: Loop, on: str = hints.LINEAR) -> None:
+    """Give borders and tails their own code, so that no condition is left inside these loops."""
+    for loop in loops:
+        sch.annotate(loop, hints.CASES, on)
+
+
+def prefetch(sch: Schedule, loop: Loop, tensor: str, distance: int) -> None:
+    if distance:
+        sch.annotate(loop, hints.PREFETCH + tensor, distance)
+
+
+def vectorize_transposed(sch: Schedule, across: Loop, lanes: Loop) -> None:
+    """Vectorize `lanes`, although memory is contiguous along `across`: read rows, and transpose them."""
+    sch.reorder(across, lanes)
+    sch.unroll(across)
+    sch.annotate(across, hints.TRANSPOSE, 1)
+    sch.vectorize(lanes)
+
+
+def store_tile(sch: Schedule, layout: Layout, pixel: Loop, lane: Loop) -> None:
+    """Write registers that hold channels in their lanes. `pixel` and `lane` are the innermost loops."""
+    if layout.channels_first and extent(sch, pixel) > 1:
+        vectorize_transposed(sch, across=lane, lanes=pixel)
+    else:
+        sch.unroll(pixel)
+        sch.vectorize(lane)
+
+
+def accumulate_in_registers(sch: Schedule, stage: str, outermost: Loop, lane: Loop, depth: Loop) -> None:
+    """Clear the sums before the reduction loop `outermost`. `depth` goes into a dot-product instruction."""
+    sch.vectorize(lane)
+    sch.unroll(depth)
+    if extent(sch, depth) > 1:
+        sch.annotate(depth, hints.DOT, 1)
+    sch.decompose_reduction(sch.get_sblock(stage), outermost)
+
+
+def repeat_for_weight_passes(sch: Schedule, loop: Loop, arithmetic: Arithmetic) -> None:
+    """Symmetric weights need only the first pass; `pack` says how many these do."""
+    if arithmetic.passes > 1:
+        sch.annotate(loop, hints.TRIPS, "passes")
+
+
+def copy_in_vectors(sch: Schedule, outer: Sequence[Loop], contiguous: Loop, lanes: int) -> None:
+    """`contiguous` is the innermost loop, and `outer` those whose padding is decided outside it."""
+    vectors, lane = split(sch, contiguous, min(lanes, power_of_two_at_least(extent(sch, contiguous))))
+    sch.vectorize(lane)
+    specialize(sch, *outer, vectors)
+
+
+def copy_pixels(sch: Schedule, stage: str, at: Loop, layout: Layout, lanes: int) -> None:
+    """Fill a stage made by `stage_pixels`, once for each iteration of `at`."""
+    *_, row, column, channel = compute_at(sch, stage, at)
+    if not layout.channels_first or extent(sch, column) == 1:
+        words = 32 // tirx.const(0, sch.get(sch.get_sblock(stage)).writes[0].source.dtype).ty.dtype.bits
+        copy_in_vectors(sch, [column], channel, layout.block or lanes * words)
+        return
+    strips, pixel = split(sch, column, min(lanes, power_of_two_at_least(extent(sch, column))))
+    vectors, lane = split(sch, channel, min(lanes, power_of_two_at_least(extent(sch, channel))))
+    sch.reorder(vectors, row, strips, pixel, lane)
+    vectorize_transposed(sch, across=pixel, lanes=lane)
+    specialize(sch, vectors, row, on=hints.LINEAR)

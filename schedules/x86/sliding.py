@@ -1,0 +1,274 @@
+"""Convolution in which a vector's lanes belong to different groups, so nothing is broadcast.
+
+A strip of output pixels stays in registers while the window slides along it. Each input vector is loaded
+once for a row of taps and added to every pixel that sees it.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import te, tirx
+from tvm.s_tir import Schedule
+
+from convsmith.ops.arithmetic import BYTE_QUADS, FLOAT, SHORT_PAIRS, WIDENED, Arithmetic
+from convsmith.ops.convolution import Convolution, Element
+from convsmith.ops.geometry import Geometry
+from convsmith.ops.signature import Expr, reduce_axes, where
+from convsmith.ops.staging import Corner, Piece, stage_pixels
+from convsmith.schedules.algorithm import Algorithm, Config, Counts, Job, Knobs, Scheduled
+from convsmith.schedules.sizes import ceil_div, divisor_at_most, divisors, ladder, pieces, round_up
+from convsmith.targets.cpu import hints
+
+from . import rewrites, tiles
+from .gemm import MAX_STAGED_BYTES
+from .lanes import GroupLanes
+
+MAX_UNROLLED_TAPS, TAP_CHUNK = 32, 16  # a longer row of taps is unrolled a chunk at a time
+MAX_TASK_WIDTH = 512
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A task computes a box of outputs for one sweep of neighbouring vectors."""
+
+    geometry: Geometry
+    arithmetic: Arithmetic
+    lanes: GroupLanes
+    box: tuple[int, ...]
+
+    @property
+    def boxes(self) -> list[int]:
+        return [ceil_div(out, size) for out, size in zip(self.geometry.out, self.box, strict=True)]
+
+    @property
+    def tap_chunk(self) -> int:
+        taps = self.geometry.kernel[-1]
+        return taps if taps <= MAX_UNROLLED_TAPS else TAP_CHUNK
+
+    @property
+    def input_sizes(self) -> list[int]:
+        return [
+            ((size - 1) * axis.stride + axis.span - 1) // axis.spacing + 1 + (axis.spacing > 1)
+            for axis, size in zip(self.geometry.axes, self.box, strict=True)
+        ]
+
+    @property
+    def input_bytes(self) -> int:
+        return math.prod(self.input_sizes) * self.lanes.sweep_inputs * self.arithmetic.x_bytes
+
+    def corner(self, box: Sequence[Expr]) -> list[Expr]:
+        return [
+            (at * size * axis.stride - axis.before) // axis.spacing
+            for axis, size, at in zip(self.geometry.axes, self.box, box, strict=True)
+        ]
+
+
+class SlidingAlgorithm(Algorithm):
+    def refusal(self, job: Job) -> str | None:
+        shape = job.geometry
+        if shape.outputs > job.target.lanes:
+            return f"a group's {shape.outputs} output channels fill more than one vector"
+        smallest = {"pixels": self._strips(job)[-1], "bands": 1 << 62, "sweep": 1}
+        if _must_stage(job) and (needed := _plan(job, smallest).input_bytes) > MAX_STAGED_BYTES:
+            return f"the windows of one row cover {needed >> 20} MiB"
+        return None
+
+    def knobs(self, job: Job) -> Knobs:
+        shape, vectors = job.geometry, _lanes(job, 1).vectors
+        rows = shape.out[-2] if shape.rank > 1 else ceil_div(shape.out[0], 32)
+        sweeps = divisors(vectors)
+        knobs: Knobs = {
+            "pixels": self._strips(job),
+            "bands": Counts(sorted({1, rows, *ladder(min(job.machine.threads, rows), rows)})),
+            "sweep": Counts(sweeps[:5] + sweeps[5:][-2:]),
+            "stage": (1,) if _must_stage(job) else (0, 1),
+            "prefetch": (0, 512, 2048),
+        }
+        return knobs | ({"unroll": Counts((1, 2, 4))} if shape.inputs > 1 else {})
+
+    def default(self, job: Job) -> Config:
+        shape, threads = job.geometry, job.machine.threads
+        stage = _must_stage(job) or (shape.quantized and _arithmetic(job) == SHORT_PAIRS)
+        config: Config = {"pixels": min(self._strips(job), key=lambda pixels: _row_cycles(job, pixels))}
+        vectors = _lanes(job, 1).vectors
+        # In place, whole pixels are swept, which streams through memory. A staged box should fit L1.
+        sweep = divisor_at_most(vectors, 1 if shape.layout.channels_first else 4) if stage else vectors
+        config |= {"sweep": sweep, "stage": int(stage), "prefetch": 0}
+        counts = self.knobs(job)["bands"]
+        smallest = _plan(job, config | {"bands": counts[-1]}).input_bytes
+        for bands in counts:
+            plan = _plan(job, config | {"bands": bands})
+            tasks = math.prod(plan.boxes) * plan.lanes.sweeps
+            is_balanced = tasks % threads == 0 or tasks >= 8 * threads
+            if is_balanced and (not stage or plan.input_bytes <= max(job.machine.l2 // 8, 3 * smallest)):
+                break
+        return config | {"bands": bands} | ({"unroll": 1} if shape.inputs > 1 else {})
+
+    def conflict(self, job: Job, config: Config) -> str | None:
+        if config["stage"] and (needed := _plan(job, config).input_bytes) > 4 * MAX_STAGED_BYTES:
+            return f"a box reads {needed >> 20} MiB"
+        return None
+
+    def schedule(self, job: Job, config: Config) -> Scheduled:
+        plan, shape = _plan(job, config), job.geometry
+        conv = Convolution(job.problem, plan.arithmetic)
+        _define(conv, plan, config["stage"])
+
+        sch = rewrites.start(conv.run, conv.y)
+        loops = rewrites.loops_of(sch, "result")
+        tasks, (*rows, column, vector, lane) = loops[: shape.rank + 2], loops[shape.rank + 2 :]
+        strip, pixel = rewrites.split(sch, column, config["pixels"])
+        sch.reorder(strip, vector, pixel, lane)
+        rewrites.parallelize(sch, *tasks)
+        rewrites.specialize(sch, *rows[-1:], strip)
+
+        sums = rewrites.compute_at(sch, "sums", vector, local=True)[len(loops) - 3 :]
+        if config["stage"]:
+            rewrites.copy_pixels(sch, "staged", tasks[-1], shape.layout, job.target.lanes)
+        pixels, unit, lanes, passes, *tap_rows, chunk, inputs, taps, depth = sums
+        steps, step = rewrites.split(
+            sch, inputs, divisor_at_most(rewrites.extent(sch, inputs), config.get("unroll", 1))
+        )
+        sch.reorder(unit, passes, *tap_rows, chunk, steps, step, taps, pixels, lanes, depth)
+        rewrites.unroll(sch, step, taps, pixels)
+        rewrites.accumulate_in_registers(sch, "sums", passes, lanes, depth)
+        sch.annotate(taps, hints.WAVEFRONT, [shape.axes[-1].dilation, shape.axes[-1].stride])
+        rewrites.repeat_for_weight_passes(sch, passes, plan.arithmetic)
+        rewrites.specialize(sch, *tap_rows, chunk, on=hints.ANY)  # rows of padding are skipped
+        rewrites.prefetch(sch, strip, "x", config["prefetch"])
+        rewrites.store_tile(sch, shape.layout, pixel, lane)
+        return rewrites.scheduled(conv, sch, _schedule_pack(conv))
+
+    def _strips(self, job: Job) -> tuple[int, ...]:
+        """Pixel counts that leave registers for a row of weights, or for the inputs under the strip."""
+        axis, free = job.geometry.axes[-1], job.target.registers - 2
+        counts = range(1, min(round_up(axis.out, axis.spacing), free) + 1)
+        fitting = [
+            n for n in counts if n + min(n * axis.stride, axis.kernel) <= free and n <= 2 * tiles.MAX_PIXELS
+        ]
+        if job.geometry.layout.channels_first:
+            fitting = [n for n in fitting if n <= max(job.target.lanes, 8)]
+        # With whole periods in a strip, it is known in advance which taps meet an input.
+        return tuple([n for n in fitting if n % axis.spacing == 0] or [1])
+
+
+def _arithmetic(job: Job) -> Arithmetic:
+    if not job.geometry.quantized:
+        return FLOAT
+    widest = tiles.arithmetic_for(job)
+    return next(a for a in (widest, SHORT_PAIRS, WIDENED) if job.geometry.inputs % a.depth == 0)
+
+
+def _must_stage(job: Job) -> bool:
+    shape = job.geometry
+    is_blocked_narrowly = 0 < shape.layout.block < job.target.lanes
+    is_signed = _arithmetic(job) == BYTE_QUADS and job.problem.dtype == "int8"
+    return (
+        shape.layout.channels_first
+        or is_blocked_narrowly
+        or is_signed
+        or shape.kernel[-1] > MAX_UNROLLED_TAPS
+    )
+
+
+def _lanes(job: Job, sweep: int) -> GroupLanes:
+    return GroupLanes.of(job.geometry, job.target.lanes, _arithmetic(job).depth, sweep)
+
+
+def _plan(job: Job, config: Config) -> Plan:
+    *lead, width = job.geometry.out
+    spans = ceil_div(width, MAX_TASK_WIDTH) if lead else config["bands"]
+    box = [*[1] * len(lead), round_up(ceil_div(width, spans), config["pixels"])]
+    if lead:
+        box[-2] = ceil_div(lead[-1], config["bands"])
+    return Plan(job.geometry, _arithmetic(job), _lanes(job, config["sweep"]), tuple(box))
+
+
+def _row_cycles(job: Job, strip: int) -> float:
+    """Estimated time for one row of taps over one row of outputs."""
+    axis, total = job.geometry.axes[-1], 0.0
+    for count, pixels in pieces(axis.out, strip):
+        loads = min(pixels * axis.kernel, pixels * axis.stride + axis.span) + axis.kernel
+        total += count * (
+            max(pixels * axis.kernel / 2, loads / 2, tiles.LATENCY * axis.kernel) + loads / 8 + 2
+        )
+    return total * (1 + strip / 400)  # of two near equals, the smaller code
+
+
+def _define(conv: Convolution, plan: Plan, stage: bool) -> None:
+    """The stages "weights", "sums" and "result", and "staged" if asked for."""
+    shape, lanes, arithmetic = plan.geometry, plan.lanes, plan.arithmetic
+    rank, chunks = shape.rank, ceil_div(shape.kernel[-1], plan.tap_chunk)
+    extents = (
+        arithmetic.passes,
+        *shape.kernel[:-1],
+        chunks,
+        shape.inputs // arithmetic.depth,
+        plan.tap_chunk,
+    )
+    reduction = reduce_axes("k", (*extents, arithmetic.depth))
+
+    def taps_and_channel(index: Sequence[Expr]) -> tuple[list[Expr], Expr]:
+        _, *rows, chunk, step, tap, within = index
+        return [*rows, chunk * plan.tap_chunk + tap], step * arithmetic.depth + within
+
+    def packed_weight(summand: Expr, sweep: Expr, vector: Expr, *index: Expr) -> Expr:
+        *outer, lane, within = index
+        taps, channel = taps_and_channel([summand, *outer, within])
+        group = lanes.first_group(sweep) + lanes.group_in_sweep(vector, lane)
+        return arithmetic.stored_weight(conv.weight(group, lane % shape.outputs, channel, taps), summand)
+
+    layout = (extents[0], lanes.sweeps, lanes.sweep, *extents[1:], lanes.width, arithmetic.depth)
+    weights = conv.packed(te.compute(layout, packed_weight, "weights"))
+    tasks: Any = (conv.run.batch, *plan.boxes, lanes.sweeps)
+
+    def corner(image: Expr, *task: Expr) -> Corner:
+        return Corner(image, lanes.first_group(task[-1]) * shape.inputs, plan.corner(task[:-1]))
+
+    def padded(image: Expr, channel: Expr, position: Sequence[Expr]) -> Expr:
+        return conv.input(image, channel, position, conv.x.holds(position))
+
+    staged = (
+        stage_pixels(Piece(tasks, corner, plan.input_sizes, lanes.sweep_inputs), padded) if stage else None
+    )
+
+    def outputs(index: Sequence[Expr]) -> list[Expr]:
+        return [index[1 + i] * plan.box[i] + index[rank + 2 + i] for i in range(rank)]
+
+    def sums(*index: Expr) -> Expr:
+        task, (vector, lane) = index[: rank + 2], index[-2:]
+        taps, channel = taps_and_channel(reduction)
+        channel += lanes.group_in_sweep(vector, lane) * shape.inputs
+        position, is_a_term = [], [taps[-1] < shape.kernel[-1]]
+        for axis, at, tap in zip(shape.axes, outputs(index), taps, strict=True):
+            point = at * axis.stride + tap * axis.dilation - axis.before
+            position.append(point // axis.spacing)
+            is_a_term += [point % axis.spacing < 1] * (axis.spacing > 1)
+        start = corner(*task)
+        if staged:
+            x = staged(
+                task, channel, [at - first for at, first in zip(position, start.position, strict=True)]
+            )
+        else:
+            x = padded(start.image, start.channel + channel, position)
+        w = weights(reduction[0], task[-1], vector, *reduction[1:-1], lane, reduction[-1])
+        return te.sum(arithmetic.product(where(is_a_term, x), w), reduction)
+
+    def element(*index: Expr) -> Element:
+        sweep, (vector, lane), position = index[rank + 1], index[-2:], outputs(index)
+        channel = (
+            lanes.first_group(sweep) + lanes.group_in_sweep(vector, tirx.const(0))
+        ) * shape.outputs + lane
+        inside = [at < out for at, out in zip(position, shape.out, strict=True)]
+        return Element(index[0], channel, position, [*inside, lane < lanes.used])
+
+    within_task = (*plan.box, lanes.sweep, lanes.width)
+    conv.write((*tasks[1:], *within_task), te.compute((*tasks, *within_task), sums, "sums"), element)
+
+
+def _schedule_pack(conv: Convolution) -> Schedule:
+    sch = rewrites.start(conv.pack)
+    rewrites.parallelize(sch, *rewrites.loops_of(sch, "weights")[:3])
+    return sch

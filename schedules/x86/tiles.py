@@ -1,0 +1,106 @@
+"""Register tiles of a matrix product: `pixels` broadcast values times `vectors` of weights."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tvm.s_tir import Schedule
+
+from convsmith.core.hardware import Target
+from convsmith.ops.arithmetic import BYTE_QUADS, FLOAT, SHORT_PAIRS, Arithmetic
+from convsmith.schedules.algorithm import Config, Job, Knobs
+from convsmith.schedules.sizes import ceil_div, divisor_at_most, pieces, power_of_two_at_least
+
+from . import rewrites
+from .rewrites import Loop
+
+LATENCY = 4  # cycles from one multiply-add to the next on the same register; two can start in each cycle
+MAX_PIXELS, MAX_VECTORS = 16, 6
+ADDRESS_REGISTERS = 9  # general registers left for pixels whose addresses differ by no constant
+
+
+class Tile(NamedTuple):
+    pixels: int
+    vectors: int
+    lanes: int
+
+    @property
+    def channels(self) -> int:
+        return self.vectors * self.lanes
+
+
+def arithmetic_for(job: Job) -> Arithmetic:
+    if not job.geometry.quantized:
+        return FLOAT
+    # Taps that fall between spread-out inputs are skipped, so the bias couldn't make up for the zero point.
+    return BYTE_QUADS if job.target.has_vnni and not job.geometry.is_spread else SHORT_PAIRS
+
+
+def lanes_for(job: Job) -> int:
+    return min(job.target.lanes, power_of_two_at_least(job.geometry.outputs))
+
+
+def tile_of(job: Job, config: Config) -> Tile:
+    return Tile(config["pixels"], config["vectors"], lanes_for(job))
+
+
+def spare_registers(target: Target, quantized: bool) -> int:
+    """One for the broadcast value, and one for the product where no instruction also adds it."""
+    return 1 if (target.has_vnni if quantized else target.name != "generic") else 2
+
+
+def tile_knobs(job: Job, items: int) -> Knobs:
+    vectors = ceil_div(job.geometry.outputs, lanes_for(job))
+    return {
+        "pixels": tuple(range(1, min(items, MAX_PIXELS) + 1)),
+        "vectors": tuple(range(1, min(vectors, MAX_VECTORS) + 1)),
+    }
+
+
+def tile_conflict(job: Job, config: Config) -> str | None:
+    pixels, vectors = config["pixels"], config["vectors"]
+    needed = pixels * vectors + vectors + spare_registers(job.target, job.geometry.quantized)
+    if needed > job.target.registers:
+        return f"a {pixels}x{vectors} tile needs {needed} registers; the target has {job.target.registers}"
+    return None
+
+
+def step_cycles(job: Job, config: Config, items: int, row: int = 0) -> float:
+    """Estimated time for one step of the reduction over `items` pixels, `row` of them evenly spaced."""
+    total = 0.0
+    for (rows, pixels), (columns, vectors) in itertools.product(
+        pieces(items, config["pixels"]),
+        pieces(ceil_div(job.geometry.outputs, lanes_for(job)), config["vectors"]),
+    ):
+        loads = pixels + vectors
+        if row % config["pixels"]:
+            loads += 2 * max(0, pixels - ADDRESS_REGISTERS)
+        weights_from_l2 = 2 * vectors
+        total += (
+            rows * columns * (max(pixels * vectors / 2, loads / 2, weights_from_l2, LATENCY) + loads / 16)
+        )
+    return total
+
+
+def best_tile(job: Job, items: int, row: int = 0) -> Config:
+    knobs = tile_knobs(job, items)
+    configs = ({"pixels": p, "vectors": v} for p in knobs["pixels"] for v in knobs["vectors"])
+    return min(
+        (c for c in configs if not tile_conflict(job, c)), key=lambda c: step_cycles(job, c, items, row)
+    )
+
+
+def multiply_tile(
+    sch: Schedule, stage: str, outer: Sequence[Loop], inner: Sequence[Loop], tile: Tile, unroll: int
+) -> Loop:
+    """Keep a tile of `stage` in registers through its whole reduction; returns the hot loop.
+
+    `outer` are reduction loops, and `inner` the pixel, channel, step and dot-product loops.
+    """
+    pixel, channel, steps, depth = inner
+    vector, lane = rewrites.split(sch, channel, tile.lanes)
+    hot, step = rewrites.split(sch, steps, divisor_at_most(rewrites.extent(sch, steps), unroll))
+    sch.reorder(*outer, hot, step, pixel, vector, lane, depth)
+    rewrites.unroll(sch, step, pixel, vector)
+    rewrites.accumulate_in_registers(sch, stage, [*outer, hot][0], lane, depth)
+    return hot

@@ -1,0 +1,31 @@
+"""convsmith compiles a convolution for one shape and one machine.
+
+The names below are the public interface. Every submodule is private.
+"""
+
+from ._api import algorithms, compile, export, load, tune
+from ._functions import conv, conv_backward_data, conv_backward_weight, conv_transpose
+from .core.errors import Error
+from .core.problem import Problem
+from .core.quant import Quant
+from .runtime.kernel import Kernel
+from .runtime.threads import get_num_threads, set_num_threads
+
+__version__ = "0.1.0"
+__all__ = [
+    "Error",
+    "Kernel",
+    "Problem",
+    "Quant",
+    "algorithms",
+    "compile",
+    "conv",
+    "conv_backward_data",
+    "conv_backward_weight",
+    "conv_transpose",
+    "export",
+    "get_num_threads",
+    "load",
+    "set_num_threads",
+    "tune",
+]

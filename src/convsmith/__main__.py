@@ -1,0 +1,5 @@
+import sys
+
+from convsmith.cli import main
+
+sys.exit(main())

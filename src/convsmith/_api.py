@@ -1,0 +1,102 @@
+"""Compiling, tuning, exporting and loading."""
+
+import math
+import numbers
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from .compiler import kernels
+from .compiler.kernels import AlgorithmInfo
+from .compiler.records import Records, records_path
+from .compiler.request import make_request
+from .core.errors import ArgumentError, ArgumentTypeError
+from .core.geometry import integer
+from .core.problem import Problem
+from .core.storage import as_path
+from .export.library import Library
+from .export.writer import write
+from .runtime.kernel import Kernel
+from .tuning.session import Budget, Tuned, tune_all
+
+
+def compile(
+    problem: Problem,
+    *,
+    target: str = "host",
+    algorithm: str | None = None,
+    workspace_limit: int | None = None,
+    records: Records = None,
+    fast_math: bool = True,
+    reproducible: bool = True,
+) -> Kernel:
+    """Build a kernel, or fetch it from the cache.
+
+    It uses `algorithm` if one is named, else the best tuning record, else the best default whose workspace
+    fits `workspace_limit` bytes. `fast_math=False` rules out floating-point Winograd. CPU kernels repeat
+    their results bit for bit whatever `reproducible` is.
+    """
+    return kernels.kernel_for(make_request(problem, target, algorithm, workspace_limit, records, fast_math))
+
+
+def algorithms(problem: Problem, *, target: str = "host", fast_math: bool = True) -> list[AlgorithmInfo]:
+    """Each algorithm's `name`, `refusal` (None if it accepts) and default `workspace_bytes`."""
+    return kernels.survey(make_request(problem, target, fast_math=fast_math))
+
+
+def tune(
+    problems: Iterable[Problem],
+    *,
+    target: str = "host",
+    trials: int | None = None,
+    seconds: float | None = None,
+    records: Records = None,
+    algorithm: str | None = None,
+    workspace_limit: int | None = None,
+    fast_math: bool = True,
+) -> list[Tuned]:
+    """Search for each problem's fastest kernel, and add what is measured to the records.
+
+    `trials` is for each problem and `seconds` for the whole run; with neither, it is 64 trials.
+    """
+    if trials is not None:
+        integer("trials", trials, 1)
+    if seconds is not None and not isinstance(seconds, numbers.Real):
+        raise ArgumentTypeError(f"seconds is {seconds!r}; expected a number")
+    if seconds is not None and not 0 < seconds < math.inf:
+        raise ArgumentError(f"seconds is {seconds}; expected a positive number")
+    distinct = dict.fromkeys(_listed(problems))
+    requests = [make_request(p, target, algorithm, workspace_limit, False, fast_math) for p in distinct]
+    return list(tune_all(requests, Budget(trials, seconds), records_path(records)))
+
+
+def export(
+    problems: Iterable[Problem],
+    folder: str | os.PathLike[str],
+    *,
+    target: str = "host",
+    records: Records = None,
+    algorithm: str | None = None,
+    workspace_limit: int | None = None,
+    fast_math: bool = True,
+) -> Path:
+    """Write the kernels that `compile` would give as one library, each checked if this CPU can run it."""
+    requests = [
+        make_request(p, target, algorithm, workspace_limit, records, fast_math) for p in _listed(problems)
+    ]
+    return write(requests, as_path("folder", folder))
+
+
+def load(folder: str | os.PathLike[str]) -> Library:
+    """Open an export. It maps problems, and their names, to kernels, and needs no TVM and no compiler."""
+    return Library(as_path("folder", folder))
+
+
+def _listed(problems: Iterable[Problem]) -> list[Problem]:
+    listed = (
+        list(problems) if isinstance(problems, Iterable) and not isinstance(problems, str) else [problems]
+    )
+    for problem in listed:
+        if not isinstance(problem, Problem):
+            raise ArgumentTypeError(f"problems holds {problem!r}; expected convsmith.Problem objects")
+    return [problem for problem in listed if isinstance(problem, Problem)]

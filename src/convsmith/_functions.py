@@ -1,0 +1,236 @@
+"""Convolutions as plain functions of arrays. Arguments mean what they do in `torch.nn.functional`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .compiler import kernels
+from .compiler.records import Records
+from .compiler.request import make_request
+from .core import geometry
+from .core.errors import ArgumentError
+from .core.geometry import Padding, PerAxis
+from .core.layout import Layout
+from .core.problem import BYTE_TYPES, Problem, operand_shapes
+from .core.quant import Quant, require_quant, result_type
+from .runtime import arrays
+
+
+def conv(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    layout: str = "channels_first",
+    flip: bool = False,
+    residual: Any = None,
+    activation: str | None = None,
+    quant: Quant | None = None,
+    out: Any = None,
+    target: str = "host",
+    algorithm: str | None = None,
+    workspace_limit: int | None = None,
+    records: Records = None,
+    fast_math: bool = True,
+    reproducible: bool = True,
+) -> Any:
+    """`activation(correlate(x, w) + bias + residual)`, in 1-D, 2-D or 3-D. The options are `compile`'s."""
+    image, weights = arrays.as_numpy("x", x), arrays.as_numpy("w", w)
+    settings: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    settings |= {
+        "flip": flip,
+        "activation": activation,
+        "residual": residual is not None,
+        **_types(image, weights, quant),
+    }
+    options = (target, algorithm, workspace_limit, records, fast_math)
+    call = _Call(image, image.shape, weights.shape, layout, settings, options)
+    addend = None if residual is None else call.image("residual", residual, call.problem.y_shape)
+    result = call.kernel(call.inward(image), weights, bias, residual=addend, quant=quant, out=call.out(out))
+    return arrays.like(x, call.outward(result)) if out is None else out
+
+
+def conv_backward_data(
+    dy: Any,
+    w: Any,
+    x_shape: Sequence[int],
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    layout: str = "channels_first",
+    flip: bool = False,
+    quant: Quant | None = None,
+    out: Any = None,
+    target: str = "host",
+    algorithm: str | None = None,
+    workspace_limit: int | None = None,
+    records: Records = None,
+    fast_math: bool = True,
+    reproducible: bool = True,
+) -> Any:
+    """The gradient of `conv` with respect to an input of shape `x_shape`."""
+    settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups, "flip": flip}
+    options = (target, algorithm, workspace_limit, records, fast_math)
+    return _backward_data(
+        "dy", dy, w, None, geometry.shape_of("x_shape", x_shape), layout, quant, out, settings, options
+    )
+
+
+def conv_transpose(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    layout: str = "channels_first",
+    flip: bool = False,
+    activation: str | None = None,
+    quant: Quant | None = None,
+    out: Any = None,
+    target: str = "host",
+    algorithm: str | None = None,
+    workspace_limit: int | None = None,
+    records: Records = None,
+    fast_math: bool = True,
+    reproducible: bool = True,
+) -> Any:
+    """Transposed convolution, with `w` as `(IC, OC / groups, *kernel)`."""
+    shape, w_shape, arrangement = (
+        arrays.as_numpy("x", x).shape,
+        arrays.as_numpy("w", w).shape,
+        Layout.named(layout),
+    )
+    sizes = arrangement.sizes(shape)
+    if not 1 <= len(sizes) <= 3 or len(w_shape) != len(sizes) + 2:
+        raise ArgumentError(
+            f"x has shape {shape} and w {w_shape}; expected 1 to 3 spatial axes, and w as (IC, OC / groups, *kernel)"
+        )
+    axes = geometry.transposed_axes(sizes, w_shape[2:], stride, padding, output_padding, dilation)
+    channels = w_shape[1] * geometry.integer("groups", groups, 1)
+    settings: dict[str, Any] = {
+        "stride": stride,
+        "padding": [axis.padding for axis in axes],
+        "dilation": dilation,
+    }
+    settings |= {"groups": groups, "flip": flip, "activation": activation}
+    result_shape = arrangement.shape(shape[0], channels, [axis.size for axis in axes])
+    options = (target, algorithm, workspace_limit, records, fast_math)
+    return _backward_data("x", x, w, bias, result_shape, layout, quant, out, settings, options)
+
+
+def conv_backward_weight(
+    x: Any,
+    dy: Any,
+    w_shape: Sequence[int],
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    layout: str = "channels_first",
+    flip: bool = False,
+    with_bias: bool = False,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    out: Any = None,
+    target: str = "host",
+    algorithm: str | None = None,
+    workspace_limit: int | None = None,
+    records: Records = None,
+    fast_math: bool = True,
+    reproducible: bool = True,
+) -> Any:
+    """`alpha * gradient + beta * out`, for the weights; `with_bias` makes the result and `out` `(dw, db)`."""
+    image = arrays.as_numpy("x", x)
+    settings: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    settings |= {"flip": flip, "dtype": image.dtype, "direction": "backward_weight"}
+    options = (target, algorithm, workspace_limit, records, fast_math)
+    call = _Call(image, image.shape, w_shape, layout, settings, options)
+    gradient = call.image("dy", dy, call.problem.y_shape)
+    first = arrays.like(x, arrays.plain(call.inward(image)))  # the kernel answers in this one's kind
+    return call.kernel(first, gradient, with_bias=with_bias, alpha=alpha, beta=beta, out=out)
+
+
+def _backward_data(
+    name: str,
+    dy: Any,
+    w: Any,
+    bias: Any,
+    x_shape: tuple[int, ...],
+    layout: str,
+    quant: Quant | None,
+    out: Any,
+    settings: dict[str, Any],
+    options: tuple[Any, ...],
+) -> Any:
+    image, weights = arrays.as_numpy(name, dy), arrays.as_numpy("w", w)
+    settings = settings | {"direction": "backward_data", **_types(image, weights, quant)}
+    call = _Call(image, x_shape, weights.shape, layout, settings, options)
+    result = call.kernel(
+        call.image(name, image, call.problem.y_shape), weights, bias, quant=quant, out=call.out(out)
+    )
+    return arrays.like(dy, call.outward(result)) if out is None else out
+
+
+def _types(image: np.ndarray, weights: np.ndarray, quant: Quant | None) -> dict[str, Any]:
+    require_quant(quant)
+    dtype = image.dtype.name
+    out_dtype = result_type(quant, dtype) if dtype in BYTE_TYPES else dtype
+    return {"dtype": dtype, "w_dtype": weights.dtype, "out_dtype": out_dtype}
+
+
+class _Call:
+    """One call's kernel. A channels-first view of channels-last memory gets a channels-last kernel."""
+
+    def __init__(
+        self,
+        image: np.ndarray,
+        x_shape: tuple[int, ...],
+        w_shape: Sequence[int],
+        layout: str,
+        settings: dict[str, Any],
+        options: tuple[Any, ...],
+    ) -> None:
+        self.problem = built = Problem(x_shape, w_shape, layout=layout, **settings)
+        self._is_view = (
+            layout == "channels_first"
+            and image.ndim == len(x_shape)
+            and not image.flags.c_contiguous
+            and np.moveaxis(image, 1, -1).flags.c_contiguous
+        )
+        if self._is_view:
+            built = Problem(
+                (x_shape[0], *x_shape[2:], x_shape[1]), w_shape, layout="channels_last", **settings
+            )
+        self._request = make_request(built, *options)
+
+    def kernel(self, *operands: Any, **keywords: Any) -> Any:
+        return kernels.kernel_for(self._request)(*operands, **keywords)
+
+    def image(self, name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+        return self.inward(arrays.checked(name, value, shape, self.problem.dtype))
+
+    def out(self, value: Any) -> np.ndarray | None:
+        shape = operand_shapes(self.problem)["out"]
+        return (
+            None
+            if value is None
+            else self.inward(arrays.checked("out", value, shape, self.problem.out_dtype))
+        )
+
+    def inward(self, array: np.ndarray) -> np.ndarray:
+        return np.moveaxis(array, 1, -1) if self._is_view else array
+
+    def outward(self, array: np.ndarray) -> np.ndarray:
+        return np.moveaxis(array, -1, 1) if self._is_view else array

@@ -1,0 +1,61 @@
+"""Our kernels and the peers', timed in alternating bursts."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from convsmith.compiler.request import Request
+from convsmith.core.errors import Error
+from convsmith.core.problem import Problem
+from convsmith.tuning.timing import in_turns
+from convsmith.tuning.worker import Worker
+
+SETTLE_SECONDS = {"onnxruntime": 0.1}  # for idle threads to stop spinning; others take far less
+USUAL_SETTLE_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Comparison:
+    problem: Problem
+    algorithm: str
+    seconds: float
+    limit: str  # "compute" or "memory", whichever allows the less speed
+    share_of_limit: float  # Winograd can pass 1, since the limit counts the direct method's operations
+    peer_seconds: dict[str, float]
+    peer_errors: dict[str, str]
+
+    def speedup(self, peer: str) -> float | None:
+        return self.peer_seconds[peer] / self.seconds if peer in self.peer_seconds else None
+
+
+def compare(requests: Sequence[Request], peers: Sequence[str], rounds: int) -> Iterator[Comparison]:
+    with contextlib.ExitStack() as stack:
+        environment = {"OMP_NUM_THREADS": str(requests[0].machine.threads)}
+        ours, *others = (stack.enter_context(Worker(environment)) for _ in range(1 + len(peers)))
+        ours.call("convsmith.tuning.worker:import_tvm_quickly")
+        for request in requests:
+            algorithm = ours.call("convsmith.bench.sides:prepare_ours", request)
+            ready, errors = {"ours": ours}, {}
+            for peer, worker in zip(peers, others, strict=True):
+                try:
+                    worker.call(
+                        "convsmith.bench.sides:prepare_peer", peer, request.problem, request.machine.threads
+                    )
+                    ready[peer] = worker
+                except Error as error:
+                    errors[peer] = str(error)
+            least = ours.call("convsmith.bench.limits:least_seconds", request)
+            seconds, *theirs = in_turns([functools.partial(_burst, *side) for side in ready.items()], rounds)
+            limit = max(least, key=least.get)
+            peer_seconds = dict(zip(list(ready)[1:], theirs, strict=True))
+            yield Comparison(
+                request.problem, algorithm, seconds, limit, least[limit] / seconds, peer_seconds, errors
+            )
+
+
+def _burst(name: str, worker: Worker) -> float:
+    seconds = worker.call("convsmith.bench.sides:burst")
+    time.sleep(SETTLE_SECONDS.get(name, USUAL_SETTLE_SECONDS))
+    return float(seconds)

@@ -1,0 +1,29 @@
+"""Which other libraries are installed."""
+
+import ctypes.util
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+HOW_TO_INSTALL = {
+    "onednn": "install oneDNN 3 (conda-forge's onednn) and set DNNLROOT to its prefix",
+    "torch": "pip install torch",
+    "onnxruntime": "pip install onnx onnxruntime",
+}
+
+
+def find_onednn() -> str | None:
+    for prefix in filter(None, (os.environ.get("DNNLROOT"), sys.prefix, os.environ.get("CONDA_PREFIX"))):
+        for library in Path(prefix).glob("lib*/libdnnl.so.3"):
+            return str(library)
+    system = ctypes.util.find_library("dnnl")
+    return system if system == "libdnnl.so.3" else None
+
+
+def is_installed(peer: str) -> bool:
+    if peer == "onednn":
+        return find_onednn() is not None
+    return all(
+        map(importlib.util.find_spec, {"torch": ["torch"], "onnxruntime": ["onnx", "onnxruntime"]}[peer])
+    )

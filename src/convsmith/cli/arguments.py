@@ -1,0 +1,101 @@
+"""The commands and their flags."""
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import convsmith
+
+from . import benchmarking, inspecting, producing
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("convsmith", description="Tune, check and export convolution kernels.")
+    parser.add_argument("--version", action="version", version=f"convsmith {convsmith.__version__}")
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    commands: dict[str, argparse.ArgumentParser] = {}
+
+    def command(name: str, run: Callable[[argparse.Namespace], int], *groups: Callable) -> Callable:
+        commands[name] = sub = subparsers.add_parser(
+            name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
+        )
+        sub.set_defaults(run=run, records=False, algorithm=None, workspace_limit=None, fast_math=True)
+        for add_group in (_common, *groups):
+            add_group(sub.add_argument)
+        return sub.add_argument
+
+    add = command("tune", producing.tune, _sources, _choice, _records)
+    add(
+        "--trials", type=_positive(int), metavar="N", help="for each problem (default: 64, without --seconds)"
+    )
+    add("--seconds", type=_positive(float), metavar="S", help="for the whole search")
+    add("--out", type=Path, metavar="DIR", help="export the winners there")
+    add = command("export", producing.export, _sources, _choice, _records)
+    add("--out", type=Path, metavar="DIR", required=True, help="a new or empty folder, or an earlier export")
+    add = command("bench", benchmarking.bench, _sources, _choice, _records)
+    add("--against", metavar="PEERS", help="of onednn,torch,onnxruntime, or none (default: those installed)")
+    add("--rounds", type=_positive(int), default=9, metavar="N", help="bursts for each library (default: 9)")
+    add("--plot", type=Path, metavar="FILE", help="draw the speed-ups, as .png, .svg or .pdf")
+    command("verify", inspecting.verify, _sources, _choice, _records)
+    add = command("explain", inspecting.explain, _sources, _choice, _records)
+    add("--source", action="store_true", help="print the chosen kernel's assembly")
+    command("list", inspecting.list_problems, _sources)
+    command("targets", inspecting.targets)
+
+    # A quoted descriptor may begin with its flags; the space keeps it from being taken for one of ours.
+    words = [f" {word}" if word.startswith(("--dir=", "--dt=")) and " " in word else word for word in argv]
+    if words and words[0] in commands:
+        return commands[words[0]].parse_intermixed_args(words[1:])
+    return parser.parse_args(words)
+
+
+def _common(add: Callable) -> None:
+    add("--target", default="host", help="see `convsmith targets` (default: host)")
+    add("--layout", default="channels_last", help="channels_last (default), channels_first or NCHW{4,8,16}c")
+    add("--json", action="store_true", help="print the result as JSON")
+    add("--verbose", action="store_true", help="show the stack trace of an error")
+
+
+def _sources(add: Callable) -> None:
+    add("sources", nargs="+", metavar="SOURCE", help="a benchdnn descriptor, a batch file, or - for stdin")
+    add("--dir", help="FWD_I, BWD_D or BWD_W, where a source doesn't say")
+    add("--dt", help="f32, u8:s8:s32 and so on, where a source doesn't say")
+    add("--mb", help="the batch size, instead of the descriptors'")
+
+
+def _choice(add: Callable) -> None:
+    add("--algorithm", metavar="NAME", help="use only this one")
+    add("--workspace-limit", type=int, metavar="BYTES", help="rule out kernels that need more")
+    add("--no-fast-math", dest="fast_math", action="store_false", help="rule out floating-point Winograd")
+
+
+def _records(add: Callable) -> None:
+    add(
+        "--records",
+        type=Path,
+        default=None,
+        metavar="FILE",
+        help="default: $CONVSMITH_RECORDS, or your own file",
+    )
+    add(
+        "--no-records",
+        dest="records",
+        action="store_false",
+        default=None,
+        help="neither read nor write records",
+    )
+
+
+def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def convert(text: str) -> float:
+        try:
+            if 0 < kind(text) < math.inf:
+                return kind(text)
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(
+            f"is {text!r}; expected a positive {'integer' if kind is int else 'number'}"
+        )
+
+    return convert

@@ -1,0 +1,39 @@
+"""From parsed arguments to problems and requests."""
+
+from argparse import Namespace
+from collections.abc import Iterable
+
+from convsmith.compiler.request import Request, make_request
+from convsmith.core.errors import ArgumentError, UnsupportedError
+from convsmith.core.hardware import find_target
+from convsmith.core.layout import Layout
+from convsmith.core.problem import Problem
+from convsmith.sources.batch import read_sources
+from convsmith.sources.workload import Workload
+
+from .output import label, note
+
+
+def read_workload(args: Namespace) -> Workload:
+    find_target(args.target)
+    flags = {"layout": Layout.named(args.layout).name, "dir": args.dir, "dt": args.dt, "mb": args.mb}
+    workload = read_sources(args.sources, {key: value for key, value in flags.items() if value})
+    for reason in workload.skipped:
+        note(f"skipped {reason}")
+    return workload
+
+
+def requests_for(problems: Iterable[Problem], args: Namespace, with_records: bool = True) -> list[Request]:
+    requests, records = [], args.records if with_records else False
+    for problem in problems:
+        try:
+            requests.append(
+                make_request(
+                    problem, args.target, args.algorithm, args.workspace_limit, records, args.fast_math
+                )
+            )
+        except UnsupportedError as error:
+            note(f"skipped {label(problem)}: {error}")
+    if not requests:
+        raise ArgumentError("the target takes none of the problems")
+    return requests

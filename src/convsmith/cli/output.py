@@ -1,0 +1,77 @@
+"""Tables, JSON and progress bars."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+from convsmith.core.problem import Problem
+from convsmith.core.text import printable
+
+Item = TypeVar("Item")
+
+
+def note(message: str) -> None:
+    tqdm.write(f"convsmith: {printable(message)}", sys.stderr)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A column whose title starts with ">" is aligned to the right."""
+    lines = [
+        [title.lstrip(">") for title in header],
+        *([printable(str(cell)) for cell in row] for row in rows),
+    ]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = zip(line, widths, header, strict=True)
+        print("  ".join(c.rjust(w) if title[:1] == ">" else c.ljust(w) for c, w, title in cells).rstrip())
+
+
+def progress_bar(verb: str, total: float) -> tqdm:
+    """Where stderr is a log, it is redrawn only now and then."""
+    layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
+    interval = 0.2 if sys.stderr.isatty() else 10
+    return tqdm(
+        desc=verb,
+        total=total,
+        file=sys.stderr,
+        leave=False,
+        bar_format=layout,
+        mininterval=interval,
+        miniters=0,
+    )
+
+
+def with_progress(verb: str, items: Iterable[Item], total: int) -> list[Item]:
+    with progress_bar(verb, total) as bar:
+        done = []
+        for item in items:
+            done.append(item)
+            bar.update()
+        return done
+
+
+def label(problem: Problem) -> str:
+    return problem.name or str(problem)
+
+
+def identity(problem: Problem) -> dict[str, Any]:
+    return {"problem": str(problem), "name": problem.name}
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+
+
+def gops(problem: Problem, seconds: float) -> float:
+    return problem.flops / seconds / 1e9
+
+
+def knobs(config: dict[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in sorted(config.items()))

@@ -1,0 +1,114 @@
+"""Runs a kernel on random operands and holds it to the documented error bounds."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from convsmith.core.errors import CheckError
+from convsmith.core.problem import Problem, is_quantized, operand_shapes, result_channels
+from convsmith.core.quant import Quant
+from convsmith.ops import reference
+from convsmith.runtime import arrays
+from convsmith.runtime.kernel import Kernel
+
+FAST_MATH_BOUND, STRICT_BOUND = 1e-4, 2e-5
+TIE_MARGIN = 2.0**-21  # a few float32 roundings
+
+
+@dataclass(frozen=True)
+class Case:
+    """Operands, and the results that are right for them."""
+
+    problem: Problem
+    first: np.ndarray
+    second: np.ndarray
+    options: dict[str, Any]  # bias, quant and residual, where they apply
+    lowest: np.ndarray
+    highest: np.ndarray
+    scale: float  # the largest magnitude before the activation
+
+    def empty_result(self) -> np.ndarray:
+        """Filled with values that no kernel should leave behind."""
+        out = arrays.empty(self.lowest.shape, self.problem.out_dtype)
+        out[...] = 0x55 if is_quantized(self.problem) else np.nan
+        return out
+
+    def error(self, result: np.ndarray) -> float:
+        """As a share of the scale; for integers, in steps."""
+        excess = float(
+            np.maximum((self.lowest - result).max(initial=0), (result - self.highest).max(initial=0))
+        )
+        return math.inf if math.isnan(excess) else excess / self.scale
+
+    def check(self, kernel: Kernel, fast_math: bool = True) -> float:
+        error = self.error(kernel(self.first, self.second, **self.options, out=self.empty_result()))
+        allowed = 0 if is_quantized(self.problem) else FAST_MATH_BOUND if fast_math else STRICT_BOUND
+        if error > allowed:
+            raise CheckError(
+                f"{kernel.algorithm} is off by {error:.3g} on {self.problem}; allowed is {allowed:g}"
+            )
+        return error
+
+
+def random_array(rng: np.random.Generator, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Integers cover their whole range."""
+    array = arrays.empty(shape, dtype)
+    if dtype == "float32":
+        array[...] = rng.standard_normal(shape, np.float32)
+    else:
+        array[...] = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+    return array
+
+
+def random_operands(
+    problem: Problem, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
+    """Symmetric weights, as most models have, and as kernels are timed with."""
+    first, second, out = operand_shapes(problem).values()
+    options: dict[str, Any] = {}
+    if is_quantized(problem):
+        options["bias"] = rng.integers(-9999, 9999, result_channels(problem), "int32")
+        options["quant"] = _random_quant(problem, rng)
+    elif problem.direction != "backward_weight":
+        options["bias"] = random_array(rng, (result_channels(problem),), problem.dtype)
+    if problem.residual:
+        options["residual"] = random_array(rng, out, problem.dtype)
+    return random_array(rng, first, problem.dtype), random_array(rng, second, problem.w_dtype), options
+
+
+def random_case(problem: Problem, seed: int = 0) -> Case:
+    return case_for(problem, *random_operands(problem, np.random.default_rng(seed)))
+
+
+def case_for(problem: Problem, first: np.ndarray, second: np.ndarray, options: dict[str, Any]) -> Case:
+    values = reference.sums(problem, first, second, options.get("quant"))
+    if "bias" in options:
+        values = reference.add_bias(problem, values + options.get("residual", 0), options["bias"])
+    scale = 1.0 if is_quantized(problem) else float(np.abs(values).max(initial=0)) or 1.0
+    if problem.out_dtype in ("uint8", "int8"):
+        ends = [
+            reference.requantize(problem, values, options["quant"], 1 + side * TIE_MARGIN) for side in (-1, 1)
+        ]
+        return Case(problem, first, second, options, np.minimum(*ends), np.maximum(*ends), scale)
+    values = reference.activate(problem, values)
+    return Case(problem, first, second, options, values, values, scale)
+
+
+def _random_quant(problem: Problem, rng: np.random.Generator) -> Quant:
+    def zero_point(dtype: str) -> int:
+        return int(random_array(rng, (1,), dtype)[0])
+
+    inputs = {"x_zero_point": zero_point(problem.dtype), "w_zero_point": 128 * (problem.w_dtype == "uint8")}
+    if problem.out_dtype == "int32":
+        return Quant(**inputs)
+    typical_sum = 74 * 100 * math.sqrt(math.prod(problem.w_shape[1:]))
+    return Quant(
+        **inputs,
+        x_scale=0.02,
+        w_scale=rng.uniform(100, 200, problem.w_shape[0]) / typical_sum,
+        y_scale=0.05,
+        y_zero_point=zero_point(problem.out_dtype) // 2,
+        y_dtype=problem.out_dtype,
+    )

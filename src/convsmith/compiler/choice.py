@@ -1,0 +1,71 @@
+"""Which algorithm and config a request gets."""
+
+import warnings
+from collections.abc import Iterator
+
+from convsmith.core.errors import ArgumentError, UnsupportedError
+from convsmith.schedules.algorithm import Algorithm, Config, Job
+from convsmith.schedules.x86 import ALGORITHMS
+
+from .build import Lowered, lower
+from .request import Request
+
+
+def job_of(request: Request) -> Job:
+    return Job(request.problem, request.machine, request.fast_math)
+
+
+def algorithms_for(job: Job) -> list[Algorithm]:
+    return [algorithm for algorithm in ALGORITHMS if job.problem.direction in algorithm.directions]
+
+
+def find_algorithm(job: Job, name: str) -> Algorithm:
+    known = {algorithm.name: algorithm for algorithm in algorithms_for(job)}
+    if name not in known:
+        raise ArgumentError(
+            f"algorithm is {name!r}; for {job.problem.direction} expected one of {', '.join(known)}"
+        )
+    return known[name]
+
+
+def accepting(request: Request) -> list[Algorithm]:
+    """The algorithms that may serve the request, the preferred ones first."""
+    job = job_of(request)
+    if request.algorithm is None:
+        usable = [algorithm for algorithm in algorithms_for(job) if not algorithm.refusal(job)]
+        return sorted(usable, key=lambda algorithm: not algorithm.is_preferred(job))
+    algorithm = find_algorithm(job, request.algorithm)
+    if refusal := algorithm.refusal(job):
+        raise UnsupportedError(f"algorithm {algorithm.name} refuses {job.problem}: {refusal}")
+    return [algorithm]
+
+
+def choose(request: Request) -> Lowered:
+    """The best usable record, else the first preferred default, within the workspace limit."""
+    needs = []
+    for algorithm, config in _candidates(request):
+        lowered = lower(job_of(request), algorithm, config)
+        needs.append(lowered.artefact.workspace_bytes(request.machine.threads))
+        if request.workspace_limit is None or needs[-1] <= request.workspace_limit:
+            return lowered
+    raise UnsupportedError(
+        f"workspace_limit is {request.workspace_limit}, but {request.algorithm or 'every algorithm'} "
+        f"needs at least {min(needs)} bytes for {request.problem}"
+    )
+
+
+def _candidates(request: Request) -> Iterator[tuple[Algorithm, Config]]:
+    job, usable = job_of(request), {algorithm.name: algorithm for algorithm in accepting(request)}
+    known = {algorithm.name for algorithm in algorithms_for(job)}
+    for record in request.records:
+        algorithm = usable.get(record.algorithm)
+        if algorithm is None and record.algorithm in known:
+            continue  # ruled out by the request
+        if algorithm is None or record.algorithm_version != algorithm.version:
+            fault: str | None = f"this release has no version {record.algorithm_version} of it"
+        elif not (fault := algorithm.fault(job, record.config)):
+            yield algorithm, record.config
+            continue
+        warnings.warn(f"ignoring a record of {record.algorithm!r} for {job.problem}: {fault}", stacklevel=2)
+    for algorithm in usable.values():
+        yield algorithm, algorithm.default(job)

@@ -1,0 +1,68 @@
+"""Kernels for requests, from the cache if possible."""
+
+import dataclasses
+import functools
+import os
+from typing import NamedTuple
+
+from convsmith.runtime.kernel import Kernel, make_kernel
+from convsmith.runtime.toolchain import c_compiler
+
+from . import cache
+from .installation import require_tvm
+from .request import Request
+
+
+class AlgorithmInfo(NamedTuple):
+    """What one algorithm makes of a problem, with its default config."""
+
+    name: str
+    refusal: str | None
+    workspace_bytes: int | None
+
+
+def build(request: Request) -> cache.Built:
+    folder = cache.folder_for(request)
+    if built := cache.find(folder):
+        return built
+    require_tvm()
+    c_compiler()
+    with cache.BUILD_LOCK:
+        from .choice import choose
+
+        lowered = choose(request)
+        return cache.store(folder, lowered.artefact, lowered.write_object)
+
+
+def kernel_for(request: Request) -> Kernel:
+    return _remembered(request, request.problem.name, os.environ.get("CONVSMITH_CACHE"))
+
+
+@functools.lru_cache(maxsize=1024)
+def _remembered(request: Request, *also_keyed_by: str | None) -> Kernel:
+    built = build(request)
+    # A stored problem has no name.
+    artefact = dataclasses.replace(built.artefact, problem=request.problem)
+    return make_kernel(artefact, lambda: build(request).load(), lambda: _assembly(request))
+
+
+def survey(request: Request) -> list[AlgorithmInfo]:
+    require_tvm()
+    from .choice import algorithms_for, job_of, lower
+
+    job, found = job_of(request), []
+    for algorithm in algorithms_for(job):
+        refusal, workspace = algorithm.refusal(job), None
+        if refusal is None:
+            workspace = lower(job, algorithm, algorithm.default(job)).artefact.workspace_bytes(
+                job.machine.threads
+            )
+        found.append(AlgorithmInfo(algorithm.name, refusal, workspace))
+    return found
+
+
+def _assembly(request: Request) -> str:
+    require_tvm()
+    from .choice import choose
+
+    return choose(request).assembly()

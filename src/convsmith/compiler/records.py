@@ -1,0 +1,135 @@
+"""Tuning records: one JSON object a line, only ever appended. docs/formats.md describes them."""
+
+import fcntl
+import functools
+import json
+import math
+import os
+import warnings
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from convsmith.core.errors import ArgumentError
+from convsmith.core.hardware import Machine, cpu_name
+from convsmith.core.problem import Problem
+from convsmith.core.storage import as_path, user_folder, writing
+
+FORMAT = 1
+Records = str | os.PathLike[str] | bool | None
+
+
+@dataclass(frozen=True)
+class Record:
+    """One trial; or, if `final`, a finalist's time in the rematch that ends a search."""
+
+    problem: str
+    target: str
+    cpu: str
+    threads: int
+    algorithm: str
+    algorithm_version: int
+    config: dict[str, Any] = field(hash=False)
+    seconds: float | None
+    error: str | None = None
+    final: bool = False
+
+    def is_from(self, machine: Machine) -> bool:
+        return (self.cpu, self.threads) == (cpu_name(), machine.threads)
+
+
+def records_path(records: Records) -> Path | None:
+    if records is False:
+        return None
+    if records is None or records is True:
+        own = user_folder("XDG_DATA_HOME", "~/.local/share") / "records.jsonl"
+        return Path(os.environ.get("CONVSMITH_RECORDS") or own)
+    return as_path("records", records)
+
+
+def file_stamp(path: Path | None) -> tuple[int, ...] | None:
+    """Changes whenever the file does; None if there is none."""
+    try:
+        status = os.stat(path) if path else None
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise ArgumentError(f"can't read the records in {path}: {error.strerror}") from error
+    return status and (status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+def read(path: Path | None, problem: Problem, target: str) -> list[Record]:
+    """In the order they were written. A missing file holds none."""
+    stamp = file_stamp(path)
+    return _read_all(path, stamp).get((str(problem), target), []) if stamp else []
+
+
+def best(path: Path | None, problem: Problem, machine: Machine) -> tuple[Record, ...]:
+    """Each algorithm's best record, the best first. Those of other machines serve only if there are no others."""
+    timed = [record for record in read(path, problem, machine.target.name) if record.seconds is not None]
+    own = [record for record in timed if record.is_from(machine)]
+    # Machines drift, so the latest verdict outranks any time measured before it. Its winner is written last.
+    verdicts = [record for record in reversed(own or timed) if record.final]
+    ranked = verdicts + sorted(own or timed, key=lambda record: record.seconds or 0)
+    if ranked and not own:
+        warnings.warn(
+            f"the record for {problem} was tuned for {ranked[0].threads} threads of {ranked[0].cpu!r}, "
+            f"not for {machine.threads} of this CPU; tune again for the best speed",
+            stacklevel=4,
+        )
+    first_of_each: dict[tuple[str, int], Record] = {}
+    for record in ranked:
+        first_of_each.setdefault((record.algorithm, record.algorithm_version), record)
+    return tuple(first_of_each.values())
+
+
+def append(path: Path, *records: Record) -> None:
+    """Safe beside other writers. With no records, it only checks that the file can be written."""
+    lines = "".join(json.dumps({"format": FORMAT, **asdict(record)}) + "\n" for record in records)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            size = file.seek(0, os.SEEK_END)
+            was_cut = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
+            file.write((("\n" if was_cut and lines else "") + lines).encode())
+
+
+@functools.lru_cache(maxsize=4)
+def _read_all(path: Path, stamp: object) -> dict[tuple[str, str], list[Record]]:
+    try:
+        lines = path.read_text("utf-8-sig", "replace").split("\n")
+    except OSError as error:
+        raise ArgumentError(f"can't read the records in {path}: {error.strerror}") from error
+    found: dict[tuple[str, str], list[Record]] = {}
+    faults = []
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                record = _parse(line)
+                found.setdefault((record.problem, record.target), []).append(record)
+        except (ValueError, RecursionError) as error:
+            faults.append(f"line {number} ({error})")
+    if faults:
+        more = f" and {len(faults) - 3} more" if len(faults) > 3 else ""
+        warnings.warn(f"{path}: skipped {', '.join(faults[:3])}{more}", stacklevel=2)
+    return found
+
+
+def _parse(line: str) -> Record:
+    try:
+        stored = json.loads(line)
+    except json.JSONDecodeError:
+        raise ValueError("cut or garbled") from None
+    if not isinstance(stored, dict) or "format" not in stored:
+        raise ValueError("not a record")
+    if stored["format"] != FORMAT:
+        raise ValueError(f"format {stored['format']!r} needs a newer convsmith")
+    kinds: dict[str, Any] = {each.name: each.type for each in fields(Record)}
+    kinds |= {"config": dict, "seconds": float | int | None}
+    for name, kind in kinds.items():
+        if name not in stored or not isinstance(stored[name], kind):
+            raise ValueError(f"{name} is missing or of the wrong type")
+    if stored["seconds"] is not None and not 0 < stored["seconds"] < math.inf:
+        raise ValueError("seconds is no positive number")
+    return Record(**{name: stored[name] for name in kinds})

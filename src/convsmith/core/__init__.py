@@ -1,0 +1,1 @@
+"""Plain values: problems, layouts, errors and what the hardware is."""

@@ -1,0 +1,134 @@
+"""One spatial axis of a convolution, and how users' arguments become axes."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .errors import ArgumentError, ArgumentTypeError
+
+PerAxis = int | Sequence[int]
+Padding = int | str | Sequence[int | Sequence[int]]
+
+
+class Axis(NamedTuple):
+    """Output `o` reads input `o * stride + tap * dilation - before`, for each tap of the kernel."""
+
+    size: int
+    out: int
+    kernel: int
+    stride: int
+    dilation: int
+    before: int
+
+    @property
+    def span(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def after(self) -> int:
+        """How far the last window reaches past the input; negative if it stops short."""
+        return (self.out - 1) * self.stride + self.span - self.size - self.before
+
+    @property
+    def padding(self) -> tuple[int, int]:
+        """The smallest padding that gives this output size."""
+        return self.before, 0 if -self.stride < self.after < 0 else self.after
+
+
+def integer(name: str, value: Any, least: int | None = None) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0):
+        raise ArgumentTypeError(f"{name} is {value!r}; expected an integer")
+    number = operator.index(value)
+    if least is not None and number < least:
+        raise ArgumentError(f"{name} is {number}; expected at least {least}")
+    return number
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, tuple | list | range) or getattr(value, "ndim", 0) > 0
+
+
+def shape_of(name: str, value: Any) -> tuple[int, ...]:
+    if not is_sequence(value):
+        raise ArgumentTypeError(f"{name} is {value!r}; expected a tuple of integers")
+    return tuple(integer(f"{name}[{i}]", size, 0) for i, size in enumerate(value))
+
+
+def _for_each_axis(name: str, value: Any, rank: int) -> list[Any]:
+    values = list(value) if is_sequence(value) else [value]
+    if len(values) not in (1, rank):
+        raise ArgumentError(f"{name} is {value!r}; expected one value, or one for each of the {rank} axes")
+    return values * (rank // len(values))
+
+
+def per_axis(name: str, value: Any, rank: int, least: int = 1) -> tuple[int, ...]:
+    return tuple(integer(name, item, least) for item in _for_each_axis(name, value, rank))
+
+
+def padding_pairs(padding: Any, rank: int) -> list[tuple[int, int]]:
+    """Only a (before, after) pair may be negative, which crops."""
+    pairs = []
+    for item in _for_each_axis("padding", padding, rank):
+        if not is_sequence(item):
+            pairs.append((integer("padding", item, 0),) * 2)
+        elif len(item) == 2:
+            pairs.append((integer("padding", item[0]), integer("padding", item[1])))
+        else:
+            raise ArgumentError(f"padding holds {item!r}; expected an integer or a (before, after) pair")
+    return pairs
+
+
+def make_axes(
+    sizes: Sequence[int], kernel: Sequence[int], stride: PerAxis, padding: Padding, dilation: PerAxis
+) -> tuple[Axis, ...]:
+    rank = len(sizes)
+    strides, dilations = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
+    named = padding if isinstance(padding, str) else None
+    if named not in (None, "same", "valid"):
+        raise ArgumentError(f"padding is {padding!r}; expected 'same', 'valid', integers or pairs")
+    pairs = padding_pairs(0 if named else padding, rank)
+    axes = []
+    for i, (before, after) in enumerate(pairs):
+        axis = Axis(sizes[i], -(-sizes[i] // strides[i]), kernel[i], strides[i], dilations[i], 0)
+        if named == "same":
+            axes.append(axis._replace(before=max(axis.after, 0) // 2))
+            continue
+        padded = before + axis.size + after
+        if padded < axis.span:
+            raise ArgumentError(
+                f"the kernel spans {axis.span} along spatial axis {i}, but the padded input is only "
+                f"{padded} long; expected a smaller kernel or more padding"
+            )
+        axes.append(axis._replace(out=(padded - axis.span) // axis.stride + 1, before=before))
+    return tuple(axes)
+
+
+def transposed_axes(
+    sizes: Sequence[int],
+    kernel: Sequence[int],
+    stride: PerAxis,
+    padding: Padding,
+    output_padding: PerAxis,
+    dilation: PerAxis,
+) -> list[Axis]:
+    """The axes of the convolution whose data gradient is this transposed convolution."""
+    rank = len(sizes)
+    strides, dilations = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
+    extras = per_axis("output_padding", output_padding, rank, 0)
+    if str(padding) == "same":
+        if any(extras):
+            raise ArgumentError(f"output_padding is {output_padding!r}; with padding='same' expected 0")
+        return list(
+            make_axes([a * b for a, b in zip(sizes, strides, strict=True)], kernel, stride, "same", dilation)
+        )
+    axes = []
+    for i, (before, after) in enumerate(padding_pairs(0 if str(padding) == "valid" else padding, rank)):
+        if extras[i] >= max(strides[i], dilations[i]):
+            raise ArgumentError(
+                f"output_padding is {output_padding!r}; expected less than the stride or the dilation"
+            )
+        axis = Axis(0, sizes[i], kernel[i], strides[i], dilations[i], before)
+        axes.append(axis._replace(size=axis.after - after + extras[i]))
+        if min(axes[-1].size, sizes[i]) < 1:
+            raise ArgumentError(f"padding is {padding!r}, which leaves no output along spatial axis {i}")
+    return axes

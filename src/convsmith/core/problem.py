@@ -1,0 +1,230 @@
+"""`Problem`: everything about a convolution that changes its generated code."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from . import descriptor
+from .errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from .geometry import Axis, Padding, PerAxis, integer, make_axes, shape_of
+from .layout import Layout
+
+DIRECTIONS = ("forward", "backward_data", "backward_weight")
+ACTIVATIONS = ("relu", "relu6", "leaky_relu", "hardswish", "sigmoid", "silu", "gelu")
+BYTE_TYPES = ("uint8", "int8")
+MAX_ELEMENTS = 2**31 - 1
+MAX_EXTENT = 2**30
+MAX_INT8_TERMS = (2**31 - 1) // (255 * 255)  # with zero points, each factor reaches 255
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Problem:
+    """A validated convolution. Problems that do the same work are equal, whatever their names.
+
+    `x_shape` is in `layout`; `w_shape` is `(OC, IC / groups, *kernel)`. Both describe the forward
+    convolution in every direction. `dtype` is the first operand's type and `out_dtype` the result's.
+    """
+
+    x_shape: tuple[int, ...]
+    w_shape: tuple[int, ...]
+    groups: int
+    direction: str
+    layout: str
+    dtype: str
+    w_dtype: str
+    out_dtype: str
+    flip: bool
+    activation: str | None
+    residual: bool
+    _axes: tuple[Axis, ...]
+    name: str | None = field(compare=False)
+
+    def __init__(
+        self,
+        x_shape: Sequence[int],
+        w_shape: Sequence[int],
+        *,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        direction: str = "forward",
+        layout: str = "channels_first",
+        dtype: Any = "float32",
+        w_dtype: Any = None,
+        out_dtype: Any = None,
+        flip: bool = False,
+        activation: str | None = None,
+        residual: bool = False,
+        name: str | None = None,
+    ) -> None:
+        x_shape, w_shape = shape_of("x_shape", x_shape), shape_of("w_shape", w_shape)
+        groups, arrangement = integer("groups", groups, 1), Layout.named(layout)
+        _check_shapes(x_shape, w_shape, groups, arrangement)
+        dtype = _type_name("dtype", dtype)
+        quantized = dtype in BYTE_TYPES
+        if name is not None and not isinstance(name, str):
+            raise ArgumentTypeError(f"name is {name!r}; expected a string")
+        vars(self).update(
+            x_shape=x_shape,
+            w_shape=w_shape,
+            groups=groups,
+            direction=_one_of("direction", direction, DIRECTIONS),
+            layout=arrangement.name,
+            dtype=dtype,
+            w_dtype=_type_name("w_dtype", w_dtype, "int8" if quantized else dtype),
+            out_dtype=_type_name("out_dtype", out_dtype, "int32" if quantized else dtype),
+            flip=bool(_one_of("flip", flip, (False, True))),
+            activation=_one_of("activation", activation, (None, *ACTIVATIONS)),
+            residual=bool(_one_of("residual", residual, (False, True))),
+            _axes=make_axes(arrangement.sizes(x_shape), w_shape[2:], stride, padding, dilation),
+            name=name,
+        )
+        _check_types(self)
+        _check_finish(self)
+        _check_limits(self)
+
+    @classmethod
+    def parse(cls, text: str, *, layout: str = "channels_last") -> "Problem":
+        """Read a benchdnn descriptor with its flags. A `--layout` in the text wins over `layout`."""
+        if not isinstance(text, str):
+            raise ArgumentTypeError(f"text is {text!r}; expected a descriptor string")
+        return cls(**descriptor.parse(text, layout))
+
+    def __str__(self) -> str:
+        return descriptor.render(self)
+
+    def __repr__(self) -> str:
+        return f"Problem.parse({str(self)!r})"
+
+    def _named(self, name: str | None) -> "Problem":
+        renamed = copy.copy(self)
+        vars(renamed)["name"] = name
+        return renamed
+
+    @property
+    def batch(self) -> int:
+        return self.x_shape[0]
+
+    @property
+    def y_shape(self) -> tuple[int, ...]:
+        return Layout.named(self.layout).shape(self.batch, self.w_shape[0], [a.out for a in self._axes])
+
+    @property
+    def stride(self) -> tuple[int, ...]:
+        return tuple(axis.stride for axis in self._axes)
+
+    @property
+    def dilation(self) -> tuple[int, ...]:
+        return tuple(axis.dilation for axis in self._axes)
+
+    @property
+    def padding(self) -> tuple[tuple[int, int], ...]:
+        return tuple(axis.padding for axis in self._axes)
+
+    @property
+    def flops(self) -> int:
+        """Multiplications plus additions of the direct method, padding included."""
+        return 2 * self.batch * math.prod(axis.out for axis in self._axes) * math.prod(self.w_shape)
+
+
+def is_quantized(problem: Problem) -> bool:
+    return problem.dtype in BYTE_TYPES
+
+
+def operand_shapes(problem: Problem) -> dict[str, tuple[int, ...]]:
+    """The first operand, the second, and the result, under the names that errors call them."""
+    x, w, y = problem.x_shape, problem.w_shape, problem.y_shape
+    return {
+        "forward": {"x": x, "w": w, "out": y},
+        "backward_data": {"dy": y, "w": w, "out": x},
+        "backward_weight": {"x": x, "dy": y, "out": w},
+    }[problem.direction]
+
+
+def result_channels(problem: Problem) -> int:
+    """The length of the bias."""
+    return problem.w_shape[1] * problem.groups if problem.direction == "backward_data" else problem.w_shape[0]
+
+
+def _one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
+    if getattr(value, "ndim", 0) or value not in choices:
+        raise ArgumentError(f"{name} is {value!r}; expected one of {', '.join(map(str, choices))}")
+    return value
+
+
+def _type_name(name: str, value: Any, default: str = "float32") -> str:
+    try:
+        return default if value is None else np.dtype(value).name
+    except TypeError:
+        raise ArgumentTypeError(f"{name} is {value!r}; expected a NumPy type such as 'float32'") from None
+
+
+def _check_shapes(x_shape: tuple[int, ...], w_shape: tuple[int, ...], groups: int, layout: Layout) -> None:
+    sizes = layout.sizes(x_shape)
+    if not 1 <= len(sizes) <= 3:
+        raise ArgumentError(f"x has shape {x_shape}; expected a batch, channels and 1 to 3 spatial axes")
+    if len(w_shape) != len(sizes) + 2:
+        raise ArgumentError(
+            f"w has shape {w_shape}; expected {len(sizes) + 2} axes, (OC, IC / groups, *kernel), "
+            f"for x of shape {x_shape}"
+        )
+    if 0 in x_shape[1:] or 0 in w_shape:
+        raise ArgumentError(f"x has shape {x_shape} and w {w_shape}; expected only the batch to be 0")
+    if w_shape[0] % groups:
+        raise ArgumentError(f"groups is {groups}; expected a divisor of w's {w_shape[0]} output channels")
+    expected = layout.shape(x_shape[0], w_shape[1] * groups, sizes)
+    if x_shape != expected:
+        raise ArgumentError(
+            f"x has shape {x_shape}, but w of shape {w_shape} with groups={groups} takes "
+            f"{w_shape[1] * groups} channels; expected {expected} in layout {layout.name}"
+        )
+
+
+def _check_types(problem: Problem) -> None:
+    types = (problem.dtype, problem.w_dtype, problem.out_dtype)
+    if is_quantized(problem):
+        valid = problem.w_dtype in BYTE_TYPES and problem.out_dtype in (*BYTE_TYPES, "int32")
+    else:
+        valid = types in (("float32",) * 3, ("float16",) * 3)
+    if not valid:
+        raise ArgumentTypeError(
+            "the operands are {} and {} and the result {}; expected float32 throughout, or uint8 or int8 "
+            "operands with an int32, uint8 or int8 result".format(*types)
+        )
+
+
+def _check_finish(problem: Problem) -> None:
+    if problem.residual and (problem.direction != "forward" or is_quantized(problem)):
+        raise UnsupportedError("residual is only fused into a floating-point forward convolution")
+    if problem.activation and problem.direction == "backward_weight":
+        raise UnsupportedError(f"activation is {problem.activation!r}; a weight gradient takes none")
+    allowed = (None, "relu") if problem.out_dtype == "int32" else (None, "relu", "relu6")
+    if is_quantized(problem) and problem.activation not in allowed:
+        raise UnsupportedError(
+            f"activation is {problem.activation!r}; with a {problem.out_dtype} result expected "
+            + " or ".join(map(str, allowed))
+        )
+
+
+def _check_limits(problem: Problem) -> None:
+    for name, shape in (("x", problem.x_shape), ("w", problem.w_shape), ("y", problem.y_shape)):
+        if max(math.prod(shape), math.prod(shape[1:])) > MAX_ELEMENTS:
+            raise UnsupportedError(f"{name} has shape {shape}; expected fewer than 2^31 elements")
+    for i, axis in enumerate(problem._axes):
+        extent = max(axis.size + abs(axis.before) + abs(axis.after), axis.stride, axis.dilation)
+        if extent > MAX_EXTENT:
+            raise UnsupportedError(
+                f"spatial axis {i} spans {extent} with its padding, stride or dilation; expected at most 2^30"
+            )
+    if is_quantized(problem) and problem.direction != "backward_weight":
+        terms = math.prod(problem.w_shape) // result_channels(problem)
+        if terms > MAX_INT8_TERMS:
+            raise UnsupportedError(
+                f"each result sums {terms} products, which could overflow int32; "
+                f"expected at most {MAX_INT8_TERMS}"
+            )

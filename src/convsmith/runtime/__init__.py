@@ -1,0 +1,1 @@
+"""Loads and calls built kernels. Needs only NumPy."""

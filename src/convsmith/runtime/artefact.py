@@ -1,0 +1,57 @@
+"""What is known about a built kernel, as stored beside its code in the cache and in exports."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from convsmith.core.hardware import Target, stored_target
+from convsmith.core.problem import Problem
+
+Config = dict[str, int | str]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One function in the object code; shim.c has its signature."""
+
+    symbol: str
+    phases: int
+    shared_bytes: int
+    thread_bytes: int
+
+    def workspace_bytes(self, threads: int) -> int:
+        return self.shared_bytes + threads * self.thread_bytes
+
+
+@dataclass(frozen=True)
+class Artefact:
+    problem: Problem
+    target: Target
+    algorithm: str
+    config: Config
+    packed_bytes: int
+    entries: dict[str, Entry]  # "run", and either "pack" or, for a weight gradient, "bias"
+
+    def workspace_bytes(self, threads: int) -> int:
+        return max(entry.workspace_bytes(threads) for entry in self.entries.values())
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "problem": str(self.problem),
+            "target": self.target.name,
+            "architecture": self.target.architecture,
+            "algorithm": self.algorithm,
+            "config": self.config,
+            "packed_bytes": self.packed_bytes,
+            "entries": {role: asdict(entry) for role, entry in self.entries.items()},
+        }
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> "Artefact":
+        return Artefact(
+            Problem.parse(stored["problem"]),
+            stored_target(stored["target"], stored["architecture"]),
+            stored["algorithm"],
+            stored["config"],
+            stored["packed_bytes"],
+            {role: Entry(**entry) for role, entry in stored["entries"].items()},
+        )

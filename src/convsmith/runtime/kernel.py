@@ -1,0 +1,189 @@
+"""What users call: a `Kernel`, and a `BoundKernel` that holds packed weights."""
+
+import ctypes
+import functools
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from convsmith.core.errors import ArgumentError, ArgumentTypeError
+from convsmith.core.problem import Problem, is_quantized, operand_shapes, result_channels
+from convsmith.core.quant import Quant, parameter_table
+
+from . import arrays, threads
+from .artefact import Artefact, Config
+from .module import Module
+
+
+class Kernel:
+    """A convolution built for one problem and target. Get one from `compile` or `load`."""
+
+    def __init__(self, artefact: Artefact, load: Callable[[], Module], source: Callable[[], str]) -> None:
+        self._artefact, self._load, self._source = artefact, load, source
+        self._shapes = operand_shapes(artefact.problem)
+
+    @property
+    def problem(self) -> Problem:
+        return self._artefact.problem
+
+    @property
+    def target(self) -> str:
+        return self._artefact.target.name
+
+    @property
+    def algorithm(self) -> str:
+        return self._artefact.algorithm
+
+    @property
+    def config(self) -> Config:
+        return dict(self._artefact.config)
+
+    @property
+    def workspace_bytes(self) -> int:
+        """Temporary memory that a call uses at the current thread count."""
+        return self._artefact.workspace_bytes(threads.count)
+
+    def source(self) -> str:
+        """The kernel's assembly."""
+        return self._source()
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.algorithm} on {self.target}: {self.problem}>"
+
+    def bind(self, w: Any, bias: Any = None, *, quant: Quant | None = None) -> "BoundKernel":
+        """Pack a copy of the weights, bias and quantization once, for many calls."""
+        return BoundKernel(self, self._pack(self._constants(w, bias), quant))
+
+    def __call__(
+        self,
+        x: Any,
+        w: Any,
+        bias: Any = None,
+        *,
+        residual: Any = None,
+        quant: Quant | None = None,
+        out: Any = None,
+    ) -> Any:
+        """Pack the weights and run. For backward data the operands are `(dy, w)`."""
+        constants = self._constants(w, bias)
+        return self._run(x, self._pack(constants, quant), residual, out, constants)
+
+    @functools.cached_property
+    def _module(self) -> Module:
+        self._artefact.target.require_runnable()
+        return self._load()
+
+    def _constants(self, w: Any, bias: Any) -> dict[str, np.ndarray]:
+        problem = self.problem
+        shape, dtype = (result_channels(problem),), "int32" if is_quantized(problem) else problem.dtype
+        return {
+            "w": arrays.checked("w", w, problem.w_shape, problem.w_dtype),
+            "bias": np.zeros(shape, dtype) if bias is None else arrays.checked("bias", bias, shape, dtype),
+        }
+
+    def _pack(self, constants: dict[str, np.ndarray], quant: Quant | None) -> np.ndarray:
+        parameters = arrays.plain(constants["bias"])
+        if is_quantized(self.problem):
+            parameters = parameter_table(self.problem, quant, parameters)
+        elif quant is not None:
+            raise ArgumentError(f"quant was given, but x holds {self.problem.dtype}; expected uint8 or int8")
+        packed = arrays.empty((self._artefact.packed_bytes,), "uint8")
+        self._module.run("pack", (arrays.plain(constants["w"]), parameters, None, packed))
+        return packed
+
+    def _run(self, x: Any, packed: np.ndarray, residual: Any, out: Any, others: dict[str, np.ndarray]) -> Any:
+        problem = self.problem
+        name, shape = next(iter(self._shapes.items()))
+        inputs = {name: arrays.checked(name, x, shape, problem.dtype)}
+        if problem.residual and residual is None:
+            raise ArgumentError(f"residual is missing; this kernel expects one of shape {problem.y_shape}")
+        if residual is not None and not problem.residual:
+            raise ArgumentError("residual was given, but the kernel's Problem was made without residual=True")
+        if residual is not None:
+            inputs["residual"] = arrays.checked("residual", residual, problem.y_shape, problem.out_dtype)
+        result = self._result(out, inputs | others)
+        if result.size:
+            addend = arrays.plain(inputs["residual"]) if problem.residual else None
+            self._run_into(result, arrays.plain(inputs[name]), packed, addend)
+        return arrays.like(x, result) if out is None else out
+
+    def _result(self, out: Any, inputs: dict[str, np.ndarray]) -> np.ndarray:
+        shape, dtype = self._shapes["out"], self.problem.out_dtype
+        return arrays.empty(shape, dtype) if out is None else arrays.checked_out(out, shape, dtype, inputs)
+
+    def _run_into(self, result: np.ndarray, *operands: np.ndarray | None) -> None:
+        memory = arrays.plain(result)
+        self._module.run("run", (*operands, memory))
+        if memory is not result:
+            result[...] = memory
+
+
+class BoundKernel:
+    """A kernel with its weights packed. Given contiguous NumPy arrays and `out`, a call allocates nothing."""
+
+    def __init__(self, kernel: Kernel, packed: np.ndarray) -> None:
+        problem = kernel.problem
+        first, _, result = kernel._shapes.values()
+        out = (result, problem.out_dtype)
+        self._kernel, self._packed = kernel, packed
+        self._call = kernel._module.prepare_call(
+            ((first, problem.dtype), packed, out if problem.residual else None, out)
+        )
+        self._quick = functools.partial(kernel._module.shim.call, ctypes.addressof(self._call))
+
+    def __call__(self, x: Any, *, residual: Any = None, out: Any = None) -> Any:
+        if out is not None and not self._quick(x, residual, out, threads.count):
+            return out
+        return self._kernel._run(x, self._packed, residual, out, {})
+
+
+class WeightGradientKernel(Kernel):
+    """A backward-weight kernel. Both operands change at each step, so there is nothing to bind."""
+
+    def bind(self, w: Any, bias: Any = None, *, quant: Quant | None = None) -> BoundKernel:
+        raise ArgumentError("a backward-weight kernel has no weights to bind; call it with (x, dy)")
+
+    def __call__(  # type: ignore[override]
+        self,
+        x: Any,
+        dy: Any,
+        *,
+        with_bias: bool = False,
+        alpha: float = 1.0,
+        beta: float = 0.0,
+        out: Any = None,
+    ) -> Any:
+        """`out = alpha * gradient + beta * out`. With `with_bias`, the result and `out` are `(dw, db)`."""
+        problem = self.problem
+        for name, factor in (("alpha", alpha), ("beta", beta)):
+            if not isinstance(factor, numbers.Real):
+                raise ArgumentTypeError(f"{name} is {factor!r}; expected a number")
+        pair = isinstance(out, tuple | list)
+        if pair and not (with_bias and len(out) == 2):
+            raise ArgumentTypeError("out is a sequence; expected an array, or (dw, db) with with_bias=True")
+        dw_out, db_out = out if pair else (out, None)
+        if beta and dw_out is None:
+            raise ArgumentError(f"beta is {beta}, but there is no out to add to")
+        inputs = {
+            "x": arrays.checked("x", x, problem.x_shape, problem.dtype),
+            "dy": arrays.checked("dy", dy, problem.y_shape, problem.dtype),
+        }
+        dw, db = self._result(dw_out, inputs), np.zeros(problem.w_shape[:1], problem.out_dtype)
+        if db_out is not None:
+            db = arrays.checked_out(db_out, db.shape, problem.out_dtype, inputs | {"dw": dw})
+        operands = (*map(arrays.plain, inputs.values()), np.array([alpha, beta], "float32"))
+        self._run_into(dw, *operands)
+        dw_out = arrays.like(x, dw) if dw_out is None else dw_out
+        if not with_bias:
+            return dw_out
+        memory = arrays.plain(db)
+        self._module.run("bias", (*operands, memory))
+        db[...] = memory
+        return dw_out, arrays.like(x, db) if db_out is None else db_out
+
+
+def make_kernel(artefact: Artefact, load: Callable[[], Module], source: Callable[[], str]) -> Kernel:
+    kind = WeightGradientKernel if artefact.problem.direction == "backward_weight" else Kernel
+    return kind(artefact, load, source)

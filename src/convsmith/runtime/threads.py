@@ -1,0 +1,30 @@
+"""How many threads kernels run on."""
+
+import os
+
+from convsmith.core.errors import ArgumentError
+from convsmith.core.geometry import integer
+from convsmith.core.hardware import usable_cpus
+
+MAX_THREADS = 1024
+
+
+def _from_environment() -> int:
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(int(outermost) if outermost.isdecimal() and int(outermost) else usable_cpus(), MAX_THREADS)
+
+
+count = _from_environment()
+
+
+def get_num_threads() -> int:
+    """The number of threads that kernels run on."""
+    return count
+
+
+def set_num_threads(threads: int) -> None:
+    """Set the thread count for all later calls, also of kernels that are already built."""
+    global count
+    if integer("threads", threads, 1) > MAX_THREADS:
+        raise ArgumentError(f"threads is {threads}; expected at most {MAX_THREADS}")
+    count = int(threads)

@@ -1,0 +1,1 @@
+"""Descriptors and batch files, to distinct, counted problems."""

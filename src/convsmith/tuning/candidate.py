@@ -1,0 +1,17 @@
+"""One point of the search space."""
+
+from typing import Any, NamedTuple
+
+
+class Candidate(NamedTuple):
+    algorithm: str
+    version: int
+    knobs: tuple[tuple[str, Any], ...]
+
+    @staticmethod
+    def of(algorithm: str, version: int, config: dict[str, Any]) -> "Candidate":
+        return Candidate(algorithm, version, tuple(sorted(config.items())))
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return dict(self.knobs)

@@ -1,0 +1,127 @@
+"""An algorithm's knobs as a MetaSchedule design space.
+
+A knob may change the TE definition itself, which a trace can't. So the trace only samples the knobs, on a
+stand-in function, and the builder makes the real schedule from the config that the decisions spell.
+"""
+
+import math
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import te
+from tvm.ir.utils import derived_object
+from tvm.s_tir import Schedule
+from tvm.s_tir import meta_schedule as ms
+
+from convsmith.schedules.algorithm import Algorithm, Config, Job
+from convsmith.schedules.x86 import ALGORITHMS
+
+FEATURE_SLOTS = 12  # more than any algorithm has knobs
+
+
+class Space:
+    def __init__(self, job: Job, algorithm: Algorithm) -> None:
+        self.job, self.algorithm, self.knobs = job, algorithm, algorithm.space(job)
+        source = te.placeholder((1,), name="stand_in")
+        function = te.create_prim_func([source, te.compute((1,), lambda i: source[i], "knobs")])
+        self.module = tvm.IRModule({"main": function.with_attr("problem", f"{algorithm.name} {job.problem}")})
+
+    def sample(self, sch: Schedule, config: Config | None = None) -> Schedule:
+        """The annotations make different configs different modules, by which MetaSchedule tells them apart."""
+        block = sch.get_sblock("knobs")
+        for name, values in self.knobs.items():
+            decision = None if config is None else values.index(config[name])
+            choice = sch.sample_categorical(
+                list(range(len(values))), [1 / len(values)] * len(values), decision
+            )
+            sch.annotate(block, name, choice)
+        return sch
+
+    def holds(self, config: Config) -> bool:
+        return config.keys() == self.knobs.keys() and all(config[name] in self.knobs[name] for name in config)
+
+    def config(self, trace: Any) -> Config:
+        decisions = (int(trace.get_decision(instruction)) for instruction in _samples(trace))
+        return {name: values[i] for (name, values), i in zip(self.knobs.items(), decisions, strict=True)}
+
+    def features(self, config: Config) -> list[float]:
+        shape = self.job.geometry
+        knobs = [
+            value if isinstance(value, int) else self.knobs[name].index(value)
+            for name, value in config.items()
+        ]
+        pixels, vectors = config.get("pixels", 1), config.get("vectors", 1)
+        return [
+            ALGORITHMS.index(self.algorithm),
+            *knobs,
+            *[0] * (FEATURE_SLOTS - len(knobs)),
+            pixels * vectors,
+            -shape.out[-1] % pixels / shape.out[-1],
+            -shape.outputs % (vectors * self.job.target.lanes) / shape.outputs,
+            config.get("bands", 1) * config.get("parts", 1),
+            *(math.prod(shape.out), shape.inputs, shape.outputs, shape.groups, shape.taps),
+        ]
+
+    def generator(self, rng: random.Random) -> Any:
+        return ms.space_generator.ScheduleFn(
+            self.sample, sch_rules=[], postprocs=[_Fits(self)], mutator_probs={_TurnKnob(self, rng): 1.0}
+        )
+
+
+def _samples(trace: Any) -> list[Any]:
+    return [instruction for instruction in trace.insts if instruction.kind.name == "SampleCategorical"]
+
+
+@derived_object
+class _Fits(ms.postproc.PyPostproc):
+    """Drops configs whose knobs conflict."""
+
+    def __init__(self, space: Space) -> None:
+        self.space = space
+
+    def _initialize_with_tune_context(self, context: Any) -> None:
+        pass
+
+    def apply(self, sch: Schedule) -> bool:
+        return self.space.algorithm.conflict(self.space.job, self.space.config(sch.trace)) is None
+
+    def clone(self) -> "_Fits":
+        return _Fits(self.space)
+
+
+@derived_object
+class _TurnKnob(ms.mutator.PyMutator):
+    """MetaSchedule's own mutators leave categorical samples alone. Small turns are the likeliest."""
+
+    def __init__(self, space: Space, rng: random.Random) -> None:
+        self.space, self.rng = space, rng
+
+    def _initialize_with_tune_context(self, context: Any) -> None:
+        pass
+
+    def apply(self, trace: Any, _: Any) -> Any:
+        knobs = [
+            pair for pair in zip(_samples(trace), self.space.knobs.values(), strict=True) if len(pair[1]) > 1
+        ]
+        for instruction, values in self.rng.sample(knobs, min(len(knobs), self.rng.choice((1, 1, 2)))):
+            now = int(trace.get_decision(instruction))
+            weights = [i != now and 1 / abs(i - now) for i in range(len(values))]
+            trace = trace.with_decision(instruction, self.rng.choices(range(len(values)), weights)[0], True)
+        return trace
+
+    def clone(self) -> "_TurnKnob":
+        return _TurnKnob(self.space, self.rng)
+
+
+@derived_object
+class KnobFeatures(ms.feature_extractor.PyFeatureExtractor):
+    def __init__(self) -> None:
+        self.spaces: dict[str, Space] = {}  # by the name of their tuning context
+
+    def extract_from(self, context: Any, candidates: Sequence[Any]) -> list[Any]:
+        space = self.spaces[context.task_name]
+        rows = (space.features(space.config(candidate.sch.trace)) for candidate in candidates)
+        return [tvm.runtime.tensor(np.array([row], "float32")) for row in rows]

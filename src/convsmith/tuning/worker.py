@@ -1,0 +1,117 @@
+"""A process that runs functions for us, and whose crash or hang costs only the call in flight."""
+
+import contextlib
+import ctypes
+import importlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+import types
+from collections.abc import Mapping
+from multiprocessing.connection import Connection
+from typing import Any
+
+from convsmith.core.errors import Error
+
+# With -P, files in the current folder can't shadow modules.
+_COMMAND = [sys.executable, "-P", "-c", "from convsmith.tuning.worker import serve; serve()"]
+
+
+class WorkerError(Error):
+    """The worker crashed, hung or met an error that is not ours."""
+
+
+class Worker(contextlib.AbstractContextManager["Worker"]):
+    """Started on demand, and again after a failure."""
+
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        # NumPy's idle BLAS threads would spin beside what is being timed.
+        self._environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", **(environment or {})}
+        self._process: subprocess.Popen[bytes] | None = None
+        self._deadline = 0.0
+
+    def call(self, function: str, *args: Any, timeout: float = 3600) -> Any:
+        """`function` is "module:name", so that the caller need not import it."""
+        self.submit(function, *args, timeout=timeout)
+        return self.result()
+
+    def submit(self, function: str, *args: Any, timeout: float = 3600) -> None:
+        if self._process is None:
+            self._start()
+        self._deadline, self._timeout = time.monotonic() + timeout, timeout
+        with contextlib.suppress(ConnectionError):  # `result` reports it
+            self.connection.send((function, args))
+
+    def result(self) -> Any:
+        assert self._process
+        try:
+            if not self.connection.poll(max(self._deadline - time.monotonic(), 0)):
+                self.close()
+                raise WorkerError(f"no answer within {self._timeout:.0f} s")
+            error, value = self.connection.recv()
+        except (EOFError, ConnectionError):
+            status = self._process.wait()
+            self._log.seek(0)
+            last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
+            self.close()
+            cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            raise WorkerError(": ".join([f"the worker died ({cause})", *last_words])) from None
+        if error:
+            raise error from WorkerError(value)
+        return value
+
+    def close(self) -> None:
+        if self._process:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # its own group: the worker and its linker
+            self._process.wait()
+            self.connection.close()
+            self._log.close()
+            self._process = None
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _start(self) -> None:
+        ours, theirs = socket.socketpair()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)
+        with theirs:
+            self._process = subprocess.Popen(
+                _COMMAND,
+                stdin=theirs,
+                stdout=self._log,
+                stderr=self._log,
+                env=self._environment,
+                start_new_session=True,
+            )
+        self.connection = Connection(ours.detach())
+
+
+def serve() -> None:
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: end with the parent, even mid-kernel
+    connection = Connection(os.dup(0))
+    while True:
+        try:
+            function, args = connection.recv()
+        except EOFError:
+            return
+        module, _, name = function.partition(":")
+        try:
+            connection.send((None, getattr(importlib.import_module(module), name)(*args)))
+        except Exception as error:
+            reason = (str(error).strip().splitlines() or [""])[-1]
+            ours = error if isinstance(error, Error) else WorkerError(f"{type(error).__name__}: {reason}")
+            connection.send((ours, traceback.format_exc()))
+
+
+def import_tvm_quickly() -> None:
+    """For workers only. TVM imports PyTorch if it can, and MetaSchedule spends 25 s on intrinsics we don't use."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    sys.modules["tvm.s_tir.tensor_intrin"] = types.ModuleType("tvm.s_tir.tensor_intrin")
+    importlib.import_module("tvm")

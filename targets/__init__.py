@@ -1,0 +1,1 @@
+"""Each target's intrinsics, and lowering of scheduled TIR to object code."""

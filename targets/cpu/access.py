@@ -1,0 +1,154 @@
+"""Loads and stores: the cheapest instructions that touch exactly the elements under a mask."""
+
+import functools
+from typing import Any
+
+from tvm import tirx
+
+from convsmith.core.hardware import Target
+
+from . import index as ix
+from .index import Atom, Index
+from .nest import Memory, Tests
+from .scope import Lane, Mask
+from .vectors import Value, booleans, int64, integers, literal, named, shuffle, vector_type
+
+
+class Accessor:
+    def __init__(self, target: Target, buffers: dict[str, Any]) -> None:
+        self.target, self.buffers = target, buffers
+        self.counters: dict[int, Any] = {}  # the TIR variable of each enclosing loop, by depth
+        self._sums: dict[ix.Terms, Any] = {}
+
+    def enter_loop(self, depth: int, counter: Any) -> None:
+        self.counters[depth] = counter
+        self._sums.clear()
+
+    def index(self, index: Index) -> Any:
+        if not index.terms:
+            return int64(index.constant)
+        if index.terms not in self._sums:
+            products = (tirx.Mul(self._atom(atom), int64(weight)) for atom, weight in index.terms)
+            self._sums[index.terms] = functools.reduce(tirx.Add, products)
+        return tirx.Add(self._sums[index.terms], int64(index.constant))
+
+    def _atom(self, atom: Atom) -> Any:
+        if atom.kind == "variable":
+            return self.counters[atom.depth]
+        if atom.kind == "minimum":
+            return tirx.Min(*map(self.index, atom.args))
+        dividend, divisor = atom.args
+        lift = max(0, -(ix.bounds(dividend)[0] // divisor))  # unsigned division is cheaper, and floors
+        lifted = tirx.Cast("uint64", self.index(dividend.shifted(lift * divisor)))
+        return tirx.Sub(tirx.Cast("int64", tirx.Div(lifted, literal(divisor, "uint64").expr)), int64(lift))
+
+    def condition(self, tests: Tests) -> Any:
+        return functools.reduce(tirx.And, (tirx.GE(self.index(test), int64(0)) for test in tests))
+
+    def lane_condition(self, mask: Mask, lane: Lane) -> Any:
+        conditions = [booleans(mask.active)]
+        for test in mask.vector:
+            if parts := ix.by_lane(test, lane.depth, lane.width):
+                limit = tirx.Broadcast(tirx.Cast("int32", self.index(parts[0].times(-1))), lane.width)
+                conditions.append(tirx.GE(integers(parts[1]), limit))
+            else:
+                each = [self.condition(_at_lane((test,), lane, i)) for i in range(lane.width)]
+                conditions.append(shuffle(each, range(lane.width)))
+        return functools.reduce(tirx.And, conditions)
+
+    def element(self, memory: Memory, offset: Index, count: int = 1) -> Any:
+        return tirx.BufferLoad(self.buffers[memory.name], [self._ramp(offset, count)])
+
+    def load(self, memory: Memory, offset: Index, mask: Mask, lane: Lane | None) -> Value:
+        """Lanes outside the mask hold anything."""
+        parts = ix.by_lane(offset, lane.depth, lane.width) if lane else (offset, (0,))
+        if lane is None or (offset.depth != lane.depth and not mask.vector):
+            return Value(self.element(memory, offset), memory.dtype)
+        runs = _runs(parts[1], mask.active) if parts else []
+        if parts is None or (mask.vector and len(runs) > 1):
+            return self._load_lane_by_lane(memory, offset, mask, lane)
+        base, pattern = parts
+        if len(runs) == 1 and (mask.vector or (self.target.has_masks and not all(mask.active))):
+            start = base.shifted(pattern[runs[0][0]] - runs[0][0])
+            expr = self._masked_load(memory, start, self.lane_condition(mask, lane), lane.width)
+            return Value(expr, memory.dtype, lane.width)
+        wanted = [pattern[i] if mask.active[i] else pattern[runs[0][0]] for i in range(lane.width)]
+        return self._load_and_shuffle(memory, base, wanted, runs)
+
+    def _load_and_shuffle(self, memory: Memory, base: Index, wanted: list[int], runs: list[range]) -> Value:
+        first, span, width = min(wanted), max(wanted) - min(wanted) + 1, len(wanted)
+        if span == 1:
+            return Value(self.element(memory, base.shifted(first)), memory.dtype)
+        if span > 2 * width:
+            pieces = [self.element(memory, base.shifted(wanted[run[0]]), len(run)) for run in runs]
+            order = {i: place for place, i in enumerate(i for run in runs for i in run)}
+            return Value(shuffle(pieces, [order.get(i, 0) for i in range(width)]), memory.dtype, width)
+        padded = 1 << (span - 1).bit_length()
+        if padded > span and self.target.has_masks:
+            inside = booleans(tuple(i < span for i in range(padded)))
+            window = self._masked_load(memory, base.shifted(first), inside, padded)
+        else:
+            window = self.element(memory, base.shifted(first), span)
+        picks = [place - first for place in wanted]
+        return Value(window if picks == list(range(width)) else shuffle([window], picks), memory.dtype, width)
+
+    def _load_lane_by_lane(self, memory: Memory, offset: Index, mask: Mask, lane: Lane) -> Value:
+        zero, elements = literal(0, memory.dtype).expr, []
+        for i, active in enumerate(mask.active):
+            element = self.element(memory, *_at_lane((offset,), lane, i)) if active else zero
+            if active and mask.vector:
+                element = tirx.if_then_else(self.condition(_at_lane(mask.vector, lane, i)), element, zero)
+            elements.append(element)
+        return Value(shuffle(elements, range(lane.width)), memory.dtype, lane.width)
+
+    def _masked_load(self, memory: Memory, start: Index, condition: Any, width: int) -> Any:
+        kind = vector_type(memory.dtype, width)
+        return tirx.op.masked_load(kind, self.buffers[memory.name], self._ramp(start, width), condition)
+
+    def store(self, memory: Memory, offset: Index, value: Value, mask: Mask, lane: Lane | None) -> list[Any]:
+        buffer = self.buffers[memory.name]
+        if lane is None:
+            return [tirx.BufferStore(buffer, value.expr, [self.index(offset)])]
+        parts, vector = ix.by_lane(offset, lane.depth, lane.width), value.spread(lane.width)
+        runs = _runs(parts[1], mask.active) if parts else []
+        if parts and len(runs) == 1:
+            place = self._ramp(parts[0].shifted(parts[1][runs[0][0]] - runs[0][0]), lane.width)
+            if all(mask.active) and not mask.vector:
+                return [tirx.BufferStore(buffer, vector, [place])]
+            if mask.vector or self.target.has_masks:
+                condition = self.lane_condition(mask, lane)
+                return [tirx.Evaluate(tirx.op.masked_store(buffer, vector, place, condition))]
+        if parts is None or mask.vector:
+            runs = [range(i, i + 1) for i, active in enumerate(mask.active) if active]
+        statements: list[Any] = []
+        whole = named(Value(vector, memory.dtype, lane.width), statements).expr
+        for run in runs:
+            place = self._ramp(_at_lane((offset,), lane, run[0])[0], len(run))
+            piece = tirx.BufferStore(buffer, shuffle([whole], run), [place])
+            if mask.vector:
+                piece = tirx.IfThenElse(self.condition(_at_lane(mask.vector, lane, run[0])), piece, None)
+            statements.append(piece)
+        return statements
+
+    def prefetch(self, memory: Memory, offset: Index) -> Any:
+        address = tirx.address_of(self.element(memory, offset))
+        return tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 3, 1))
+
+    def _ramp(self, start: Index, count: int) -> Any:
+        return self.index(start) if count == 1 else tirx.Ramp(self.index(start), int64(1), count)
+
+
+def _at_lane(indices: Tests, lane: Lane, number: int) -> Tests:
+    return tuple(ix.substitute(index, {lane.depth: ix.constant(number)}) for index in indices)
+
+
+@functools.lru_cache(maxsize=1024)
+def _runs(pattern: tuple[int, ...], active: tuple[bool, ...]) -> list[range]:
+    """The active lanes, in stretches that are contiguous in memory."""
+    runs: list[range] = []
+    for i in (i for i, is_active in enumerate(active) if is_active):
+        if runs and runs[-1].stop == i and pattern[i] == pattern[i - 1] + 1:
+            runs[-1] = range(runs[-1].start, i + 1)
+        else:
+            runs.append(range(i, i + 1))
+    return runs

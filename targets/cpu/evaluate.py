@@ -1,0 +1,121 @@
+"""One expression, at one iteration of the unrolled loops, as a TIR vector."""
+
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+from convsmith.ops.arithmetic import SHORT_PRODUCT
+
+from . import index as ix
+from .access import Accessor
+from .index import Index
+from .intrinsics import dot_instruction, multiply_add, operate
+from .nest import Choice, Constant, Expression, Load, Memory, Operation
+from .scope import Lane, Scope
+from .vectors import Value, literal, transposed
+
+CACHE_LINE = 64
+
+
+class Evaluator:
+    def __init__(self, access: Accessor) -> None:
+        self.access = access
+        self.prefetch_distances: dict[str, int] = {}
+        self.prefetched: set[Any] = set()  # lines that the innermost rolled loop has asked for
+        self.prefetches: list[Any] = []  # statements to go ahead of the current store
+
+    def value(self, node: Expression, scope: Scope) -> Value:
+        if isinstance(node, Constant):
+            return literal(node.value, node.dtype)
+        if isinstance(node, Load):
+            return self._load(node, scope)
+        if isinstance(node, Choice):
+            return self._choice(node, scope)
+        if node.name == "Add":
+            for other, product in (node.args, node.args[::-1]):
+                if isinstance(product, Operation) and product.name in ("Mul", SHORT_PRODUCT):
+                    a, b, sums = (self.value(arg, scope) for arg in (*product.args, other))
+                    return multiply_add(self.access.target, product.name, a, b, sums)
+        return operate(node.name, node.dtype, [self.value(arg, scope) for arg in node.args])
+
+    def dot(self, update: Expression, short: Lane, scope: Scope) -> Value | None:
+        """`sums + int32(a) * int32(b)` over the whole `short` loop in one instruction, if there is one."""
+        lane = scope.lane
+        match update:
+            case Operation(args=(sums, Operation(args=(Operation(args=(a,)), Operation(args=(b,)))))):
+                instruction = lane and dot_instruction(self.access.target, a.dtype, lane.count)
+            case _:
+                raise NotImplementedError("a dot product must add up products of widened operands")
+        if not (lane and instruction):
+            return None
+        elements = Lane(short.depth + 1, lane.count * short.count)
+        element = ix.variable(*elements)
+        values = {
+            lane.depth: ix.quotient(element, short.count),
+            short.depth: ix.remainder(element, short.count),
+        }
+        wide = scope._replace(values=scope.values | values, lane=elements)
+        factors, before = (self.value(a, wide), self.value(b, wide)), self.value(sums, scope)
+        if any(factor.is_zero for factor in factors):
+            return before
+        return instruction.apply(before, *factors, lane.count, short.count)
+
+    def note_access(self, memory: Memory, offset: Index, scope: Scope) -> None:
+        if distance := self.prefetch_distances.get(memory.name):
+            itemsize = np.dtype(memory.dtype).itemsize
+            start = ix.substitute(offset, {scope.lane.depth: ix.ZERO}) if scope.lane else offset
+            line = (memory.name, start.terms, start.constant * itemsize // CACHE_LINE)
+            if line not in self.prefetched:
+                self.prefetched.add(line)
+                self.prefetches.append(self.access.prefetch(memory, start.shifted(distance // itemsize)))
+
+    def _choice(self, node: Choice, scope: Scope) -> Value:
+        mask = scope.mask(node.tests)
+        if mask.is_empty:
+            return self.value(node.otherwise, scope)
+        value = self.value(node.then, scope.guarded_by(node.tests))
+        by_lane = scope.lane and (mask.vector or not all(mask.active[: scope.lane.count]))
+        if not (by_lane or mask.scalar):
+            return value
+        otherwise = self.value(node.otherwise, scope)
+        if scope.lane and by_lane:
+            condition = Value(self.access.lane_condition(mask, scope.lane), "bool", scope.lane.width)
+            value = operate("Select", node.dtype, [condition, value, otherwise])
+        return self._if(mask.scalar, value, otherwise)
+
+    def _if(self, tests: tuple[Index, ...], then: Value, otherwise: Value) -> Value:
+        if not tests:
+            return then
+        lanes = max(then.lanes, otherwise.lanes)
+        expr = tirx.if_then_else(self.access.condition(tests), then.spread(lanes), otherwise.spread(lanes))
+        return Value(expr, then.dtype, lanes)
+
+    def _load(self, node: Load, scope: Scope) -> Value:
+        if scope.transposition and scope.lane and (column := self._column(node, scope)):
+            return column
+        offset, mask = scope.resolve(node.offset), scope.mask(scope.guards)
+        if mask.is_empty:
+            return literal(0, node.dtype)
+        self.note_access(node.memory, offset, scope)
+        return self.access.load(node.memory, offset, mask, scope.lane)
+
+    def _column(self, node: Load, scope: Scope) -> Value | None:
+        """Load whole rows along the outer loop, once, and return this iteration's column of them."""
+        state, lane = scope.transposition, scope.lane
+        assert state and lane
+        values = {depth: value for depth, value in scope.values.items() if depth != state.across.depth}
+        offset = ix.substitute(node.offset, values)
+        along = ix.by_lane(ix.substitute(offset, {lane.depth: ix.ZERO}), state.across.depth, 2)
+        if lane.depth not in ix.depths(offset) or along is None or along[1] != (0, 1):
+            return None
+        key = (node.memory.name, offset, scope.guards)
+        if key not in state.columns:
+            rows = [literal(0, node.dtype)] * lane.width
+            for i in range(lane.count):
+                row = scope._replace(values=values, lane=state.across).at(lane.depth, i)
+                if not (mask := row.mask(scope.guards)).is_empty:
+                    loaded = self.access.load(node.memory, row.resolve(offset), mask, state.across)
+                    rows[i] = self._if(mask.scalar, loaded, rows[i])
+            state.columns[key] = transposed(rows, state.across.width, state.prelude)
+        return state.columns[key][scope.values[state.across.depth].constant]

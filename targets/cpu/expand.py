@@ -1,0 +1,145 @@
+"""A loop nest as straight vector code: unrolled, vectorized, split into cases and shared among threads."""
+
+import functools
+import itertools
+from typing import Any
+
+from tvm import tirx
+
+from . import hints
+from . import index as ix
+from .access import Accessor
+from .evaluate import Evaluator
+from .nest import Loop, Memory, Statement, Store
+from .scope import Lane, Scope, Splitter, Transposition, Undecided, negated, tightest
+from .vectors import Value, int64
+
+
+def sequence(statements: list[Any]) -> Any:
+    if len(statements) > 1:
+        return tirx.SeqStmt(statements)
+    return statements[0] if statements else tirx.Evaluate(0)
+
+
+class Expander:
+    def __init__(self, access: Accessor, memories: dict[str, Memory]) -> None:
+        self.access, self.memories = access, memories
+        self.evaluator = Evaluator(access)
+
+    def phase(self, root: Statement, thread: Any, threads: Any) -> Any:
+        """Each thread takes one stretch of the tasks, so that it finds its data in cache on the next call."""
+        loops: list[Loop] = []
+        body = [root]
+        while len(body) == 1 and isinstance(body[0], Loop) and hints.TASK in body[0].hints:
+            loops.append(body[0])
+            body = body[0].body
+        task, total, counters = tirx.Var("task", "int64"), int64(1), []
+        for loop in reversed(loops):
+            counter, extent = tirx.Var(f"task{loop.depth}", "int64"), self.access.index(loop.extent)
+            counters.append(tirx.Bind(counter, tirx.Mod(tirx.Div(task, total), extent)))
+            self.access.enter_loop(loop.depth, counter)
+            total = total * extent
+        first, last = (tirx.Div(total * t + threads - 1, threads) for t in (thread, thread + 1))
+        scope = Scope({}, {})
+        work = self._iteration(loops[-1], scope) if loops else self._statements(body, scope)
+        return tirx.For(task, first, last - first, tirx.ForKind.SERIAL, sequence(counters + work))
+
+    def _statements(self, nodes: list[Statement], scope: Scope) -> list[Any]:
+        return [
+            statement
+            for node in nodes
+            for statement in (
+                self._store(node, scope) if isinstance(node, Store) else self._loop(node, scope)
+            )
+        ]
+
+    def _store(self, node: Store, scope: Scope, value: Value | None = None) -> list[Any]:
+        mask = scope.mask(node.tests)
+        if mask.is_empty:
+            return []
+        evaluator, offset = self.evaluator, scope.resolve(node.offset)
+        value = value or evaluator.value(node.value, scope.guarded_by(node.tests))
+        evaluator.note_access(node.memory, offset, scope)
+        statements = evaluator.prefetches + self.access.store(node.memory, offset, value, mask, scope.lane)
+        evaluator.prefetches = []
+        if mask.scalar:
+            return [tirx.IfThenElse(self.access.condition(mask.scalar), sequence(statements), None)]
+        return statements
+
+    def _loop(self, loop: Loop, scope: Scope) -> list[Any]:
+        for key, distance in loop.hints.items():
+            if key.startswith(hints.PREFETCH):
+                self.evaluator.prefetch_distances[key.removeprefix(hints.PREFETCH)] = int(distance)
+        extent = scope.resolve(loop.extent)
+        if extent == ix.constant(1):
+            return self._iteration(loop, scope.at(loop.depth, 0))
+        if loop.kind == tirx.ForKind.VECTORIZED:
+            return self._statements(loop.body, scope._replace(lane=Lane(loop.depth, extent.constant)))
+        if loop.kind == tirx.ForKind.UNROLLED:
+            return self._unrolled(loop, Lane(loop.depth, extent.constant), scope)
+        trips = self.access.index(extent)
+        if name := loop.hints.get(hints.TRIPS):
+            memory = self.memories[name]
+            trips = tirx.Cast("int64", self.access.element(memory, ix.constant(memory.start)))
+        counter = tirx.Var(f"loop{loop.depth}", "int64")
+        self.access.enter_loop(loop.depth, counter)
+        body = self._iteration(loop, scope)
+        return [tirx.For(counter, int64(0), trips, tirx.ForKind.SERIAL, sequence(body))] if body else []
+
+    def _unrolled(self, loop: Loop, own: Lane, scope: Scope) -> list[Any]:
+        inner = loop.body[0]
+        dot = (
+            hints.DOT in loop.hints
+            and isinstance(inner, Store)
+            and self.evaluator.dot(inner.value, own, scope)
+        )
+        if dot and isinstance(inner, Store):
+            return self._store(inner, scope, dot)
+        if hints.WAVEFRONT in loop.hints and isinstance(inner, Loop) and inner.kind == tirx.ForKind.UNROLLED:
+            a, b = map(int, loop.hints[hints.WAVEFRONT])
+            pairs = itertools.product(range(own.count), range(inner.extent.constant))
+            ordered = sorted(pairs, key=lambda pair: a * pair[0] + b * pair[1])
+            scopes = (scope.at(loop.depth, i).at(inner.depth, j) for i, j in ordered)
+            return [statement for each in scopes for statement in self._statements(inner.body, each)]
+        prelude: list[Any] = []
+        if hints.TRANSPOSE in loop.hints:
+            scope = scope._replace(transposition=Transposition(own, prelude))
+        copies = [self._statements(loop.body, scope.at(loop.depth, i)) for i in range(own.count)]
+        return functools.reduce(list.__add__, copies, prelude)
+
+    def _iteration(self, loop: Loop, scope: Scope) -> list[Any]:
+        """The body of a loop that stays a loop."""
+        if hints.CASES not in loop.hints:
+            return self._body(loop, scope)
+        splitter = Splitter(loop.depth, str(loop.hints[hints.CASES]))
+        if splitter.mode != hints.INTERIOR:
+            return self._cases(loop, splitter, scope._replace(splitters=(*scope.splitters, splitter)))
+        border = self._body(loop, scope._replace(splitters=(*scope.splitters, splitter)))
+        tests = tightest(splitter.seen)
+        for test in tests:
+            if scope._replace(splitters=()).decide(scope.resolve(test)) is False:
+                return border
+            scope = scope.assuming(test)
+        return self._branch(tests, self._body(loop, scope), border) if tests else border
+
+    def _cases(self, loop: Loop, splitter: Splitter, scope: Scope) -> list[Any]:
+        try:
+            return self._body(loop, scope)
+        except Undecided as undecided:
+            if undecided.splitter is not splitter:
+                raise
+            test = undecided.test
+        splitter.cases += 1
+        then, otherwise = (
+            self._cases(loop, splitter, scope.assuming(side)) for side in (test, negated(test))
+        )
+        return self._branch((test,), then, otherwise)
+
+    def _body(self, loop: Loop, scope: Scope) -> list[Any]:
+        self.evaluator.prefetched, self.evaluator.prefetches = set(), []
+        return self._statements(loop.body, scope)
+
+    def _branch(self, tests: tuple[ix.Index, ...], then: list[Any], otherwise: list[Any]) -> list[Any]:
+        if not (then or otherwise):
+            return []
+        return [tirx.IfThenElse(self.access.condition(tests), sequence(then), sequence(otherwise))]

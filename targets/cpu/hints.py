@@ -1,0 +1,26 @@
+"""Loop annotations through which a schedule directs `expand`."""
+
+# A parallel loop. Nested ones are shared out among the threads as one range.
+TASK = "convsmith.task"
+
+# The body is emitted once for each case of the conditions that depend only on this loop and outer ones.
+CASES = "convsmith.cases"
+LINEAR = "linear"  # ... of conditions that hold no division: borders and tails
+ANY = "any"  # ... of any condition
+INTERIOR = "interior"  # ... in two cases only: all conditions hold, or not
+
+# [a, b] on an unrolled loop i around an unrolled loop j: iterations are emitted by rising a*i + b*j.
+WAVEFRONT = "convsmith.wavefront"
+
+# On an unrolled loop around a vectorized one: what is contiguous along the outer loop is loaded along it,
+# and transposed in registers.
+TRANSPOSE = "convsmith.transpose"
+
+# On a short reduction inside a vectorized loop: use the target's dot-product instruction.
+DOT = "convsmith.dot"
+
+# Followed by a tensor's name; the value is how many bytes ahead of each access to prefetch.
+PREFETCH = "convsmith.prefetch."
+
+# The name of a one-element operand that holds the loop's trip count at run time.
+TRIPS = "convsmith.trips"

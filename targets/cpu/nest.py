@@ -1,0 +1,243 @@
+"""A scheduled function as a tree of plain values: loops, guards, and stores to flat memory."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import tvm
+from tvm import s_tir, tirx
+
+from convsmith.ops.signature import OPAQUE, Signature, Slot
+
+from . import hints
+from . import index as ix
+from .index import Index
+
+BATCH = ix.variable(0, 2**31)
+Tests = tuple[Index, ...]  # holds if each index is at least 0
+
+
+class Memory(NamedTuple):
+    name: str
+    dtype: str
+    slot: Slot | None  # None: on the stack, and so in registers if all its indices are constant
+    start: int  # in elements
+    size: int
+
+
+@dataclass(eq=False)
+class Constant:
+    dtype: str
+    value: float
+
+
+@dataclass(eq=False)
+class Load:
+    dtype: str
+    memory: Memory
+    offset: Index
+
+
+@dataclass(eq=False)
+class Operation:
+    dtype: str
+    name: str  # of a TIR node's class, or of a call
+    args: tuple["Expression", ...]
+
+
+@dataclass(eq=False)
+class Choice:
+    dtype: str
+    tests: Tests
+    then: "Expression"
+    otherwise: "Expression"
+
+
+Expression = Constant | Load | Operation | Choice
+
+
+@dataclass(eq=False)
+class Store:
+    memory: Memory
+    offset: Index
+    value: Expression
+    tests: Tests
+
+
+@dataclass(eq=False)
+class Loop:
+    depth: int
+    extent: Index
+    kind: tirx.ForKind
+    hints: dict[str, Any]
+    body: list["Statement"]
+
+
+Statement = Store | Loop
+
+
+@dataclass
+class Nest:
+    phases: list[Statement]
+    memories: dict[str, Memory]
+    workspace: dict[Slot, int]  # bytes
+
+
+def read(module: tvm.IRModule, signature: Signature) -> Nest:
+    passes = s_tir.transform
+    for step in (
+        passes.LowerInitBlock,
+        passes.PlanAndUpdateBufferAllocationLocation,
+        passes.ConvertBlocksToOpaque,
+        passes.CompactBufferAllocation,
+        passes.LowerOpaqueBlock,
+    ):
+        module = step()(module)
+    reader = _Reader(signature)
+    for buffer in module["main"].params:
+        if buffer.name in signature.homes:
+            slot, start = signature.homes[buffer.name]
+            reader.declare(buffer, slot, start)
+    return Nest(reader.statements(module["main"].body, 1, ()), reader.memories, reader.workspace)
+
+
+class _NotAnIndex(Exception):
+    pass
+
+
+def _call_name(call: Any) -> str:
+    name = call.op.name.rpartition(".")[2]
+    return call.args[0].value if name == "call_pure_extern" else name
+
+
+def _dtype(node: Any) -> str:
+    return str(node.ty.dtype)
+
+
+class _Reader:
+    def __init__(self, signature: Signature) -> None:
+        self.scatters = signature.scatters
+        self.variables = {signature.batch.__chandle__(): BATCH}
+        self.memories: dict[str, Memory] = {}
+        self.strides: dict[str, list[int]] = {}
+        self.workspace = {Slot.SHARED: 0, Slot.SCRATCH: 0}
+
+    def declare(self, buffer: Any, slot: Slot | None, start_byte: int = 0) -> int:
+        """Returns the buffer's size in bytes, counting a symbolic batch as 1."""
+        shape = [size.value if isinstance(size, tirx.IntImm) else 1 for size in buffer.shape]
+        strides = [int(step) for step in buffer.strides] or [
+            math.prod(shape[i + 1 :]) for i in range(len(shape))
+        ]
+        dtype, size = str(buffer.dtype), shape[0] * strides[0]
+        itemsize = np.dtype(dtype).itemsize
+        self.strides[buffer.name] = strides
+        self.memories[buffer.name] = Memory(buffer.name, dtype, slot, start_byte // itemsize, size)
+        return size * itemsize
+
+    def allocate(self, buffer: Any, depth: int) -> None:
+        assert all(isinstance(size, tirx.IntImm) for size in buffer.shape), (
+            f"{buffer.name} grows with the batch"
+        )
+        if buffer.scope() == "local":
+            self.declare(buffer, None)
+        else:
+            slot = Slot.SCRATCH if depth > 1 else Slot.SHARED
+            self.workspace[slot] += -(-self.declare(buffer, slot, self.workspace[slot]) // 64) * 64
+
+    def statements(self, node: Any, depth: int, tests: Tests) -> list[Statement]:
+        if isinstance(node, tirx.SeqStmt):
+            return [found for child in node.seq for found in self.statements(child, depth, tests)]
+        if isinstance(node, tirx.AllocBuffer):
+            self.allocate(node.buffer, depth)
+            return []
+        if isinstance(node, tirx.IfThenElse) and node.else_case is None:
+            return self.statements(node.then_case, depth, tests + self.tests(node.condition))
+        if isinstance(node, tirx.For):
+            return [self.loop(node, depth, tests)]
+        if isinstance(node, tirx.BufferStore):
+            return [self.store(node, tests)]
+        raise NotImplementedError(f"can't lower a {type(node).__name__}")
+
+    def loop(self, node: Any, depth: int, tests: Tests) -> Loop:
+        extent = self.index(node.extent)
+        counter = ix.variable(depth, ix.bounds(extent)[1])
+        self.variables[node.loop_var.__chandle__()] = counter.plus(self.index(node.min))
+        kind = tirx.ForKind(node.kind)
+        notes = {str(key): getattr(value, "value", value) for key, value in node.annotations.items()}
+        assert (kind == tirx.ForKind.PARALLEL) == (hints.TASK in notes)
+        return Loop(depth, extent, kind, notes, self.statements(node.body, depth + 1, tests))
+
+    def store(self, node: Any, tests: Tests) -> Store:
+        name, indices = node.buffer.name, node.indices
+        if scatter := self.scatters.get(name):
+            for placeholder, value in zip(scatter.variables, indices, strict=True):
+                self.variables[placeholder.__chandle__()] = self.index(value)
+            name, indices = scatter.destination, scatter.indices
+            tests += tuple(test for condition in scatter.conditions for test in self.tests(condition))
+        return Store(self.memories[name], self.offset(name, indices), self.expression(node.value), tests)
+
+    def offset(self, name: str, indices: Any) -> Index:
+        offset = ix.constant(self.memories[name].start)
+        for node, stride in zip(indices, self.strides[name], strict=True):
+            offset = offset.plus(self.index(node), stride)
+        return offset
+
+    def index(self, node: Any) -> Index:
+        kind = type(node).__name__
+        if isinstance(node, int | tirx.IntImm):
+            return ix.constant(int(node))
+        if kind == "Var":
+            return self.variables[node.__chandle__()]
+        if kind == "Cast":
+            return self.index(node.value)
+        if kind == "Call" and _call_name(node) == OPAQUE:
+            return self.index(node.args[1])
+        if kind not in ("Add", "Sub", "Mul", "FloorDiv", "FloorMod", "Min", "Max"):
+            raise _NotAnIndex(node)
+        a, b = self.index(node.a), self.index(node.b)
+        if kind in ("Add", "Sub"):
+            return a.plus(b, 1 if kind == "Add" else -1)
+        if kind in ("Min", "Max"):
+            return ix.minimum(a, b) if kind == "Min" else a.plus(b).plus(ix.minimum(a, b), -1)
+        if kind == "Mul" and not a.terms:
+            a, b = b, a
+        if b.terms:
+            raise _NotAnIndex(node)
+        return {"Mul": Index.times, "FloorDiv": ix.quotient, "FloorMod": ix.remainder}[kind](a, b.constant)
+
+    def tests(self, node: Any) -> Tests:
+        kind = type(node).__name__
+        if isinstance(node, int | tirx.IntImm):
+            return (ix.constant(int(node) - 1),)
+        if kind == "And":
+            return self.tests(node.a) + self.tests(node.b)
+        if kind not in ("LT", "LE", "GT", "GE", "EQ"):
+            raise _NotAnIndex(node)
+        surplus = self.index(node.a).plus(self.index(node.b), -1)
+        sides = {"LT": [-1], "LE": [-1], "GT": [1], "GE": [1], "EQ": [1, -1]}[kind]
+        strict = kind in ("LT", "GT")
+        return tuple(ix.without_outer_division(surplus.times(side).shifted(-strict)) for side in sides)
+
+    def expression(self, node: Any) -> Expression:
+        kind, dtype = type(node).__name__, _dtype(node)
+        if kind in ("IntImm", "FloatImm"):
+            return Constant(dtype, node.value)
+        if kind == "TensorLoad":
+            return Load(dtype, self.memories[node.source.name], self.offset(node.source.name, node.indices))
+        if kind == "Select":
+            return self.choice(dtype, node.condition, node.true_value, node.false_value)
+        if kind == "Call" and _call_name(node) == "if_then_else":
+            return self.choice(dtype, *node.args)
+        if kind == "Call":
+            kind, args = _call_name(node), [a for a in node.args if not isinstance(a, tvm.ir.StringImm)]
+        else:
+            args = [node.value] if kind == "Cast" else [node.a, node.b]
+        return Operation(dtype, kind, tuple(map(self.expression, args)))
+
+    def choice(self, dtype: str, condition: Any, then: Any, otherwise: Any) -> Expression:
+        branches = self.expression(then), self.expression(otherwise)
+        try:
+            return Choice(dtype, self.tests(condition), *branches)
+        except _NotAnIndex:
+            return Operation(dtype, "Select", (self.expression(condition), *branches))

@@ -1,0 +1,79 @@
+"""Builders of TIR vector values."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tvm import tirx
+
+
+class Value(NamedTuple):
+    """A TIR expression. One that all lanes share stays scalar until it meets a vector."""
+
+    expr: Any
+    dtype: str
+    lanes: int = 1
+    is_zero: bool = False
+
+    def spread(self, lanes: int) -> Any:
+        return self.expr if self.lanes == lanes else tirx.Broadcast(self.expr, lanes)
+
+
+def vector_type(dtype: str, lanes: int) -> str:
+    return dtype if lanes == 1 else f"{dtype}x{lanes}"
+
+
+@functools.lru_cache(maxsize=4096)
+def literal(value: float, dtype: str) -> Value:
+    return Value(tirx.const(value, dtype), dtype, 1, value == 0)
+
+
+def int64(value: int) -> Any:
+    return literal(value, "int64").expr
+
+
+def shuffle(vectors: Sequence[Any], picks: Sequence[int]) -> Any:
+    """Pick lanes from the concatenation of `vectors`."""
+    dtype = vectors[0].ty.dtype
+    # TVM refuses a shuffle whose result is longer than its operands, although LLVM takes it.
+    missing = len(picks) - sum(vector.ty.dtype.lanes for vector in vectors)
+    filler = [literal(0, str(dtype.with_lanes(1))).spread(missing)] if missing > 0 else []
+    return tirx.Shuffle([*vectors, *filler], [literal(pick, "int32").expr for pick in picks])
+
+
+@functools.lru_cache(maxsize=1024)
+def integers(values: tuple[int, ...]) -> Any:
+    return shuffle([literal(value, "int32").expr for value in values], range(len(values)))
+
+
+def booleans(values: tuple[bool, ...]) -> Any:
+    return tirx.NE(integers(tuple(map(int, values))), literal(0, "int32").spread(len(values)))
+
+
+def reinterpreted(value: Value, dtype: str, lanes: int) -> Value:
+    return Value(tirx.call_intrin(vector_type(dtype, lanes), "tirx.reinterpret", value.expr), dtype, lanes)
+
+
+def named(value: Value, statements: list[Any]) -> Value:
+    """Compute the value once, in `statements`. TVM's code generator would repeat a shared expression."""
+    name = tirx.Var("value", vector_type(value.dtype, value.lanes))
+    statements.append(tirx.Bind(name, value.expr))
+    return value._replace(expr=name)
+
+
+def transposed(rows: Sequence[Value], width: int, statements: list[Any]) -> list[Value]:
+    """The `width` columns of a power of two of rows, by log2(rows) rounds of interleaving."""
+    dtype, count = rows[0].dtype, len(rows)
+    vectors = [named(Value(row.spread(width), dtype, width), statements).expr for row in rows]
+    zipped = [lane // 2 + lane % 2 * width for lane in range(2 * width)]
+    for _ in range(count.bit_length() - 1):
+        vectors = [
+            named(Value(shuffle(pair, half), dtype, width), statements).expr
+            for pair in zip(vectors[: count // 2], vectors[count // 2 :], strict=True)
+            for half in (zipped[:width], zipped[width:])
+        ]
+    columns = []
+    for first in range(0, count * width, count):  # the vectors now hold one column after another
+        holders = vectors[first // width : (first + count - 1) // width + 1]
+        columns.append(Value(shuffle(holders, range(first % width, first % width + count)), dtype, count))
+    return columns
