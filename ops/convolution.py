@@ -72,6 +72,10 @@ class Convolution:
             value = value.astype("uint8") ^ tirx.const(128, "uint8")
         return where(conditions, value, (self._x_zero() + self._x_shift).astype("uint8"))
 
+    def padded(self, image: Expr, channel: Expr, position: Sequence[Expr]) -> Expr:
+        """`input`, anywhere in or around x."""
+        return self.input(image, channel, position, [*self.x.holds(position), channel < self.x.channels])
+
     def weight(self, group: Expr, output: Expr, input: Expr, taps: Sequence[Expr]) -> Expr:
         """A weight less its zero point, for `pack`; 0 beyond the last channel or tap."""
         shape, backward = self.geometry, self.problem.direction == "backward_data"

@@ -3,7 +3,7 @@
 A copy also converts the type and the layout, so the sums never see padding, zero points or layouts.
 """
 
-import math
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from tvm import te
 from .signature import Expr, opaque
 
 Source = Callable[[Expr, Expr, Sequence[Expr]], Expr]  # (image, channel, position), padding included
+Reader = Callable[[Sequence[Expr], Expr, Sequence[Expr]], Expr]  # (task, channel, position) within the piece
 
 
 class Corner(NamedTuple):
@@ -32,17 +33,14 @@ class Piece:
     sizes: Sequence[int]
     channels: int
 
-    @property
-    def elements(self) -> int:
-        return math.prod(self.sizes) * self.channels
+    def in_place(self, source: Source) -> Reader:
+        """Read the piece without copying it."""
+        return functools.partial(self._read, source)
 
     def _read(self, source: Source, task: Sequence[Expr], channel: Expr, at: Sequence[Expr]) -> Expr:
         corner = self.corner(*task)
         position = [start + step for start, step in zip(corner.position, at, strict=True)]
         return source(corner.image, corner.channel + channel, position)
-
-
-Reader = Callable[[Sequence[Expr], Expr, Sequence[Expr]], Expr]  # (task, channel, position) within the piece
 
 
 def stage_pixels(piece: Piece, source: Source, name: str = "staged") -> Reader:

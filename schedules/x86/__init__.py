@@ -2,6 +2,10 @@
 
 from convsmith.schedules.algorithm import Algorithm
 
+from .col2im import Col2im
+from .dense_gradient import DenseGradient, PointwiseGradient
+from .general_gradient import GeneralGradient
+from .sliding_gradient import DepthwiseGradient, NarrowGroupsGradient
 from .depthwise import Depthwise
 from .direct import Direct
 from .first_layer import FirstLayer
@@ -17,8 +21,14 @@ ALGORITHMS: tuple[Algorithm, ...] = (
     NarrowGroups(),
     Pointwise(),
     FirstLayer(),
+    Col2im(),
     Winograd(),
     Direct(),
     Im2col(),
     General(),
+    DepthwiseGradient(),
+    NarrowGroupsGradient(),
+    PointwiseGradient(),
+    DenseGradient(),
+    GeneralGradient(),
 )

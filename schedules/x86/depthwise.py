@@ -8,7 +8,8 @@ from .sliding import SlidingAlgorithm
 class Depthwise(SlidingAlgorithm):
     name = "depthwise"
 
-    def refusal(self, job: Job) -> str | None:
+    @staticmethod
+    def refuses_groups(job: Job) -> str | None:
         if job.geometry.inputs > 1:
             return f"a group has {job.geometry.inputs} input channels, not 1"
-        return super().refusal(job)
+        return SlidingAlgorithm.refuses_groups(job)

@@ -1,11 +1,11 @@
-"""Images with 1 to 4 channels. A row of the window is one unrolled run, and the copy ignores channels."""
+"""Images with 1 to 4 channels. A row of the window is one run of the sum, and the copy ignores channels."""
 
 import functools
 
 from tvm.s_tir import Schedule
 
 from convsmith.ops.staging import stage_planes, stage_rows
-from convsmith.schedules.algorithm import Job
+from convsmith.schedules.algorithm import Config, Job
 
 from . import rewrites
 from .bands import Reach, flat_axes_for_staging
@@ -35,8 +35,9 @@ class FirstLayer(GemmAlgorithm):
     def merges_rows(self, job: Job) -> bool:
         return True
 
-    def unrolls_rows(self, job: Job) -> bool:
-        return True
+    def default(self, job: Job) -> Config:
+        # One tap at a time: across taps, LLVM would keep the values that neighbours share, and spill.
+        return super().default(job) | {"unroll": job.geometry.inputs}
 
     def window(self, plan: Plan, job: Job) -> Window:
         # Values are broadcast one at a time, so float32 planes can stay planes; a dot product needs neighbours.

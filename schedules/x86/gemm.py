@@ -142,9 +142,9 @@ def work_knobs(job: Job, items: int, vectors: int) -> Knobs:
     }
 
 
-def channel_blocks(outputs: int, tile: tiles.Tile, parts: int) -> tuple[int, int]:
-    """(parts, blocks in each) that cover the output channels."""
-    blocks = ceil_div(outputs, tile.channels)
+def channel_blocks(channels: int, block: int, parts: int) -> tuple[int, int]:
+    """(parts, blocks in each) that cover the channels."""
+    blocks = ceil_div(channels, block)
     each = ceil_div(blocks, parts)
     return ceil_div(blocks, each), each
 
@@ -221,7 +221,7 @@ class GemmAlgorithm(Algorithm):
     def schedule(self, job: Job, config: Config) -> Scheduled:
         conv, tile = Convolution(job.problem, self.arithmetic(job)), tiles.tile_of(job, config)
         plan = Plan(conv, self._bands(job, config["bands"], tile.pixels), tile, self.merges_rows(job))
-        parts, blocks = channel_blocks(job.geometry.outputs, tile, config["parts"])
+        parts, blocks = channel_blocks(job.geometry.outputs, tile.channels, config["parts"])
         _define(plan, self.window(plan, job), parts * blocks)
 
         sch = rewrites.start(conv.run, conv.y)
@@ -236,9 +236,8 @@ class GemmAlgorithm(Algorithm):
         sums = rewrites.compute_at(sch, "sums", inner, local=True)[len(tasks) + 1 :]
         self.place_stages(sch, part, plan, job)
         pixels, channels, passes, *taps, steps, depth = sums
-        unroll = rewrites.extent(sch, steps) if self.unrolls_rows(job) else config["unroll"]
         hot = tiles.multiply_tile(
-            sch, "sums", [passes, *taps], [pixels, channels, steps, depth], tile, unroll
+            sch, "sums", [passes, *taps], [pixels, channels, steps, depth], tile, config["unroll"]
         )
         rewrites.repeat_for_weight_passes(sch, passes, conv.arithmetic)
         rewrites.prefetch(sch, hot, "weights", config["prefetch"])
@@ -247,9 +246,6 @@ class GemmAlgorithm(Algorithm):
         sch.unroll(vector)
         rewrites.store_tile(sch, job.geometry.layout, pixel, lane)
         return rewrites.scheduled(conv, sch, _schedule_pack(conv, tile))
-
-    def unrolls_rows(self, job: Job) -> bool:
-        return False
 
     def _bands(self, job: Job, wanted: int, pixels: int) -> Bands:
         return Bands.cut([Reach.of(axis) for axis in job.geometry.axes], self.flat_axes(job), wanted, pixels)

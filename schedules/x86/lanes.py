@@ -57,3 +57,14 @@ class GroupLanes:
         """Unused lanes repeat the last group."""
         first = tirx.min(vector * self.together, self.sweep_groups - self.together)
         return first + tirx.min(lane // self.geometry.outputs, self.together - 1)
+
+    def output(self, vector: Expr, lane: Expr) -> Expr:
+        """The lane's output channel, counted from the sweep's first."""
+        return self.group_in_sweep(vector, 0) * self.geometry.outputs + tirx.min(lane, self.used - 1)
+
+    def is_first_to_hold(self, sweep: Expr, vector: Expr, lane: Expr) -> list[Expr]:
+        """False on the lanes that repeat an earlier vector's."""
+        if self.geometry.groups % self.together == 0:
+            return []
+        group = self.group_in_sweep(vector, lane)
+        return [group >= vector * self.together, self.first_group(sweep) + group >= sweep * self.sweep_groups]

@@ -10,9 +10,10 @@ MAX_INPUTS = 32
 class NarrowGroups(SlidingAlgorithm):
     name = "narrow_groups"
 
-    def refusal(self, job: Job) -> str | None:
+    @staticmethod
+    def refuses_groups(job: Job) -> str | None:
         if job.geometry.groups == 1:
             return "there is only one group"
         if not 1 < job.geometry.inputs <= MAX_INPUTS:
             return f"a group has {job.geometry.inputs} input channels, not 2 to {MAX_INPUTS}"
-        return super().refusal(job)
+        return SlidingAlgorithm.refuses_groups(job)

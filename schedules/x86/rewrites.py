@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tvm import tirx
 from tvm.s_tir import Schedule
 
 from convsmith.core.layout import Layout
@@ -84,11 +83,31 @@ def vectorize_transposed(sch: Schedule, across: Loop, lanes: Loop) -> None:
 
 def store_tile(sch: Schedule, layout: Layout, pixel: Loop, lane: Loop) -> None:
     """Write registers that hold channels in their lanes. `pixel` and `lane` are the innermost loops."""
-    if layout.channels_first and extent(sch, pixel) > 1:
-        vectorize_transposed(sch, across=lane, lanes=pixel)
+    if layout.channels_first:
+        store_transposed(sch, pixel, lane)
     else:
         sch.unroll(pixel)
         sch.vectorize(lane)
+
+
+def store_transposed(sch: Schedule, contiguous: Loop, lane: Loop) -> None:
+    """Write registers whose lanes lie far apart in memory, while the registers themselves are neighbours."""
+    if extent(sch, contiguous) > 1 and extent(sch, lane) > 1:
+        vectorize_transposed(sch, across=lane, lanes=contiguous)
+    else:
+        sch.unroll(contiguous)
+        sch.vectorize(lane)
+
+
+def avoid_set_conflicts(sch: Schedule, stage: str, axis: int) -> None:
+    """An odd number of cache lines along `axis` spreads one tile's accesses over all the cache's sets."""
+    shape, line = _buffer(sch, stage).shape, 512 // _buffer(sch, stage).dtype.bits
+    if axis < -2 or int(shape[-1]) > line:
+        sch.storage_align(sch.get_sblock(stage), 0, len(shape) + axis, 2 * line, line)
+
+
+def _buffer(sch: Schedule, stage: str) -> Any:
+    return sch.get(sch.get_sblock(stage)).writes[0].source
 
 
 def accumulate_in_registers(sch: Schedule, stage: str, outermost: Loop, lane: Loop, depth: Loop) -> None:
@@ -117,7 +136,7 @@ def copy_pixels(sch: Schedule, stage: str, at: Loop, layout: Layout, lanes: int)
     """Fill a stage made by `stage_pixels`, once for each iteration of `at`."""
     *_, row, column, channel = compute_at(sch, stage, at)
     if not layout.channels_first or extent(sch, column) == 1:
-        words = 32 // tirx.const(0, sch.get(sch.get_sblock(stage)).writes[0].source.dtype).ty.dtype.bits
+        words = 32 // _buffer(sch, stage).dtype.bits
         copy_in_vectors(sch, [column], channel, layout.block or lanes * words)
         return
     strips, pixel = split(sch, column, min(lanes, power_of_two_at_least(extent(sch, column))))

@@ -22,11 +22,12 @@ from convsmith.schedules.sizes import ceil_div, divisor_at_most, divisors, ladde
 from convsmith.targets.cpu import hints
 
 from . import rewrites, tiles
+from .boxes import Boxes, band_counts, inputs_under, relative
 from .gemm import MAX_STAGED_BYTES
 from .lanes import GroupLanes
 
 MAX_UNROLLED_TAPS, TAP_CHUNK = 32, 16  # a longer row of taps is unrolled a chunk at a time
-MAX_TASK_WIDTH = 512
+MAX_REPEATED_TAPS = 9  # a window this small has code for each of its rows, which lets their loads overlap
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,7 @@ class Plan:
     geometry: Geometry
     arithmetic: Arithmetic
     lanes: GroupLanes
-    box: tuple[int, ...]
-
-    @property
-    def boxes(self) -> list[int]:
-        return [ceil_div(out, size) for out, size in zip(self.geometry.out, self.box, strict=True)]
+    boxes: Boxes
 
     @property
     def tap_chunk(self) -> int:
@@ -48,28 +45,20 @@ class Plan:
         return taps if taps <= MAX_UNROLLED_TAPS else TAP_CHUNK
 
     @property
-    def input_sizes(self) -> list[int]:
-        return [
-            ((size - 1) * axis.stride + axis.span - 1) // axis.spacing + 1 + (axis.spacing > 1)
-            for axis, size in zip(self.geometry.axes, self.box, strict=True)
-        ]
-
-    @property
     def input_bytes(self) -> int:
-        return math.prod(self.input_sizes) * self.lanes.sweep_inputs * self.arithmetic.x_bytes
-
-    def corner(self, box: Sequence[Expr]) -> list[Expr]:
-        return [
-            (at * size * axis.stride - axis.before) // axis.spacing
-            for axis, size, at in zip(self.geometry.axes, self.box, box, strict=True)
-        ]
+        return math.prod(self.boxes.input_sizes) * self.lanes.sweep_inputs * self.arithmetic.x_bytes
 
 
 class SlidingAlgorithm(Algorithm):
+    @staticmethod
+    def refuses_groups(job: Job) -> str | None:
+        if job.geometry.outputs > job.target.lanes:
+            return f"a group's {job.geometry.outputs} output channels fill more than one vector"
+        return None
+
     def refusal(self, job: Job) -> str | None:
-        shape = job.geometry
-        if shape.outputs > job.target.lanes:
-            return f"a group's {shape.outputs} output channels fill more than one vector"
+        if refusal := self.refuses_groups(job):
+            return refusal
         smallest = {"pixels": self._strips(job)[-1], "bands": 1 << 62, "sweep": 1}
         if _must_stage(job) and (needed := _plan(job, smallest).input_bytes) > MAX_STAGED_BYTES:
             return f"the windows of one row cover {needed >> 20} MiB"
@@ -77,11 +66,10 @@ class SlidingAlgorithm(Algorithm):
 
     def knobs(self, job: Job) -> Knobs:
         shape, vectors = job.geometry, _lanes(job, 1).vectors
-        rows = shape.out[-2] if shape.rank > 1 else ceil_div(shape.out[0], 32)
         sweeps = divisors(vectors)
         knobs: Knobs = {
             "pixels": self._strips(job),
-            "bands": Counts(sorted({1, rows, *ladder(min(job.machine.threads, rows), rows)})),
+            "bands": band_counts(shape.axes, job.machine.threads),
             "sweep": Counts(sweeps[:5] + sweeps[5:][-2:]),
             "stage": (1,) if _must_stage(job) else (0, 1),
             "prefetch": (0, 512, 2048),
@@ -100,7 +88,7 @@ class SlidingAlgorithm(Algorithm):
         smallest = _plan(job, config | {"bands": counts[-1]}).input_bytes
         for bands in counts:
             plan = _plan(job, config | {"bands": bands})
-            tasks = math.prod(plan.boxes) * plan.lanes.sweeps
+            tasks = plan.boxes.count * plan.lanes.sweeps
             is_balanced = tasks % threads == 0 or tasks >= 8 * threads
             if is_balanced and (not stage or plan.input_bytes <= max(job.machine.l2 // 8, 3 * smallest)):
                 break
@@ -137,6 +125,12 @@ class SlidingAlgorithm(Algorithm):
         sch.annotate(taps, hints.WAVEFRONT, [shape.axes[-1].dilation, shape.axes[-1].stride])
         rewrites.repeat_for_weight_passes(sch, passes, plan.arithmetic)
         rewrites.specialize(sch, *tap_rows, chunk, on=hints.ANY)  # rows of padding are skipped
+        if (
+            tap_rows
+            and math.prod(shape.kernel[-2:]) <= MAX_REPEATED_TAPS
+            and shape.inputs == plan.arithmetic.depth
+        ):
+            sch.annotate(tap_rows[-1], hints.REPEAT, 1)
         rewrites.prefetch(sch, strip, "x", config["prefetch"])
         rewrites.store_tile(sch, shape.layout, pixel, lane)
         return rewrites.scheduled(conv, sch, _schedule_pack(conv))
@@ -178,12 +172,8 @@ def _lanes(job: Job, sweep: int) -> GroupLanes:
 
 
 def _plan(job: Job, config: Config) -> Plan:
-    *lead, width = job.geometry.out
-    spans = ceil_div(width, MAX_TASK_WIDTH) if lead else config["bands"]
-    box = [*[1] * len(lead), round_up(ceil_div(width, spans), config["pixels"])]
-    if lead:
-        box[-2] = ceil_div(lead[-1], config["bands"])
-    return Plan(job.geometry, _arithmetic(job), _lanes(job, config["sweep"]), tuple(box))
+    boxes = Boxes.cut(job.geometry.axes, config["bands"], config["pixels"])
+    return Plan(job.geometry, _arithmetic(job), _lanes(job, config["sweep"]), boxes)
 
 
 def _row_cycles(job: Job, strip: int) -> float:
@@ -222,50 +212,35 @@ def _define(conv: Convolution, plan: Plan, stage: bool) -> None:
 
     layout = (extents[0], lanes.sweeps, lanes.sweep, *extents[1:], lanes.width, arithmetic.depth)
     weights = conv.packed(te.compute(layout, packed_weight, "weights"))
-    tasks: Any = (conv.run.batch, *plan.boxes, lanes.sweeps)
+    boxes = plan.boxes
+    tasks: Any = (conv.run.batch, *boxes.shape, lanes.sweeps)
 
     def corner(image: Expr, *task: Expr) -> Corner:
-        return Corner(image, lanes.first_group(task[-1]) * shape.inputs, plan.corner(task[:-1]))
+        return Corner(image, lanes.first_group(task[-1]) * shape.inputs, boxes.corner(task[:-1]))
 
     def padded(image: Expr, channel: Expr, position: Sequence[Expr]) -> Expr:
         return conv.input(image, channel, position, conv.x.holds(position))
 
-    staged = (
-        stage_pixels(Piece(tasks, corner, plan.input_sizes, lanes.sweep_inputs), padded) if stage else None
-    )
-
-    def outputs(index: Sequence[Expr]) -> list[Expr]:
-        return [index[1 + i] * plan.box[i] + index[rank + 2 + i] for i in range(rank)]
+    piece = Piece(tasks, corner, boxes.input_sizes, lanes.sweep_inputs)
+    read = stage_pixels(piece, padded) if stage else piece.in_place(padded)
 
     def sums(*index: Expr) -> Expr:
-        task, (vector, lane) = index[: rank + 2], index[-2:]
+        task, (*within, vector, lane) = index[: rank + 2], index[rank + 2 :]
         taps, channel = taps_and_channel(reduction)
+        position, is_a_term = inputs_under(shape.axes, boxes.outputs(task[1:-1], within), taps)
         channel += lanes.group_in_sweep(vector, lane) * shape.inputs
-        position, is_a_term = [], [taps[-1] < shape.kernel[-1]]
-        for axis, at, tap in zip(shape.axes, outputs(index), taps, strict=True):
-            point = at * axis.stride + tap * axis.dilation - axis.before
-            position.append(point // axis.spacing)
-            is_a_term += [point % axis.spacing < 1] * (axis.spacing > 1)
-        start = corner(*task)
-        if staged:
-            x = staged(
-                task, channel, [at - first for at, first in zip(position, start.position, strict=True)]
-            )
-        else:
-            x = padded(start.image, start.channel + channel, position)
+        x = read(task, channel, relative(position, boxes.corner(task[1:-1])))
         w = weights(reduction[0], task[-1], vector, *reduction[1:-1], lane, reduction[-1])
-        return te.sum(arithmetic.product(where(is_a_term, x), w), reduction)
+        return te.sum(arithmetic.product(where([*is_a_term, taps[-1] < shape.kernel[-1]], x), w), reduction)
 
     def element(*index: Expr) -> Element:
-        sweep, (vector, lane), position = index[rank + 1], index[-2:], outputs(index)
-        channel = (
-            lanes.first_group(sweep) + lanes.group_in_sweep(vector, tirx.const(0))
-        ) * shape.outputs + lane
-        inside = [at < out for at, out in zip(position, shape.out, strict=True)]
-        return Element(index[0], channel, position, [*inside, lane < lanes.used])
+        (image, *box, sweep), (*within, vector, lane) = index[: rank + 2], index[rank + 2 :]
+        channel = lanes.first_group(sweep) * shape.outputs + lanes.output(vector, 0) + lane
+        position = boxes.outputs(box, within)
+        return Element(image, channel, position, [*boxes.exist(position), lane < lanes.used])
 
-    within_task = (*plan.box, lanes.sweep, lanes.width)
-    conv.write((*tasks[1:], *within_task), te.compute((*tasks, *within_task), sums, "sums"), element)
+    extents = (*tasks, *boxes.sizes, lanes.sweep, lanes.width)
+    conv.write(extents[1:], te.compute(extents, sums, "sums"), element)
 
 
 def _schedule_pack(conv: Convolution) -> Schedule:

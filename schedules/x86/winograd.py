@@ -125,7 +125,7 @@ class Winograd(Algorithm):
     def schedule(self, job: Job, config: Config) -> Scheduled:
         tile, shape = tiles.tile_of(job, config), job.geometry
         plan = _plan(job, _sizes(job, config), config["bands"], tile.pixels)
-        parts, blocks = gemm.channel_blocks(shape.outputs, tile, config["parts"])
+        parts, blocks = gemm.channel_blocks(shape.outputs, tile.channels, config["parts"])
         conv = Convolution(job.problem, plan.arithmetic)
         _define(conv, plan, tile, parts * blocks)
 
@@ -358,7 +358,7 @@ def _multiply(sch: Schedule, block: Loop, tile: tiles.Tile, config: Config, rank
     rewrites.prefetch(sch, hot, "weights", config["prefetch"])
     rewrites.unroll(sch, pixel, vector)
     sch.vectorize(lane)
-    _avoid_set_conflicts(sch, "products", -rank - 2)
+    rewrites.avoid_set_conflicts(sch, "products", -rank - 2)
 
 
 def _transform_input(sch: Schedule, task: Loop, plan: Plan) -> None:
@@ -379,15 +379,7 @@ def _transform_input(sch: Schedule, task: Loop, plan: Plan) -> None:
     rewrites.unroll(sch, *points)
     sch.vectorize(lane)
     rewrites.specialize(sch, plane, on=hints.INTERIOR)
-    _avoid_set_conflicts(sch, "transformed", -3)
-
-
-def _avoid_set_conflicts(sch: Schedule, stage: str, axis: int) -> None:
-    """An odd number of cache lines along `axis` spreads one tile's accesses over all the cache's sets."""
-    block = sch.get_sblock(stage)
-    buffer = sch.get(block).writes[0].source
-    line = 512 // buffer.dtype.bits
-    sch.storage_align(block, 0, len(buffer.shape) + axis, 2 * line, line)
+    rewrites.avoid_set_conflicts(sch, "transformed", -3)
 
 
 def _schedule_pack(conv: Convolution, tile: tiles.Tile) -> Schedule:

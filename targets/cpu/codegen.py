@@ -14,10 +14,25 @@ from .expand import Expander, sequence
 from .nest import BATCH, Nest
 from .vectors import int64
 
+# The schedule has unrolled and ordered the instructions to fit the registers. LLVM's own unrolling and
+# reordering would lengthen live ranges and spill, and they double the time of a build.
+_KEEP_THE_SCHEDULE = (
+    "-unroll-threshold:uint=0",
+    "-unroll-threshold-aggressive:uint=0",
+    "-unroll-runtime:bool=false",
+    "-unroll-allow-partial:bool=false",
+    "-disable-loop-idiom-all:bool=true",
+    "-enable-misched:bool=false",
+)
+
 
 def llvm_target(target: Target) -> tvm.target.Target:
     system = "unknown-linux-gnu" if platform.system() == "Linux" else "apple-darwin"
-    options = {"mcpu": target.llvm_cpu, "mattr": list(target.llvm_features)}
+    options = {
+        "mcpu": target.llvm_cpu,
+        "mattr": list(target.llvm_features),
+        "cl-opt": list(_KEEP_THE_SCHEDULE),
+    }
     return tvm.target.Target({"kind": "llvm", "mtriple": f"{target.architecture}-{system}", **options})
 
 

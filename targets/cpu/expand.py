@@ -77,6 +77,12 @@ class Expander:
             return self._statements(loop.body, scope._replace(lane=Lane(loop.depth, extent.constant)))
         if loop.kind == tirx.ForKind.UNROLLED:
             return self._unrolled(loop, Lane(loop.depth, extent.constant), scope)
+        if hints.REPEAT in loop.hints:
+            copies = []
+            for i in range(extent.constant):
+                self.access.enter_loop(loop.depth, int64(i))
+                copies += self._iteration(loop, scope)
+            return copies
         trips = self.access.index(extent)
         if name := loop.hints.get(hints.TRIPS):
             memory = self.memories[name]

@@ -9,6 +9,9 @@ LINEAR = "linear"  # ... of conditions that hold no division: borders and tails
 ANY = "any"  # ... of any condition
 INTERIOR = "interior"  # ... in two cases only: all conditions hold, or not
 
+# The loop is unrolled only after its cases are settled, so its conditions don't multiply outer loops' cases.
+REPEAT = "convsmith.repeat"
+
 # [a, b] on an unrolled loop i around an unrolled loop j: iterations are emitted by rising a*i + b*j.
 WAVEFRONT = "convsmith.wavefront"
 

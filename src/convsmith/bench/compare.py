@@ -12,6 +12,8 @@ from convsmith.core.problem import Problem
 from convsmith.tuning.timing import in_turns
 from convsmith.tuning.worker import Worker
 
+from .peers import environment_for
+
 SETTLE_SECONDS = {"onnxruntime": 0.1}  # for idle threads to stop spinning; others take far less
 USUAL_SETTLE_SECONDS = 0.02
 
@@ -33,7 +35,8 @@ class Comparison:
 def compare(requests: Sequence[Request], peers: Sequence[str], rounds: int) -> Iterator[Comparison]:
     with contextlib.ExitStack() as stack:
         environment = {"OMP_NUM_THREADS": str(requests[0].machine.threads)}
-        ours, *others = (stack.enter_context(Worker(environment)) for _ in range(1 + len(peers)))
+        ours = stack.enter_context(Worker(environment))
+        others = [stack.enter_context(Worker(environment | environment_for(peer))) for peer in peers]
         ours.call("convsmith.tuning.worker:import_tvm_quickly")
         for request in requests:
             algorithm = ours.call("convsmith.bench.sides:prepare_ours", request)

@@ -21,6 +21,13 @@ def find_onednn() -> str | None:
     return system if system == "libdnnl.so.3" else None
 
 
+def environment_for(peer: str) -> dict[str, str]:
+    """A oneDNN from another prefix may need that prefix's C++ runtime, which NumPy would otherwise pre-empt."""
+    library = Path(find_onednn() or "") if peer == "onednn" else Path()
+    runtime = library.parent / "libstdc++.so.6"
+    return {"LD_PRELOAD": str(runtime)} if library.is_absolute() and runtime.exists() else {}
+
+
 def is_installed(peer: str) -> bool:
     if peer == "onednn":
         return find_onednn() is not None

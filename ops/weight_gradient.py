@@ -1,0 +1,100 @@
+"""The weight gradient as a grouped implicit matrix product.
+
+For each group, M is its output channels, N its input channels times the window, and K the batch times the
+output positions. No matrix is ever formed: a factor is read from x or dy where it is needed.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tvm import te, tirx
+
+from convsmith.core.problem import Problem
+
+from .geometry import Axis, Geometry
+from .image import Image
+from .signature import Expr, Signature, Slot, reduce_axes, where
+
+BIAS_PIECES = 32  # partial sums of the bias gradient: enough for the threads, and to keep rounding small
+
+
+def gradient_geometry(problem: Problem) -> Geometry:
+    """A 1x1 convolution at stride 1 is a plain matrix product, so its positions form a single axis."""
+    shape = Geometry.of(problem)
+    if all((a.kernel, a.stride, a.before, a.out) == (1, 1, 0, a.size) for a in shape.axes):
+        positions = math.prod(shape.out)
+        return replace(shape, axes=(Axis(positions, positions, 1, 1, 1, 0),))
+    return shape
+
+
+class _Gradient:
+    """`out = alpha * gradient + beta * out`"""
+
+    def __init__(self, problem: Problem, geometry: Geometry, out_shape: Sequence[int]) -> None:
+        self.problem, self.geometry, self.run = problem, geometry, Signature()
+        self.dy = Image.declare(
+            self.run, "dy", Slot.SECOND, "float32", geometry.layout, problem.w_shape[0], geometry.out
+        )
+        self._factors = self.run.operand("factors", (2,), "float32", Slot.EXTRA)
+        self._out = self.run.operand("out", out_shape, "float32", Slot.OUT)
+
+    def write(self, shape: Sequence[int], sums: Callable[..., Expr], place: Callable) -> None:
+        """Define the stage "result". `place` must not name any element twice."""
+
+        def finish(*index: Expr) -> Expr:
+            alpha, beta, before = self._factors[0], self._factors[1], self._out(*place(*index)[0])
+            # With beta 0, not even a NaN in out may show.
+            return sums(*index) * alpha + tirx.Select(beta == 0.0, tirx.const(0.0, "float32"), before * beta)
+
+        self.run.scatter(te.compute(tuple(shape), finish, "result"), self._out, place)
+
+
+class WeightGradient(_Gradient):
+    """The result is an (all groups' M) by N matrix, which is how w is stored."""
+
+    def __init__(self, problem: Problem) -> None:
+        shape = gradient_geometry(problem)
+        super().__init__(problem, shape, (problem.w_shape[0], shape.inputs * shape.taps))
+        sizes = [axis.size for axis in shape.axes]
+        self.x = Image.declare(
+            self.run, "x", Slot.FIRST, "float32", shape.layout, shape.groups * shape.inputs, sizes
+        )
+
+    def input_position(self, output: Sequence[Expr], taps: Sequence[Expr]) -> list[Expr]:
+        return [
+            at * axis.stride
+            + (axis.kernel - 1 - tap if self.problem.flip else tap) * axis.dilation
+            - axis.before
+            for axis, at, tap in zip(self.geometry.axes, output, taps, strict=True)
+        ]
+
+    def padded(self, operand: Image, image: Expr, channel: Expr, position: Sequence[Expr]) -> Expr:
+        inside = [image < self.problem.batch, channel < operand.channels, *operand.holds(position)]
+        return where(inside, operand.at(image, channel, position))
+
+
+class BiasGradient(_Gradient):
+    """Sums dy over the batch and the positions, in the stages "pieces", "total" and "result".
+
+    Where positions are neighbours in memory, `lanes` of them are summed apart.
+    """
+
+    def __init__(self, problem: Problem, lanes: int) -> None:
+        shape, channels = Geometry.of(problem), problem.w_shape[0]
+        positions = math.prod(shape.out)
+        super().__init__(problem, replace(shape, axes=(Axis(positions, positions, 1, 1, 1, 0),)), (channels,))
+        apart = lanes if shape.layout.channels_first else 1
+        steps = -(-positions // apart)
+        each = max(-(-problem.batch * steps // BIAS_PIECES), 1)
+        (k,) = reduce_axes("k", [each])
+
+        def piece(number: Expr, channel: Expr, lane: Expr) -> Expr:
+            image, position = (number * each + k) // steps, (number * each + k) % steps * apart + lane
+            inside = [image < problem.batch, *[position < positions] * (apart > 1)]
+            return te.sum(where(inside, self.dy.at(image, channel, [position])), k)
+
+        pieces = te.compute((BIAS_PIECES, channels, apart), piece, "pieces")
+        rest = reduce_axes("piece", (BIAS_PIECES, apart))
+        total = te.compute((channels,), lambda c: te.sum(pieces[rest[0], c, rest[1]], rest), "total")
+        self.write((channels,), total, lambda c: ((c,), []))

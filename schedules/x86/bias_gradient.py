@@ -1,0 +1,24 @@
+"""The bias gradient: one pass over dy, in the order it is stored."""
+
+from convsmith.ops.weight_gradient import BiasGradient
+from convsmith.schedules.algorithm import Function, Job
+from convsmith.schedules.sizes import power_of_two_at_least
+
+from . import rewrites
+
+
+def bias_gradient(job: Job) -> Function:
+    layout, gradient = job.geometry.layout, BiasGradient(job.problem, job.target.lanes)
+    sch = rewrites.start(gradient.run)
+    piece, channel, lane, step = rewrites.loops_of(sch, "pieces")
+    if layout.channels_first:
+        sch.reorder(channel, step, lane)
+        rewrites.parallelize(sch, piece, channel)
+    else:
+        width = min(layout.block or job.target.lanes, power_of_two_at_least(job.problem.w_shape[0]))
+        sch.reorder(lane, step, channel)
+        rewrites.parallelize(sch, piece)
+        _, lane = rewrites.split(sch, channel, width)
+    sch.vectorize(lane)
+    sch.decompose_reduction(sch.get_sblock("pieces"), step)
+    return Function(gradient.run, sch)

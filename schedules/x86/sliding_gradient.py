@@ -1,0 +1,121 @@
+"""The weight gradient of depthwise and narrow groups: lanes span groups, and a row of taps slides along x."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from convsmith.ops.signature import Expr
+from convsmith.ops.weight_gradient import gradient_geometry
+from convsmith.schedules.algorithm import Config, Counts, Job, Knobs
+from convsmith.schedules.sizes import ceil_div, divisor_at_most, divisors
+
+from .depthwise import Depthwise
+from .lanes import GroupLanes
+from .narrow_groups import NarrowGroups
+from .split_k import Channels, SplitKAlgorithm, Tile
+
+MAX_PIXELS = 8
+
+
+@dataclass(frozen=True)
+class Sweeps:
+    """A set is one sweep of vectors."""
+
+    lanes: GroupLanes
+
+    @property
+    def sets(self) -> tuple[int, ...]:
+        return (self.lanes.sweeps,)
+
+    @property
+    def extents(self) -> tuple[int, int, int]:
+        return self.lanes.sweep, self.lanes.geometry.inputs, self.lanes.width
+
+    @property
+    def spans(self) -> tuple[int, int]:
+        return self.lanes.sweep_inputs, self.lanes.sweep_groups * self.lanes.geometry.outputs
+
+    def starts(self, which: Sequence[Expr]) -> tuple[Expr, Expr, Expr]:
+        first, shape = self.lanes.first_group(which[0]), self.lanes.geometry
+        return first * shape.inputs, first * shape.outputs, 0
+
+    def factors(self, vector: Expr, input: Expr, lane: Expr) -> tuple[Expr, Expr]:
+        return self.lanes.group_in_sweep(
+            vector, lane
+        ) * self.lanes.geometry.inputs + input, self.lanes.output(vector, lane)
+
+    def owns(self, which: Sequence[Expr], vector: Expr, lane: Expr) -> list[Expr]:
+        return [lane < self.lanes.used, *self.lanes.is_first_to_hold(which[0], vector, lane)]
+
+
+class _SlidingGradient(SplitKAlgorithm):
+    def knobs(self, job: Job) -> Knobs:
+        shape = gradient_geometry(job.problem)
+        most, row = job.target.registers - 4, shape.kernel[-1]
+        sweeps = divisors(GroupLanes.of(shape, job.target.lanes, 1, 1).vectors)
+        return {
+            "taps": tuple(
+                sorted({ceil_div(row, n) for n in range(1, min(row, 256) + 1)} & {*range(most + 1)}) or [most]
+            ),
+            "tap_rows": tuple(n for n in divisors(shape.kernel[-2] if shape.rank > 1 else 1) if n <= most),
+            "inputs": tuple(n for n in divisors(shape.inputs) if n <= most),
+            "pixels": tuple(range(1, min(shape.out[-1], MAX_PIXELS) + 1)),
+            "sweep": Counts(sweeps[:4] + sweeps[4:][-2:]),
+            **super().knobs(job),
+        }
+
+    def default(self, job: Job) -> Config:
+        knobs, shape = self.knobs(job), gradient_geometry(job.problem)
+        pixels = divisor_at_most(shape.out[-1], MAX_PIXELS)
+        pixels = pixels if 2 * pixels >= knobs["pixels"][-1] else knobs["pixels"][-1]
+        tiles = [
+            {"taps": taps, "tap_rows": rows, "inputs": inputs, "pixels": pixels}
+            for taps in knobs["taps"]
+            for rows in knobs["tap_rows"]
+            for inputs in knobs["inputs"]
+        ]
+        # Enough sums to hide the latency come first, and then the longest row, which reuses the most loads.
+        fitting = (tile for tile in tiles if _registers(tile) <= job.target.registers)
+        config = max(fitting, key=lambda t: (min(_sums(t), 8), t["taps"], _sums(t) <= 16, _sums(t)))
+        # Whole pixels stream through memory best, but a chunk of them has to fit the cache.
+        config |= {
+            "splits": job.machine.threads,
+            "stage": int(not shape.layout.channels_last),
+            "bands": 1 << 62,
+        }
+        budget, sweeps = job.machine.l2 // 4, knobs["sweep"][: 1 if shape.layout.channels_first else None]
+        sweep = max(
+            n for n in sweeps if n == 1 or 2 * self.plan(job, config | {"sweep": n}).chunk_bytes <= budget
+        )
+        return self.with_bands(job, config | {"sweep": sweep}, budget)
+
+    def conflict(self, job: Job, config: Config) -> str | None:
+        if _registers(config) > job.target.registers:
+            return f"the tile needs {_registers(config)} registers; the target has {job.target.registers}"
+        return super().conflict(job, config)
+
+    def channels_and_tile(self, job: Job, config: Config) -> tuple[Channels, Tile]:
+        lanes = GroupLanes.of(gradient_geometry(job.problem), job.target.lanes, 1, config["sweep"])
+        return Sweeps(lanes), Tile(1, config["inputs"], config["tap_rows"], config["taps"], config["pixels"])
+
+
+def _sums(config: Config) -> int:
+    return int(config["taps"] * config["tap_rows"] * config["inputs"])
+
+
+def _registers(config: Config) -> int:
+    """The sums, the vectors of dy under the row of taps, and one of x before and after its shuffle."""
+    return _sums(config) + int(min(config["taps"], config["pixels"])) + 2
+
+
+class DepthwiseGradient(_SlidingGradient):
+    name = "depthwise"
+
+    def refusal(self, job: Job) -> str | None:
+        return Depthwise.refuses_groups(job) or super().refusal(job)
+
+
+class NarrowGroupsGradient(_SlidingGradient):
+    name = "narrow_groups"
+
+    def refusal(self, job: Job) -> str | None:
+        return NarrowGroups.refuses_groups(job) or super().refusal(job)
