@@ -4,15 +4,15 @@ from convsmith.schedules.algorithm import Algorithm
 
 from .col2im import Col2im
 from .dense_gradient import DenseGradient, PointwiseGradient
-from .general_gradient import GeneralGradient
-from .sliding_gradient import DepthwiseGradient, NarrowGroupsGradient
 from .depthwise import Depthwise
 from .direct import Direct
 from .first_layer import FirstLayer
 from .general import General
+from .general_gradient import GeneralGradient
 from .im2col import Im2col
 from .narrow_groups import NarrowGroups
 from .pointwise import Pointwise
+from .sliding_gradient import DepthwiseGradient, NarrowGroupsGradient
 from .winograd import Winograd
 
 # In order of preference. Each direction's last one accepts every problem and needs the least workspace.

@@ -7,9 +7,16 @@ from convsmith.schedules.sizes import power_of_two_at_least
 from . import rewrites
 
 
-def bias_gradient(job: Job) -> Function:
+def bias_gradient(job: Job, *, in_workspace: bool = True) -> Function:
+    """Without a workspace, threads share out the channels instead of the pieces, and read dy in strides."""
     layout, gradient = job.geometry.layout, BiasGradient(job.problem, job.target.lanes)
     sch = rewrites.start(gradient.run)
+    if not in_workspace:
+        (channel,) = rewrites.loops_of(sch, "result")
+        rewrites.parallelize(sch, channel)
+        for stage in ("total", "pieces"):
+            rewrites.compute_at(sch, stage, channel, local=True)
+        return Function(gradient.run, sch)
     piece, channel, lane, step = rewrites.loops_of(sch, "pieces")
     if layout.channels_first:
         sch.reorder(channel, step, lane)

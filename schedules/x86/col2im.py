@@ -59,7 +59,7 @@ class Col2im(Algorithm):
         return {
             **tiles.best_tile(_product(job), _boxes(job, bands).input_sizes[-1]),
             "bands": bands,
-            "unroll": 2,
+            "unroll": tiles.usual_unroll(job),
         }
 
     def conflict(self, job: Job, config: Config) -> str | None:

@@ -204,7 +204,7 @@ class GemmAlgorithm(Algorithm):
             **tile,
             **split_work(job, fitting, others, blocks, weight_bytes > self.band_bytes(job, whole)),
             "order": "tiles" if weight_bytes <= job.machine.l1 // 2 else "blocks",
-            "unroll": 4 if tile["pixels"] * tile["vectors"] < 16 else 2,
+            "unroll": tiles.usual_unroll(job),
             "prefetch": PREFETCH_DISTANCES[-1] if weight_bytes > l2 else 0,
         }
 

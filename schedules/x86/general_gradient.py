@@ -66,4 +66,4 @@ class GeneralGradient(Algorithm):
             sch.vectorize(loop)
         sch.decompose_reduction(sch.get_sblock("sums"), inner)
         sch.decompose_reduction(sch.get_sblock("total"), outer[0])
-        return Scheduled({"run": Function(gradient.run, sch), "bias": bias_gradient(job)})
+        return Scheduled({"run": Function(gradient.run, sch), "bias": bias_gradient(job, in_workspace=False)})

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tvm import te, tirx
+from tvm import te
 from tvm.s_tir import Schedule
 
 from convsmith.ops.arithmetic import BYTE_QUADS, FLOAT, SHORT_PAIRS, WIDENED, Arithmetic
@@ -18,7 +18,7 @@ from convsmith.ops.geometry import Geometry
 from convsmith.ops.signature import Expr, reduce_axes, where
 from convsmith.ops.staging import Corner, Piece, stage_pixels
 from convsmith.schedules.algorithm import Algorithm, Config, Counts, Job, Knobs, Scheduled
-from convsmith.schedules.sizes import ceil_div, divisor_at_most, divisors, ladder, pieces, round_up
+from convsmith.schedules.sizes import ceil_div, divisor_at_most, divisors, pieces, round_up
 from convsmith.targets.cpu import hints
 
 from . import rewrites, tiles

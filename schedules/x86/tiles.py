@@ -90,6 +90,12 @@ def best_tile(job: Job, items: int, row: int = 0) -> Config:
     )
 
 
+def usual_unroll(job: Job) -> int:
+    if job.geometry.quantized and not job.target.has_vnni:
+        return 1  # LLVM regroups integer additions across unrolled steps, and then spills
+    return 4
+
+
 def multiply_tile(
     sch: Schedule, stage: str, outer: Sequence[Loop], inner: Sequence[Loop], tile: Tile, unroll: int
 ) -> Loop:

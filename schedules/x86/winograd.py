@@ -222,7 +222,7 @@ def _default_for(job: Job, sizes: Sequence[int]) -> Config:
                 **dict(zip(_size_knobs(shape), sizes, strict=True)),
                 **tiles.best_tile(job, ceil_div(total, work["bands"])),
                 **work,
-                "unroll": 2,
+                "unroll": tiles.usual_unroll(job),
                 "prefetch": gemm.PREFETCH_DISTANCES[-1] if weight_bytes > l2 // 2 else 0,
             }
         )

@@ -15,6 +15,7 @@ from .core.layout import Layout
 from .core.problem import BYTE_TYPES, Problem, operand_shapes
 from .core.quant import Quant, require_quant, result_type
 from .runtime import arrays
+from .runtime.kernel import checked_constants, parameters_for
 
 
 def conv(
@@ -51,8 +52,8 @@ def conv(
     options = (target, algorithm, workspace_limit, records, fast_math)
     call = _Call(image, image.shape, weights.shape, layout, settings, options)
     addend = None if residual is None else call.image("residual", residual, call.problem.y_shape)
-    result = call.kernel(call.inward(image), weights, bias, residual=addend, quant=quant, out=call.out(out))
-    return arrays.like(x, call.outward(result)) if out is None else out
+    result = call.run(call.inward(image), weights, bias, quant, residual=addend, out=call.out(out))
+    return arrays.like(x, result) if out is None else out
 
 
 def conv_backward_data(
@@ -177,10 +178,8 @@ def _backward_data(
     image, weights = arrays.as_numpy(name, dy), arrays.as_numpy("w", w)
     settings = settings | {"direction": "backward_data", **_types(image, weights, quant)}
     call = _Call(image, x_shape, weights.shape, layout, settings, options)
-    result = call.kernel(
-        call.image(name, image, call.problem.y_shape), weights, bias, quant=quant, out=call.out(out)
-    )
-    return arrays.like(dy, call.outward(result)) if out is None else out
+    result = call.run(call.image(name, image, call.problem.y_shape), weights, bias, quant, out=call.out(out))
+    return arrays.like(dy, result) if out is None else out
 
 
 def _types(image: np.ndarray, weights: np.ndarray, quant: Quant | None) -> dict[str, Any]:
@@ -215,6 +214,14 @@ class _Call:
             )
         self._request = make_request(built, *options)
 
+    def run(
+        self, first: np.ndarray, w: np.ndarray, bias: Any, quant: Quant | None, **images: Any
+    ) -> np.ndarray:
+        parameters_for(
+            self.problem, checked_constants(self.problem, w, bias)["bias"], quant
+        )  # before a build
+        return self.outward(self.kernel(first, w, bias, quant=quant, **images))
+
     def kernel(self, *operands: Any, **keywords: Any) -> Any:
         return kernels.kernel_for(self._request)(*operands, **keywords)
 
@@ -226,7 +233,7 @@ class _Call:
         return (
             None
             if value is None
-            else self.inward(arrays.checked("out", value, shape, self.problem.out_dtype))
+            else self.inward(arrays.checked_out(value, shape, self.problem.out_dtype, {}))
         )
 
     def inward(self, array: np.ndarray) -> np.ndarray:

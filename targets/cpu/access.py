@@ -115,7 +115,8 @@ class Accessor:
             place = self._ramp(parts[0].shifted(parts[1][runs[0][0]] - runs[0][0]), lane.width)
             if all(mask.active) and not mask.vector:
                 return [tirx.BufferStore(buffer, vector, [place])]
-            if mask.vector or self.target.has_masks:
+            # LLVM 22 stores all 32 bits when it meets a narrowing store whose mask has a single lane.
+            if memory.dtype.endswith("32") and (mask.vector or self.target.has_masks):
                 condition = self.lane_condition(mask, lane)
                 return [tirx.Evaluate(tirx.op.masked_store(buffer, vector, place, condition))]
         if parts is None or mask.vector:

@@ -75,9 +75,11 @@ def operate(name: str, dtype: str, args: list[Value]) -> Value:
     operands = [arg.spread(lanes) for arg in args]
     if name == "Cast":
         return Value(tirx.Cast(vector_type(dtype, lanes), *operands), dtype, lanes)
-    if dtype == "int32" and name in ("Add", "Sub", "Mul"):  # partial sums may wrap; signed ones must not
-        unsigned = [tirx.Cast(vector_type("uint32", lanes), operand) for operand in operands]
-        return Value(tirx.Cast(vector_type(dtype, lanes), getattr(tirx, name)(*unsigned)), dtype, lanes)
+    if dtype == "int32" and name in ("Add", "Sub"):
+        # Partial sums may wrap, but TVM tells LLVM that no 32-bit sum does, signed or not. LLVM narrows
+        # this to the 32-bit instruction without that promise.
+        wide = [tirx.Cast(vector_type("int64", lanes), operand) for operand in operands]
+        return Value(tirx.Cast(vector_type(dtype, lanes), getattr(tirx, name)(*wide)), dtype, lanes)
     return Value(getattr(tirx, name)(*operands), dtype, lanes)
 
 

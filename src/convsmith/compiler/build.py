@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,8 +26,11 @@ class Lowered:
     nests: dict[str, nest.Nest]
 
     def write_object(self, path: Path) -> None:
-        with _building(self.artefact.algorithm, self.artefact.problem):
-            self._module().write_to_file(str(path), "o")
+        # LLVM ends the whole process if a write fails, so it only ever writes to memory.
+        with open(os.memfd_create("kernel"), "rb") as memory:
+            with _building(self.artefact.algorithm, self.artefact.problem):
+                self._module().write_to_file(f"/proc/self/fd/{memory.fileno()}", "o")
+            path.write_bytes(memory.read())
 
     def assembly(self) -> str:
         with _building(self.artefact.algorithm, self.artefact.problem):

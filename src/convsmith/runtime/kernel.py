@@ -54,7 +54,7 @@ class Kernel:
 
     def bind(self, w: Any, bias: Any = None, *, quant: Quant | None = None) -> "BoundKernel":
         """Pack a copy of the weights, bias and quantization once, for many calls."""
-        return BoundKernel(self, self._pack(self._constants(w, bias), quant))
+        return BoundKernel(self, self._pack(checked_constants(self.problem, w, bias), quant))
 
     def __call__(
         self,
@@ -67,7 +67,7 @@ class Kernel:
         out: Any = None,
     ) -> Any:
         """Pack the weights and run. For backward data the operands are `(dy, w)`."""
-        constants = self._constants(w, bias)
+        constants = checked_constants(self.problem, w, bias)
         return self._run(x, self._pack(constants, quant), residual, out, constants)
 
     @functools.cached_property
@@ -75,20 +75,8 @@ class Kernel:
         self._artefact.target.require_runnable()
         return self._load()
 
-    def _constants(self, w: Any, bias: Any) -> dict[str, np.ndarray]:
-        problem = self.problem
-        shape, dtype = (result_channels(problem),), "int32" if is_quantized(problem) else problem.dtype
-        return {
-            "w": arrays.checked("w", w, problem.w_shape, problem.w_dtype),
-            "bias": np.zeros(shape, dtype) if bias is None else arrays.checked("bias", bias, shape, dtype),
-        }
-
     def _pack(self, constants: dict[str, np.ndarray], quant: Quant | None) -> np.ndarray:
-        parameters = arrays.plain(constants["bias"])
-        if is_quantized(self.problem):
-            parameters = parameter_table(self.problem, quant, parameters)
-        elif quant is not None:
-            raise ArgumentError(f"quant was given, but x holds {self.problem.dtype}; expected uint8 or int8")
+        parameters = parameters_for(self.problem, constants["bias"], quant)
         packed = arrays.empty((self._artefact.packed_bytes,), "uint8")
         self._module.run("pack", (arrays.plain(constants["w"]), parameters, None, packed))
         return packed
@@ -182,6 +170,23 @@ class WeightGradientKernel(Kernel):
         self._module.run("bias", (*operands, memory))
         db[...] = memory
         return dw_out, arrays.like(x, db) if db_out is None else db_out
+
+
+def checked_constants(problem: Problem, w: Any, bias: Any) -> dict[str, np.ndarray]:
+    shape, dtype = (result_channels(problem),), "int32" if is_quantized(problem) else problem.dtype
+    return {
+        "w": arrays.checked("w", w, problem.w_shape, problem.w_dtype),
+        "bias": np.zeros(shape, dtype) if bias is None else arrays.checked("bias", bias, shape, dtype),
+    }
+
+
+def parameters_for(problem: Problem, bias: np.ndarray, quant: Quant | None) -> np.ndarray:
+    """The second operand of a pack function."""
+    if is_quantized(problem):
+        return parameter_table(problem, quant, bias)
+    if quant is not None:
+        raise ArgumentError(f"quant was given, but x holds {problem.dtype}; expected uint8 or int8")
+    return arrays.plain(bias)
 
 
 def make_kernel(artefact: Artefact, load: Callable[[], Module], source: Callable[[], str]) -> Kernel:

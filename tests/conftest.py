@@ -1,0 +1,43 @@
+import importlib.util
+import os
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_files(tmp_path_factory):
+    """The user's own cache and records are never read or written."""
+    folder = tmp_path_factory.mktemp("private")
+    os.environ["CONVSMITH_CACHE"] = str(folder / "cache")
+    os.environ["CONVSMITH_RECORDS"] = str(folder / "records.jsonl")
+
+
+@pytest.fixture(autouse=True)
+def same_threads():
+    import convsmith as cs
+
+    cs.set_num_threads(2)
+
+
+@pytest.fixture(scope="session")
+def missing():
+    """Skips a test for want of a tool; but CI installs them all, so there it fails."""
+    give_up = pytest.fail if os.environ.get("CONVSMITH_REQUIRE_TOOLS") else pytest.skip
+    return lambda name: give_up(f"{name} is not installed")
+
+
+@pytest.fixture(scope="session")
+def tool(missing):
+    return lambda name: shutil.which(name) or missing(name)
+
+
+@pytest.fixture(scope="session")
+def torch(missing):
+    return importlib.import_module("torch") if importlib.util.find_spec("torch") else missing("torch")

@@ -1,0 +1,155 @@
+"""Every algorithm, on drawn shapes, layouts, targets, configs and thread counts, against the reference."""
+
+import dataclasses
+import os
+from random import Random
+
+import guarded
+import numpy as np
+import pytest
+from helpers import RUNNABLE, kernel_with, reworded, workload
+
+import convsmith as cs
+from convsmith.compiler.checking import case_for, random_array, random_case, random_operands
+from convsmith.compiler.choice import job_of
+from convsmith.compiler.request import make_request
+from convsmith.core.layout import Layout
+from convsmith.core.problem import ACTIVATIONS, is_quantized
+from convsmith.schedules.x86 import ALGORITHMS
+
+# CONVSMITH_SEEDS=100:200 draws other and more cases.
+SEEDS = range(*map(int, os.environ.get("CONVSMITH_SEEDS", "0:6").split(":")))
+LAYOUTS = ["channels_last"] * 4 + ["channels_first"] * 3 + ["NCHW4c", "NCHW8c", "NCHW16c"]
+CHANNELS = [1, 1, 2, 3, 4, 4, 5, 8, 12, 15, 16, 17, 24, 33, 64, 70]
+KINDS = [
+    pytest.param(algorithm, direction, dtype, id=f"{direction}-{dtype}-{algorithm.name}")
+    for algorithm in ALGORITHMS
+    for direction in algorithm.directions
+    for dtype in (["float32"] if direction == "backward_weight" else ["float32", "int8"])
+]
+
+
+def draw_problem(rng, direction, dtype):
+    rank, layout = rng.choice([1, 2, 2, 2, 3]), rng.choice(LAYOUTS)
+    groups, inputs, outputs = (
+        rng.choice([1, 1, 1, 2, 3, 8, 17, 40]),
+        rng.choice(CHANNELS),
+        rng.choice(CHANNELS),
+    )
+    plain = rng.random() < 0.15
+    sizes = [rng.randint(1, [0, 70, 20, 8][rank]) for _ in range(rank)]
+    kernel = [1 if plain else rng.choice([1, 2, 3, 3, 3, 3, 4, 5, 7] + [35] * (rank == 1)) for _ in sizes]
+    forward, quantized = direction == "forward", dtype != "float32"
+    out_dtype = rng.choice(["int32", "uint8", "int8"] if forward else ["int32"]) if quantized else None
+    activations = {None: ACTIVATIONS, "int32": ["relu"]}.get(out_dtype, ["relu", "relu6"])
+    return cs.Problem(
+        Layout.named(layout).shape(rng.choice([1, 1, 2, 3]), groups * inputs, sizes),
+        (groups * outputs, inputs, *kernel),
+        stride=[rng.choice([1, 1, 1, 1, 2, 2, 3]) for _ in sizes],
+        padding=0
+        if plain or rng.random() < 0.2
+        else [(rng.randint(-1, k), rng.randint(-1, k)) for k in kernel],
+        dilation=[rng.choice([1, 1, 1, 1, 2, 3]) for _ in sizes],
+        groups=groups,
+        direction=direction,
+        layout=layout,
+        dtype=rng.choice(["uint8", "uint8", "int8"]) if quantized else dtype,
+        w_dtype=rng.choice(["uint8", "int8", "int8"]) if quantized else None,
+        out_dtype=out_dtype,
+        flip=rng.random() < 0.2,
+        activation=rng.choice(activations) if direction != "backward_weight" and rng.random() < 0.4 else None,
+        residual=forward and not quantized and rng.random() < 0.3,
+    )
+
+
+def draw_job(rng, algorithm, direction, dtype):
+    while True:
+        try:
+            problem = draw_problem(rng, direction, dtype)
+        except cs.Error:
+            continue
+        job = job_of(make_request(problem, rng.choice(RUNNABLE)))
+        if problem.flops < 1e8 and not algorithm.refusal(job):
+            return job
+
+
+def draw_config(rng, algorithm, job):
+    while True:
+        config = algorithm.default(job)
+        config |= {
+            name: rng.choice(values) for name, values in algorithm.space(job).items() if rng.random() < 0.6
+        }
+        if not algorithm.fault(job, config):
+            return config
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(("algorithm", "direction", "dtype"), KINDS)
+def test_drawn_case(algorithm, direction, dtype, seed):
+    rng = Random(f"{algorithm.name} {direction} {dtype} {seed}")
+    job = draw_job(rng, algorithm, direction, dtype)
+    problem, config = job.problem, draw_config(rng, algorithm, job)
+    print(problem, job.target.name, config, flush=True)
+    assert algorithm.fault(job, algorithm.default(job)) is None
+    first, second, options = random_operands(problem, numbers := np.random.default_rng(seed))
+    if is_quantized(problem) and rng.random() < 0.6:
+        zero_points = random_array(numbers, problem.w_shape[:1], problem.w_dtype)
+        options["quant"] = dataclasses.replace(options["quant"], w_zero_point=zero_points)
+    case = case_for(problem, first, second, options)
+    kernel = kernel_with(problem, algorithm.name, job.target.name, **config)
+
+    results = [
+        guarded.run(kernel, case, threads, at_end) for threads, at_end in ((1, 0), (2, 1), (3, 0), (7, 1))
+    ]
+    bound = 0 if is_quantized(problem) else 1e-4 if algorithm.name == "winograd" else 2e-5
+    assert case.error(results[0]) <= bound
+    assert all(np.array_equal(result, results[0]) for result in results)
+
+
+@pytest.mark.parametrize("flags", ["--dir=FWD_I", "--dir=BWD_D", "--dir=BWD_W", "--dir=FWD_I --dt=s8:s8:s32"])
+@pytest.mark.parametrize("problem", workload("edges"), ids=lambda problem: problem.name)
+def test_default_on_edge_shapes(problem, flags):
+    problem = reworded(problem, flags)
+    assert random_case(problem).check(cs.compile(problem, fast_math=False), fast_math=False) <= 2e-5
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "descriptor"),
+    [
+        ("direct", "ic5ih9oc20kh3ph1"),
+        ("im2col", "ic5ih9oc20kh3ph1"),
+        ("col2im", "ic5ih9oc3kh3ph1"),
+        ("general", "ic5ih9oc20kh3ph1"),
+        ("first_layer", "ic3ih12oc20kh3sh2ph1"),
+        ("pointwise", "ic5ih9oc20kh1"),
+        ("depthwise", "g19ic19ih9oc19kh3dh1ph2"),
+        ("depthwise", "g4ic4iw90oc4kw35pw3"),
+        ("narrow_groups", "g6ic18ih9oc12kh3ph1"),
+        ("direct", "--dir=BWD_D ic5ih9oc20kh3sh2ph1"),
+        ("direct", "--dir=BWD_W ic5ih10oc20kh3sh2"),
+        ("depthwise", "--dir=BWD_W g19ic19ih23oc19kh3sh2"),
+    ],
+)
+@pytest.mark.parametrize("layout", ["channels_last", "channels_first"])
+def test_nan_reaches_only_the_outputs_whose_window_holds_it(algorithm, descriptor, layout):
+    problem = cs.Problem.parse(descriptor, layout=layout)
+    kernel = cs.compile(problem, algorithm=algorithm, fast_math=False)
+    for place in (0.3, 0.999999):
+        first, second, options = random_operands(problem, np.random.default_rng(0))
+        first.flat[int(first.size * place)] = np.nan
+        expected = case_for(problem, first, second, options).lowest
+        assert np.array_equal(np.isnan(kernel(first, second, **options)), np.isnan(expected))
+
+
+@pytest.mark.parametrize(
+    "descriptor", ["mb1ic256id8oc16kd3pd1", "mb1ic1024ih12oc16kh3ph1", "mb1ic512ih12oc16kh5"]
+)
+def test_largest_winograd_tiles_keep_to_the_bound_on_positive_data(descriptor):
+    problem = cs.Problem.parse(descriptor)
+    size = 7 - problem.w_shape[-1]
+    sizes = {f"tile_{axis}": size for axis in "dhw"[-len(problem.stride) :]}
+    first, second, options = random_operands(problem, np.random.default_rng(0))
+    assert (
+        case_for(problem, np.abs(first), second, options).check(kernel_with(problem, "winograd", **sizes))
+        < 5e-5
+    )

@@ -1,0 +1,121 @@
+"""The machine code of each x86 target: what it holds, and that it is right even where this CPU lacks it."""
+
+import dataclasses
+import platform
+import runpy
+
+import emulated
+import pytest
+from helpers import ROOT, built, kernel_with, lowered, require_target, workload
+from tvm import tirx
+
+import convsmith as cs
+from convsmith.compiler import cache
+from convsmith.compiler.build import lower
+from convsmith.compiler.checking import random_case
+from convsmith.compiler.choice import find_algorithm
+from convsmith.core import hardware
+from convsmith.runtime.kernel import make_kernel
+from convsmith.schedules.algorithm import Job
+from convsmith.targets.cpu import intrinsics, vectors
+
+hottest_loop = runpy.run_path(str(ROOT / "benchmarks" / "inner_loops.py"))["hottest_loop"]
+SHAPES = {
+    "direct": "mb1ic20ih7oc40kh3ph1",
+    "pointwise": "mb1ic20ih7oc40kh1",
+    "first_layer": "mb1ic3ih12oc20kh5sh2ph2",
+    "im2col": "mb1ic6ih7oc20kh3ph1",
+    "winograd": "mb1ic20ih7oc20kh3ph1",
+    "depthwise": "g20mb1ic20ih9oc20kh3sh2ph1",
+    "narrow_groups": "g6mb1ic24ih7oc24kh3ph1",
+}
+INT8 = [(name, f"--dt=u8:s8:s32 {shape}") for name, shape in SHAPES.items()]
+AVX512 = [
+    *(("avx512", name, shape) for name, shape in SHAPES.items()),
+    *(("avx512-vnni", *case) for case in INT8),
+    ("avx512-vnni", "direct", f"--dt=s8:u8:s8 --layout=channels_first {SHAPES['direct']}"),
+    ("avx512", "direct", f"--dt=u8:s8:s32 {SHAPES['direct']}"),
+    ("avx512", "col2im", "--dir=BWD_D mb1ic3ih12oc20kh5sh2ph2"),
+    *(("avx512", name, f"--dir=BWD_W {SHAPES[name]}") for name in ("direct", "depthwise", "narrow_groups")),
+]
+
+
+@pytest.mark.parametrize(("target", "algorithm", "descriptor"), AVX512)
+@pytest.mark.parametrize("where", ["native", "bochs"])
+def test_avx512_code_is_executed(target, algorithm, descriptor, where, tool, tmp_path):
+    problem = cs.Problem.parse(descriptor)
+    case = random_case(problem)
+    if where == "native":
+        require_target(target)
+        assert case.check(kernel_with(problem, algorithm, target)) <= 1e-5
+        return
+    if platform.machine() != "x86_64":
+        pytest.skip("the compiler here doesn't build for x86")
+    tool("bochs-bin")
+    assert case.error(emulated.run(built(lowered(problem, algorithm, target)), case, tmp_path)) <= 1e-5
+
+
+class SpelledOut:
+    """A dot-product instruction in plain vector arithmetic, on the same operands."""
+
+    def apply(self, sums, a, b, lanes, depth):
+        wide = [intrinsics.operate("Cast", "int32", [factor]) for factor in (a, b)]
+        products = intrinsics.operate("Mul", "int32", wide).spread(lanes * depth)
+        for i in range(depth):
+            part = vectors.Value(vectors.shuffle([products], range(i, lanes * depth, depth)), "int32", lanes)
+            sums = intrinsics.operate("Add", "int32", [sums, part])
+        return sums
+
+
+@pytest.mark.parametrize(("algorithm", "descriptor"), INT8)
+@pytest.mark.parametrize("where", ["native", "swapped"])
+def test_avx_vnni_code_is_executed(algorithm, descriptor, where, monkeypatch, tmp_path):
+    problem, target = cs.Problem.parse(descriptor), hardware.TARGETS["avx-vnni"]
+    require_target("avx-vnni" if where == "native" else "avx2")
+    if where == "swapped":
+        target = dataclasses.replace(target, needs=hardware.TARGETS["avx2"].needs, llvm_features=())
+        monkeypatch.setattr(intrinsics, "VPDPBUSD", SpelledOut())
+        monkeypatch.setattr(intrinsics, "VPDPWSSD", SpelledOut())
+    job = Job(problem, hardware.this_machine(target, 2))
+    chosen = find_algorithm(job, algorithm)
+    low = lower(job, chosen, chosen.default(job))
+    entry = cache.store(tmp_path / "kernel", low.artefact, low.write_object)
+    assert random_case(problem).check(make_kernel(low.artefact, entry.load, low.assembly)) == 0
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "instruction"),
+    [
+        ("avx512-vnni", "u8:s8:s32", "vpdpbusd"),
+        ("avx-vnni", "u8:s8:s32", "vpdpbusd"),
+        ("avx2", "u8:s8:s32", "vpmaddwd"),
+        ("avx512", "f32", "vfmadd"),
+        ("avx2", "f32", "vfmadd"),
+    ],
+)
+@pytest.mark.parametrize("problem", [p for p in workload("int8") if p.groups == 1][:5], ids=lambda p: p.name)
+def test_inner_loop_multiplies_and_spills_nothing(problem, target, dtype, instruction):
+    assembly = cs.compile(
+        cs.Problem.parse(f"--dt={dtype} {str(problem).split()[-1]}"), target=target
+    ).source()
+    loop = hottest_loop(assembly)
+    assert sum(instruction in line for line in loop) >= 8
+    assert not [line for line in loop if "mm" in line and "%rsp" in line]
+    assert not [
+        line for line in loop if line.startswith("vmov") and line.endswith(")")
+    ]  # no vector is stored
+    assert "vpmaddubsw" not in assembly
+
+
+def test_generic_builds_for_arm():
+    job = Job(
+        cs.Problem.parse("ic16ih9oc32kh3ph1"), hardware.this_machine(hardware.generic_target("aarch64"), 2)
+    )
+    direct = find_algorithm(job, "direct")
+    assert "fmla" in lower(job, direct, direct.default(job)).assembly()
+
+
+def test_tvm_still_refuses_a_widening_shuffle():
+    """When this fails, the filler in `vectors.shuffle` can go."""
+    with pytest.raises(Exception, match="total_lanes"):
+        tirx.Shuffle([tirx.Broadcast(tirx.const(1), 2)], [tirx.const(0)] * 4)

@@ -1,0 +1,215 @@
+"""Choice, binding, threads, fork and the cache."""
+
+import shutil
+import subprocess
+import sys
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from helpers import assert_close, python, random, reworded, workload
+
+import convsmith as cs
+from convsmith.compiler import kernels
+from convsmith.compiler.request import make_request
+from convsmith.ops import reference
+
+PROBLEM = cs.Problem.parse("mb2ic32ih20oc32kh3ph1")
+X, W = random(*PROBLEM.x_shape), random(*PROBLEM.w_shape)
+CALL = """
+import sys, numpy as np, convsmith as cs
+def check():
+    y = cs.conv(np.ones((2, 8, 12, 12), "float32"), np.ones((8, 8, 3, 3), "float32"), fast_math=False)
+    assert (y == 72).all()
+"""
+
+
+@pytest.mark.parametrize(
+    ("descriptor", "algorithm"),
+    [
+        ("g64ic64ih28oc64kh3ph1", "depthwise"),
+        ("g32ic128ih28oc128kh3ph1", "narrow_groups"),
+        ("ic64ih28oc64kh1", "pointwise"),
+        ("ic3ih64oc64kh7sh2ph3", "first_layer"),
+        ("ic64ih28oc64kh3ph1", "winograd"),
+        ("ic64ih28oc64kh3sh2ph1", "direct"),
+    ],
+)
+def test_default_choice(descriptor, algorithm):
+    assert cs.compile(cs.Problem.parse(descriptor)).algorithm == algorithm
+
+
+def test_algorithms_say_why_they_refuse():
+    found = {info.name: info for info in cs.algorithms(PROBLEM)}
+    assert "32 input channels" in found["depthwise"].refusal
+    assert (found["general"].refusal, found["general"].workspace_bytes) == (None, 0)
+    assert found["direct"].workspace_bytes == cs.compile(PROBLEM, algorithm="direct").workspace_bytes > 0
+
+
+@pytest.mark.parametrize("direction", ["FWD_I", "BWD_D", "BWD_W"])
+def test_workspace_limit(direction):
+    problem = reworded(PROBLEM, f"--dir={direction}")
+    limit = cs.compile(problem).workspace_bytes - 1
+    assert cs.compile(problem, workspace_limit=limit).workspace_bytes <= limit
+    assert cs.compile(problem, workspace_limit=0).workspace_bytes == 0
+
+
+@pytest.mark.parametrize("problem", workload("dense")[:8:2] + workload("backward")[::2], ids=lambda p: p.name)
+def test_workspace_does_not_grow_with_the_batch(problem):
+    small, large = (cs.algorithms(cs.Problem.parse(f"--mb={batch} {problem}")) for batch in (1, 200))
+    assert all(
+        (b.workspace_bytes or 0) <= (a.workspace_bytes or 0) for a, b in zip(small, large, strict=True)
+    )
+
+
+def test_bind_packs_a_copy():
+    w, bias = W.copy(), random(32)
+    run, expected = cs.compile(PROBLEM).bind(w, bias), reference.sums(PROBLEM, X, W) + bias
+    w[...], bias[...] = 0, 0
+    assert_close(run(X), expected)
+
+
+def test_bound_call_allocates_nothing():
+    run, out = cs.compile(PROBLEM).bind(W), np.empty(PROBLEM.y_shape, "float32")
+    run(X, out=out)
+    tracemalloc.start()
+    for _ in range(50):
+        run(X, out=out)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1024  # the interpreter's own argument objects
+
+
+def test_thread_count_changes_the_workspace_but_not_the_result():
+    kernel = cs.compile(PROBLEM)
+    expected, workspace = kernel(X, W), kernel.workspace_bytes
+    cs.set_num_threads(6)
+    assert kernel.workspace_bytes == 3 * workspace
+    assert np.array_equal(kernel(X, W), expected)
+    with pytest.raises(ValueError, match="threads is 0"):
+        cs.set_num_threads(0)
+    assert (
+        python("import convsmith as cs; print(cs.get_num_threads())", OMP_NUM_THREADS="5,2").stdout == "5\n"
+    )
+
+
+def test_calls_and_builds_from_several_threads():
+    run = cs.compile(PROBLEM).bind(W)
+    inputs = [X * scale for scale in range(1, 7)]
+    expected = [run(x) for x in inputs]
+
+    def work(i):
+        fresh = cs.conv(
+            np.ones((1, 2, 31 + i % 2), "float32"), np.ones((2, 2, 3), "float32"), fast_math=False
+        )
+        out = np.empty_like(expected[i])
+        return (fresh == 6).all() and all(
+            np.array_equal(run(inputs[i], out=out), expected[i]) for _ in range(40)
+        )
+
+    with ThreadPoolExecutor(6) as pool:
+        assert all(pool.map(work, range(6)))
+
+
+def test_calls_release_the_gil():
+    problem = cs.Problem.parse("mb4ic64ih64oc64kh5")
+    run, x = cs.compile(problem).bind(random(*problem.w_shape)), random(*problem.x_shape)
+    out, started, seen = np.empty(problem.y_shape, "float32"), threading.Event(), []
+    other = threading.Thread(target=lambda: (started.wait(), seen.append(True)))
+    other.start()
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # now only a call that lets go of the GIL lets the other thread run
+    try:
+        started.set()
+        assert any(run(x, out=out) is out and seen for _ in range(200))
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+
+
+FORK = """
+import os, signal
+for generation in range(2):
+    if child := os.fork():
+        assert os.waitpid(child, 0)[1] == 0
+        check()
+        break
+    signal.alarm(60)
+    check()
+"""
+
+
+def test_fork():
+    python(CALL + "check()" + FORK + "assert len(os.listdir('/proc/self/task')) > 1")
+
+
+def test_fork_after_pytorch_has_started_its_threads(torch):
+    python(CALL + "import torch; torch.randn(2000, 2000).exp()" + FORK)
+
+
+def test_cached_kernel_needs_no_tvm_pytorch_or_compiler():
+    python(CALL + "check()")
+    python(
+        CALL + "check(); assert not {'tvm', 'tvm_ffi', 'torch', 'xgboost'} & set(sys.modules)", CC="absent"
+    )
+
+
+def test_damaged_cache_is_rebuilt(tmp_path):
+    python(CALL + "check()", CONVSMITH_CACHE=str(tmp_path))
+    for pattern in ("*.so", "*.json"):
+        for path in tmp_path.rglob(pattern):
+            path.write_bytes(path.read_bytes()[:300])
+        python(CALL + "check()", CONVSMITH_CACHE=str(tmp_path))
+
+
+def test_processes_share_a_new_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("CONVSMITH_CACHE", str(tmp_path))
+    processes = [subprocess.Popen([sys.executable, "-c", CALL + "check()"]) for _ in range(3)]
+    assert [process.wait() for process in processes] == [0, 0, 0]
+    assert len(list((tmp_path / "kernels").iterdir())) == 1
+
+
+def test_full_disk_leaves_no_broken_entry(tmp_path):
+    full = """
+import pathlib
+write = pathlib.Path.write_bytes
+pathlib.Path.write_bytes = lambda path, data: (write(path, data[:99]), write(pathlib.Path("/dev/full"), data))
+try: check()
+except cs.Error as error: print(error)
+"""
+    assert "No space left" in python(CALL + full, CONVSMITH_CACHE=str(tmp_path)).stdout
+    assert not list(tmp_path.rglob("kernel.*"))
+    python(CALL + "check()", CONVSMITH_CACHE=str(tmp_path))
+
+
+def test_cache_may_be_deleted_under_a_running_program():
+    problem = cs.Problem((1, 2, 43), (2, 2, 3))
+    kernel = cs.compile(problem)
+    shutil.rmtree(kernels.build(make_request(problem, "host")).folder)
+    assert_close(
+        kernel(np.ones(problem.x_shape, "float32"), np.ones(problem.w_shape, "float32")),
+        np.full((1, 2, 41), 6),
+    )
+
+
+def test_unusable_cache_folder_is_only_a_warning(tmp_path):
+    (tmp_path / "file").touch()
+    assert (
+        "nothing is kept" in python(CALL + "check()", CONVSMITH_CACHE=str(tmp_path / "file" / "cache")).stderr
+    )
+
+
+def test_missing_compiler_gets_a_sentence(tmp_path):
+    done = python(CALL + "check()", check=False, CONVSMITH_CACHE=str(tmp_path), PATH="", CC="")
+    assert "needs a C compiler" in done.stderr.splitlines()[-1]
+
+
+def test_wrong_tvm_ffi_gets_a_sentence(tmp_path):
+    (tmp_path / "apache_tvm_ffi-0.1.16.dist-info").mkdir()
+    (tmp_path / "apache_tvm_ffi-0.1.16.dist-info" / "METADATA").write_text(
+        "Name: apache-tvm-ffi\nVersion: 0.1.16\n"
+    )
+    done = python(CALL + "check()", check=False, CONVSMITH_CACHE=str(tmp_path), PYTHONPATH=str(tmp_path))
+    assert "pip install apache-tvm-ffi==0.1.14.post1" in done.stderr.splitlines()[-1]
