@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,6 +12,8 @@ from convsmith.core.hardware import Machine, Target
 from convsmith.core.problem import Problem
 from convsmith.ops.geometry import Geometry
 from convsmith.ops.signature import Signature
+
+LAST_CACHE_SHARE = 16 << 20  # what a kernel can count on, with other cores and programs about
 
 Config = dict[str, Any]
 Knobs = dict[str, tuple[Any, ...]]
@@ -33,6 +36,12 @@ class Job:
     @property
     def target(self) -> Target:
         return self.machine.target
+
+    @property
+    def streams_from_memory(self) -> bool:
+        """Whether the images are channels-last and too large for the last cache."""
+        elements = math.prod(self.problem.x_shape) + math.prod(self.problem.y_shape)
+        return self.geometry.layout.channels_last and 4 * elements > LAST_CACHE_SHARE
 
 
 class Function(NamedTuple):

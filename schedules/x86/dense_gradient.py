@@ -12,7 +12,7 @@ from convsmith.schedules.sizes import ceil_div, divisor_at_most, ladder
 
 from . import tiles
 from .gemm import channel_blocks
-from .split_k import Channels, SplitKAlgorithm, Tile
+from .split_k import Channels, SplitKAlgorithm, Tile, splits_for
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Blocks:
     geometry: Geometry
     sets: tuple[int, ...]
     extents: tuple[int, int, int]
+    shuffles_inputs = False
 
     @property
     def spans(self) -> tuple[int, int]:
@@ -56,12 +57,12 @@ class DenseGradient(SplitKAlgorithm):
         }
 
     def default(self, job: Job) -> Config:
-        shape, threads, l2 = job.geometry, job.machine.threads, job.machine.l2
+        shape, l2 = job.geometry, job.machine.l2
         best = tiles.best_tile(job, shape.inputs)
         config = {"inputs": best["pixels"], "vectors": best["vectors"], "output_parts": 1, "input_parts": 1}
-        config |= {"unroll": 2, "bands": 1, "splits": 1, "stage": 1}
+        config |= {"unroll": 2, "bands": 1, "splits": 1, "stage": "x+dy", "stream": 0}
         # A set's partial sums stay in L2. Each cut copies the other operand again, so the longer side is cut.
-        while (plan := self.plan(job, config)).set_bytes > l2 // 2:
+        while (plan := self.plan(job, config)).set_bytes > l2 * 5 // 8:
             vectors, inputs, lanes = plan.channels.extents
             if vectors == config["vectors"] and inputs == config["inputs"]:
                 break
@@ -70,7 +71,7 @@ class DenseGradient(SplitKAlgorithm):
             )
             config["output_parts" if cuts_outputs else "input_parts"] *= 2
         sets = math.prod(plan.channels.sets)
-        config["splits"] = 1 if sets >= 6 * threads else threads // math.gcd(threads, sets)
+        config |= {"splits": splits_for(job, sets), "stream": int(sets == 1 and job.streams_from_memory)}
         return self.with_bands(job, config, l2 // 3)
 
     def conflict(self, job: Job, config: Config) -> str | None:
@@ -108,7 +109,8 @@ class PointwiseGradient(DenseGradient):
         return super().refusal(job)
 
     def default(self, job: Job) -> Config:
-        # In place, rows that are a multiple of 1 KiB apart would crowd into a few of the cache's sets.
-        shape = job.geometry
-        collide = any(channels * shape.groups % 256 == 0 for channels in (shape.inputs, shape.outputs))
-        return super().default(job) | {"stage": int(collide or not shape.layout.channels_last)}
+        config, shape = super().default(job), job.geometry
+        if not shape.layout.channels_last:
+            return config
+        # In place, pixels of x that are a multiple of 1 KiB apart would crowd into a few of the cache's sets.
+        return config | {"stage": "none" if shape.inputs * shape.groups % 256 else "x"}

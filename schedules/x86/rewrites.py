@@ -1,8 +1,10 @@
 """The rewrites that CPU schedules are made of."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from tvm.s_tir import Schedule
 
 from convsmith.core.layout import Layout
@@ -71,6 +73,17 @@ def specialize(sch: Schedule, *loops: Loop, on: str = hints.LINEAR) -> None:
 def prefetch(sch: Schedule, loop: Loop, tensor: str, distance: int) -> None:
     if distance:
         sch.annotate(loop, hints.PREFETCH + tensor, distance)
+
+
+def stream(sch: Schedule, loop: Loop, image: Image, lead: int, images: int = 1) -> None:
+    """Prefetch a channels-last tensor in the order it is stored, `lead` rows ahead of the loops down to `loop`."""
+    pixel = image.channels * np.dtype(str(image.tensor.dtype)).itemsize
+    row = pixel * (image.sizes[-1] if len(image.sizes) > 1 else 1)
+    sch.annotate(
+        loop,
+        hints.STREAM + image.tensor.op.name,
+        [images * math.prod(image.sizes) * pixel // 64, lead * row // 64],
+    )
 
 
 def vectorize_transposed(sch: Schedule, across: Loop, lanes: Loop) -> None:

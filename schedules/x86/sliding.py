@@ -72,7 +72,7 @@ class SlidingAlgorithm(Algorithm):
             "bands": band_counts(shape.axes, job.machine.threads),
             "sweep": Counts(sweeps[:5] + sweeps[5:][-2:]),
             "stage": (1,) if _must_stage(job) else (0, 1),
-            "prefetch": (0, 512, 2048),
+            "stream": ("none", "x", "x+y") if shape.layout.channels_last and shape.rank > 1 else ("none",),
         }
         return knobs | ({"unroll": Counts((1, 2, 4))} if shape.inputs > 1 else {})
 
@@ -83,7 +83,11 @@ class SlidingAlgorithm(Algorithm):
         vectors = _lanes(job, 1).vectors
         # In place, whole pixels are swept, which streams through memory. A staged box should fit L1.
         sweep = divisor_at_most(vectors, 1 if shape.layout.channels_first else 4) if stage else vectors
-        config |= {"sweep": sweep, "stage": int(stage), "prefetch": 0}
+        config |= {
+            "sweep": sweep,
+            "stage": int(stage),
+            "stream": "x+y" if job.streams_from_memory and shape.rank > 1 else "none",
+        }
         counts = self.knobs(job)["bands"]
         smallest = _plan(job, config | {"bands": counts[-1]}).input_bytes
         for bands in counts:
@@ -131,7 +135,8 @@ class SlidingAlgorithm(Algorithm):
             and shape.inputs == plan.arithmetic.depth
         ):
             sch.annotate(tap_rows[-1], hints.REPEAT, 1)
-        rewrites.prefetch(sch, strip, "x", config["prefetch"])
+        if config["stream"] != "none":
+            _stream(sch, conv, plan, config, tap_rows[-1])
         rewrites.store_tile(sch, shape.layout, pixel, lane)
         return rewrites.scheduled(conv, sch, _schedule_pack(conv))
 
@@ -241,6 +246,18 @@ def _define(conv: Convolution, plan: Plan, stage: bool) -> None:
 
     extents = (*tasks, *boxes.sizes, lanes.sweep, lanes.width)
     conv.write(extents[1:], te.compute(extents, sums, "sums"), element)
+
+
+def _stream(sch: Schedule, conv: Convolution, plan: Plan, config: Config, loop: rewrites.Loop) -> None:
+    """A box's rows are needed all at once if it is staged or swept several times, and else one by one."""
+    *planes, axis = plan.geometry.axes[:-1]
+    rows = plan.boxes.sizes[-2] if config["stage"] or plan.lanes.sweeps > 1 else 1
+    lead = ceil_div(rows * axis.stride + axis.span - 1 - axis.before, axis.spacing)
+    rewrites.stream(
+        sch, loop, conv.x, lead + sum((p.span - 1 - p.before) // p.spacing * axis.size for p in planes)
+    )
+    if config["stream"] == "x+y":
+        rewrites.stream(sch, loop, conv.y, rows)
 
 
 def _schedule_pack(conv: Convolution) -> Schedule:

@@ -11,7 +11,7 @@ from convsmith.schedules.sizes import ceil_div, divisor_at_most, divisors
 from .depthwise import Depthwise
 from .lanes import GroupLanes
 from .narrow_groups import NarrowGroups
-from .split_k import Channels, SplitKAlgorithm, Tile
+from .split_k import Channels, SplitKAlgorithm, Tile, splits_for
 
 MAX_PIXELS = 8
 
@@ -33,6 +33,10 @@ class Sweeps:
     @property
     def spans(self) -> tuple[int, int]:
         return self.lanes.sweep_inputs, self.lanes.sweep_groups * self.lanes.geometry.outputs
+
+    @property
+    def shuffles_inputs(self) -> bool:
+        return self.lanes.together > 1
 
     def starts(self, which: Sequence[Expr]) -> tuple[Expr, Expr, Expr]:
         first, shape = self.lanes.first_group(which[0]), self.lanes.geometry
@@ -64,29 +68,43 @@ class _SlidingGradient(SplitKAlgorithm):
         }
 
     def default(self, job: Job) -> Config:
-        knobs, shape = self.knobs(job), gradient_geometry(job.problem)
-        pixels = divisor_at_most(shape.out[-1], MAX_PIXELS)
-        pixels = pixels if 2 * pixels >= knobs["pixels"][-1] else knobs["pixels"][-1]
+        knobs, threads, l2 = self.knobs(job), job.machine.threads, job.machine.l2
+        in_place = job.geometry.layout.channels_last
+        config = self._best_tile(job, knobs) | {"stage": "none" if in_place else "x+dy", "bands": 1 << 62}
+        # Whole pixels stream through memory best, as long as their sums don't crowd the cache.
+        whole = config | {"sweep": 1 << 62, "splits": threads, "stream": int(job.streams_from_memory)}
+        plan = self.plan(job, whole)
+        if in_place and plan.set_bytes <= l2 // 8 and plan.chunk_bytes <= l2 // 2:
+            return self.with_bands(job, whole | {"sweep": knobs["sweep"][-1]}, l2 // 4)
+        sweep = max(n for n in knobs["sweep"] if n <= (4 if in_place else 1))
+        config |= {"sweep": sweep, "stream": 0}
+        return self.with_bands(
+            job, config | {"splits": splits_for(job, knobs["sweep"][-1] // sweep)}, l2 // 4
+        )
+
+    def _best_tile(self, job: Job, knobs: Knobs) -> Config:
+        shape = gradient_geometry(job.problem)
+        most = knobs["pixels"][-1] if shape.inputs == 1 else min(4, shape.out[-1])
+        pixels = max(range(ceil_div(most, 2), most + 1), key=lambda n: (shape.out[-1] % n == 0, n))
         tiles = [
             {"taps": taps, "tap_rows": rows, "inputs": inputs, "pixels": pixels}
             for taps in knobs["taps"]
             for rows in knobs["tap_rows"]
             for inputs in knobs["inputs"]
         ]
-        # Enough sums to hide the latency come first, and then the longest row, which reuses the most loads.
-        fitting = (tile for tile in tiles if _registers(tile) <= job.target.registers)
-        config = max(fitting, key=lambda t: (min(_sums(t), 8), t["taps"], _sums(t) <= 16, _sums(t)))
-        # Whole pixels stream through memory best, but a chunk of them has to fit the cache.
-        config |= {
-            "splits": job.machine.threads,
-            "stage": int(not shape.layout.channels_last),
-            "bands": 1 << 62,
-        }
-        budget, sweeps = job.machine.l2 // 4, knobs["sweep"][: 1 if shape.layout.channels_first else None]
-        sweep = max(
-            n for n in sweeps if n == 1 or 2 * self.plan(job, config | {"sweep": n}).chunk_bytes <= budget
-        )
-        return self.with_bands(job, config | {"sweep": sweep}, budget)
+
+        def merit(tile: Config) -> tuple[int, ...]:
+            """Enough sums to hide the latency come first, then the longest row, which reuses the most loads."""
+            return (
+                min(_sums(tile), 7),
+                tile["taps"],
+                tile["inputs"] == shape.inputs,
+                _sums(tile) <= 12,
+                tile["inputs"],
+                _sums(tile),
+            )
+
+        return max((tile for tile in tiles if _registers(tile) <= job.target.registers), key=merit)
 
     def conflict(self, job: Job, config: Config) -> str | None:
         if _registers(config) > job.target.registers:

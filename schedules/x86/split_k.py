@@ -6,6 +6,7 @@ channels. The splits are then added in a fixed order, so the result doesn't depe
 """
 
 import abc
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,8 +16,9 @@ from tvm import te
 from tvm.s_tir import Schedule
 
 from convsmith.ops.geometry import Geometry
+from convsmith.ops.image import Image
 from convsmith.ops.signature import Expr, opaque, reduce_axes, unravel, where
-from convsmith.ops.staging import Corner, Piece, stage_pixels
+from convsmith.ops.staging import Corner, Piece, Reader, stage_pixels
 from convsmith.ops.weight_gradient import WeightGradient, gradient_geometry
 from convsmith.schedules.algorithm import Algorithm, Config, Counts, Function, Job, Knobs, Scheduled
 from convsmith.schedules.sizes import ceil_div, ladder, power_of_two_at_least, round_up
@@ -29,6 +31,7 @@ from .gemm import MAX_STAGED_BYTES
 from .rewrites import Loop
 
 MAX_PARTIAL_BYTES = 1 << 30
+MAX_SHUFFLE_COPIES = 4
 
 
 class Channels(Protocol):
@@ -45,6 +48,10 @@ class Channels(Protocol):
     @property
     def spans(self) -> tuple[int, int]:
         """How many channels of x and of dy a set reads."""
+
+    @property
+    def shuffles_inputs(self) -> bool:
+        """Whether an input is picked by a shuffle, which is cheapest if it is known at build time."""
 
     def starts(self, which: Sequence[Expr]) -> tuple[Expr, Expr, Expr]:
         """A set's first channel of x, its first of dy, and its first input within the group."""
@@ -71,20 +78,12 @@ class Plan:
     tile: Tile
     boxes: Boxes
     splits: int
-    stages: bool  # if not, what can be read in place is
+    staged: tuple[str, ...]  # of "x" and "dy"; the others are read in place
 
     @property
     def kernel(self) -> tuple[int, ...]:
         """Rounded up to whole tiles."""
         return (*self.geometry.kernel[:-1], round_up(self.geometry.kernel[-1], self.tile.taps))
-
-    @property
-    def stages_dy(self) -> bool:
-        return self.stages or not self.geometry.layout.channels_last
-
-    @property
-    def stages_x(self) -> bool:
-        return self.stages_dy or self.geometry.is_padded
 
     @property
     def chunk_bytes(self) -> int:
@@ -106,7 +105,7 @@ class SplitKAlgorithm(Algorithm):
     def plan(self, job: Job, config: Config) -> Plan:
         shape, (channels, tile) = gradient_geometry(job.problem), self.channels_and_tile(job, config)
         boxes = Boxes.cut(shape.axes, config["bands"], tile.pixels)
-        return Plan(shape, channels, tile, boxes, config["splits"], bool(config["stage"]))
+        return Plan(shape, channels, tile, boxes, config["splits"], tuple(config["stage"].split("+")))
 
     def refusal(self, job: Job) -> str | None:
         plan = self.plan(job, self.default(job))
@@ -119,7 +118,8 @@ class SplitKAlgorithm(Algorithm):
         return {
             "bands": band_counts(gradient_geometry(job.problem).axes, 2),
             "splits": Counts({1, *ladder(min(threads, 2), 2 * threads), threads}),
-            "stage": (0, 1) if job.geometry.layout.channels_last else (1,),
+            "stream": (0, 1) if job.geometry.layout.channels_last else (0,),
+            "stage": ("none", "x", "x+dy") if job.geometry.layout.channels_last else ("x+dy",),
         }
 
     def with_bands(self, job: Job, config: Config, budget: int) -> Config:
@@ -156,10 +156,18 @@ class SplitKAlgorithm(Algorithm):
         _add_splits(sch, strip)
         if plan.splits == 1:  # a set is finished while it is still in cache
             rewrites.compute_at(sch, "partial", sets[-1])
-        _sum_chunks(sch, plan, job.target.lanes)
+        hot = _sum_chunks(sch, plan, job.target.lanes)
+        if config["stream"] and math.prod(plan.channels.sets) == 1:
+            _stream_next_chunk(sch, hot, gradient, plan)
         rewrites.specialize(sch, strip)
         rewrites.store_transposed(sch, column, lane)
         return Scheduled({"run": Function(gradient.run, sch), "bias": bias_gradient(job)})
+
+
+def splits_for(job: Job, sets: int) -> int:
+    """The fewest splits that give each thread a nearly equal share."""
+    threads = job.machine.threads
+    return 1 if sets >= 6 * threads else threads // math.gcd(threads, sets)
 
 
 def _define(gradient: WeightGradient, plan: Plan, columns: int) -> None:
@@ -183,17 +191,17 @@ def _define(gradient: WeightGradient, plan: Plan, columns: int) -> None:
 
     x_piece = Piece(tasks, x_corner, boxes.input_sizes, channels.spans[0])
     dy_piece = Piece(tasks, dy_corner, boxes.sizes, channels.spans[1])
-    read_x, read_dy = (
-        stage_pixels(piece, lambda *at, operand=operand: gradient.padded(operand, *at), f"staged_{name}")
-        if is_staged
-        else piece.in_place(
-            lambda n, c, at, operand=operand: where([c < operand.channels], operand.at(n, c, at))
-        )
-        for name, piece, operand, is_staged in (
-            ("x", x_piece, gradient.x, plan.stages_x),
-            ("dy", dy_piece, gradient.dy, plan.stages_dy),
-        )
-    )
+
+    def reader(name: str, piece: Piece, operand: Image) -> Reader:
+        def in_place(image: Expr, channel: Expr, position: Sequence[Expr]) -> Expr:
+            borders = operand.holds(position) if name == "x" and shape.is_padded else []
+            return where([channel < operand.channels, *borders], operand.at(image, channel, position))
+
+        if name in plan.staged:
+            return stage_pixels(piece, functools.partial(gradient.padded, operand), f"staged_{name}")
+        return piece.in_place(in_place)
+
+    read_x, read_dy = reader("x", x_piece, gradient.x), reader("dy", dy_piece, gradient.dy)
     within = reduce_axes("position", boxes.sizes)
 
     def tile_sums(*index: Expr) -> Expr:
@@ -247,7 +255,8 @@ def _add_splits(sch: Schedule, at: Loop) -> None:
     sch.decompose_reduction(sch.get_sblock("total"), split)
 
 
-def _sum_chunks(sch: Schedule, plan: Plan, lanes: int) -> None:
+def _sum_chunks(sch: Schedule, plan: Plan, lanes: int) -> Loop:
+    """Returns the hot loop."""
     shape, tile = plan.geometry, plan.tile
     loops = rewrites.loops_of(sch, "partial")
     tasks, (vector, input, *taps, lane, chunk) = loops[: -shape.rank - 4], loops[-shape.rank - 4 :]
@@ -267,13 +276,23 @@ def _sum_chunks(sch: Schedule, plan: Plan, lanes: int) -> None:
     sch.reorder(*rows, strip, pixel, tap_loops[-1], *tap_loops[:-1], inputs, vectors, sum_lane)
     rewrites.unroll(sch, pixel, *tap_loops, inputs, vectors)
     sch.vectorize(sum_lane)
-    for name, is_staged in (("staged_x", plan.stages_x), ("staged_dy", plan.stages_dy)):
-        if is_staged:
-            rewrites.copy_pixels(sch, name, chunk, shape.layout, lanes)
-            rewrites.avoid_set_conflicts(sch, name, -2)
+    for stage in (f"staged_{name}" for name in ("x", "dy") if name in plan.staged):
+        rewrites.copy_pixels(sch, stage, chunk, shape.layout, lanes)
+        rewrites.avoid_set_conflicts(sch, stage, -2)
     sch.decompose_reduction(sch.get_sblock("sums"), [*rows, strip][0])
     sch.annotate(pixel, hints.WAVEFRONT, [shape.axes[-1].stride, shape.axes[-1].dilation])
     rewrites.specialize(sch, *rows[-1:], strip, on=hints.ANY)
     rewrites.unroll(sch, *inner)
+    if plan.channels.shuffles_inputs and rewrites.extent(sch, outer[1]) <= MAX_SHUFFLE_COPIES:
+        sch.unroll(outer[1])
     sch.vectorize(lane)
     sch.decompose_reduction(sch.get_sblock("partial"), chunk)
+    return strip
+
+
+def _stream_next_chunk(sch: Schedule, loop: Loop, gradient: WeightGradient, plan: Plan) -> None:
+    axes, batch = plan.geometry.axes, gradient.problem.batch
+    axis, rows = axes[-2:][0], plan.boxes.sizes[-2:][0]
+    planes = sum((plane.span - 1 - plane.before) * axis.size for plane in axes[:-2])
+    rewrites.stream(sch, loop, gradient.x, planes + rows * axis.stride + axis.span - 1 - axis.before, batch)
+    rewrites.stream(sch, loop, gradient.dy, rows, batch)

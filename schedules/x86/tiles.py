@@ -76,9 +76,7 @@ def step_cycles(job: Job, config: Config, items: int, row: int = 0) -> float:
         if row % config["pixels"]:
             loads += 2 * max(0, pixels - ADDRESS_REGISTERS)
         weights_from_l2 = 2 * vectors
-        total += (
-            rows * columns * (max(pixels * vectors / 2, loads / 2, weights_from_l2, LATENCY) + loads / 16)
-        )
+        total += rows * columns * (max(pixels * vectors / 2, loads / 2, weights_from_l2, LATENCY) + loads / 6)
     return total
 
 

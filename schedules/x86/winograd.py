@@ -19,7 +19,7 @@ from convsmith.ops.convolution import Convolution, Element
 from convsmith.ops.geometry import Axis, Geometry
 from convsmith.ops.signature import Expr, opaque, reduce_axes, where
 from convsmith.ops.staging import stage_pixels
-from convsmith.schedules.algorithm import Algorithm, Config, Counts, Job, Knobs, Scheduled
+from convsmith.schedules.algorithm import LAST_CACHE_SHARE, Algorithm, Config, Counts, Job, Knobs, Scheduled
 from convsmith.schedules.sizes import ceil_div, ladder, pieces, power_of_two_at_least, round_up
 from convsmith.targets.cpu import hints
 
@@ -29,7 +29,7 @@ from .rewrites import Loop
 
 MAX_POINTS = 216
 MAX_TAPS = 7  # along an axis that stays direct
-L3_BYTES_PER_CYCLE, MEMORY_BYTES_PER_CYCLE, L3_SHARE = 20, 6, 16 << 20  # for one core
+L3_BYTES_PER_CYCLE, MEMORY_BYTES_PER_CYCLE = 20, 6  # for one core
 
 
 @dataclass(frozen=True)
@@ -236,7 +236,7 @@ def _cycles(job: Job, config: Config) -> float:
     streaming = 0.0
     if weight_bytes > job.machine.l2:
         streaming = weight_bytes / (
-            L3_BYTES_PER_CYCLE if weight_bytes <= L3_SHARE else MEMORY_BYTES_PER_CYCLE
+            L3_BYTES_PER_CYCLE if weight_bytes <= LAST_CACHE_SHARE else MEMORY_BYTES_PER_CYCLE
         )
     for count, items in pieces(plan.bands.total, plan.bands.length):
         products = tiles.step_cycles(job, config, items) * points * (shape.inputs / plan.arithmetic.depth + 2)

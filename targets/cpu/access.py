@@ -84,6 +84,13 @@ class Accessor:
             order = {i: place for place, i in enumerate(i for run in runs for i in run)}
             return Value(shuffle(pieces, [order.get(i, 0) for i in range(width)]), memory.dtype, width)
         padded = 1 << (span - 1).bit_length()
+        block = max(padded, min(width, self.target.lanes) if memory.dtype.endswith("32") else 0)
+        lead = (base.constant + first) % block
+        if lead + span <= block and _is_whole_blocks(memory, base, block):
+            # Neighbouring windows then share one aligned load, and it needs no mask.
+            first -= lead
+            window = self.element(memory, base.shifted(first), block)
+            return Value(shuffle([window], [place - first for place in wanted]), memory.dtype, width)
         if padded > span and self.target.has_masks:
             inside = booleans(tuple(i < span for i in range(padded)))
             window = self._masked_load(memory, base.shifted(first), inside, padded)
@@ -131,12 +138,19 @@ class Accessor:
             statements.append(piece)
         return statements
 
-    def prefetch(self, memory: Memory, offset: Index) -> Any:
+    def prefetch(self, memory: Memory, offset: Index, level: int = 1) -> Any:
         address = tirx.address_of(self.element(memory, offset))
-        return tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 3, 1))
+        return tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 4 - level, 1))
 
     def _ramp(self, start: Index, count: int) -> Any:
         return self.index(start) if count == 1 else tirx.Ramp(self.index(start), int64(1), count)
+
+
+def _is_whole_blocks(memory: Memory, base: Index, block: int) -> bool:
+    """Whether the aligned block around an element is known at build time, and lies inside the memory."""
+    return all(
+        step % block == 0 for step in (memory.start, memory.size, *(weight for _, weight in base.terms))
+    )
 
 
 def _at_lane(indices: Tests, lane: Lane, number: int) -> Tests:

@@ -16,14 +16,7 @@ from .vectors import int64
 
 # The schedule has unrolled and ordered the instructions to fit the registers. LLVM's own unrolling and
 # reordering would lengthen live ranges and spill, and they double the time of a build.
-_KEEP_THE_SCHEDULE = (
-    "-unroll-threshold:uint=0",
-    "-unroll-threshold-aggressive:uint=0",
-    "-unroll-runtime:bool=false",
-    "-unroll-allow-partial:bool=false",
-    "-disable-loop-idiom-all:bool=true",
-    "-enable-misched:bool=false",
-)
+_KEEP_THE_SCHEDULE = ("-unroll-threshold-aggressive:uint=0", "-enable-misched:bool=false")
 
 
 def llvm_target(target: Target) -> tvm.target.Target:

@@ -2,17 +2,21 @@
 
 import functools
 import itertools
+import math
 from typing import Any
 
+import numpy as np
 from tvm import tirx
 
 from . import hints
 from . import index as ix
 from .access import Accessor
-from .evaluate import Evaluator
+from .evaluate import CACHE_LINE, Evaluator
 from .nest import Loop, Memory, Statement, Store
 from .scope import Lane, Scope, Splitter, Transposition, Undecided, negated, tightest
 from .vectors import Value, int64
+
+MAX_STREAMED_LINES = 64
 
 
 def sequence(statements: list[Any]) -> Any:
@@ -40,7 +44,7 @@ class Expander:
             self.access.enter_loop(loop.depth, counter)
             total = total * extent
         first, last = (tirx.Div(total * t + threads - 1, threads) for t in (thread, thread + 1))
-        scope = Scope({}, {})
+        scope = functools.reduce(Scope.within, loops, Scope({}, {}))
         work = self._iteration(loops[-1], scope) if loops else self._statements(body, scope)
         return tirx.For(task, first, last - first, tirx.ForKind.SERIAL, sequence(counters + work))
 
@@ -67,9 +71,8 @@ class Expander:
         return statements
 
     def _loop(self, loop: Loop, scope: Scope) -> list[Any]:
-        for key, distance in loop.hints.items():
-            if key.startswith(hints.PREFETCH):
-                self.evaluator.prefetch_distances[key.removeprefix(hints.PREFETCH)] = int(distance)
+        for name, distance in loop.hints_on_tensors(hints.PREFETCH):
+            self.evaluator.prefetch_distances[name] = int(distance)
         extent = scope.resolve(loop.extent)
         if extent == ix.constant(1):
             return self._iteration(loop, scope.at(loop.depth, 0))
@@ -77,6 +80,7 @@ class Expander:
             return self._statements(loop.body, scope._replace(lane=Lane(loop.depth, extent.constant)))
         if loop.kind == tirx.ForKind.UNROLLED:
             return self._unrolled(loop, Lane(loop.depth, extent.constant), scope)
+        scope = scope.within(loop)
         if hints.REPEAT in loop.hints:
             copies = []
             for i in range(extent.constant):
@@ -143,7 +147,18 @@ class Expander:
 
     def _body(self, loop: Loop, scope: Scope) -> list[Any]:
         self.evaluator.prefetched, self.evaluator.prefetches = set(), []
-        return self._statements(loop.body, scope)
+        return self._streams(loop, scope) + self._statements(loop.body, scope)
+
+    def _streams(self, loop: Loop, scope: Scope) -> list[Any]:
+        prefetches = []
+        for name, value in loop.hints_on_tensors(hints.STREAM):
+            memory, (size, lead) = self.memories[name], (int(lines) * CACHE_LINE for lines in value)
+            itemsize, share = np.dtype(memory.dtype).itemsize, size / scope.iterations
+            done = ix.quotient(scope.resolve(scope.iteration).times(round(share / itemsize * 4096)), 4096)
+            for line in range(min(math.ceil(share / CACHE_LINE), MAX_STREAMED_LINES)):
+                ahead = done.shifted(memory.start + (lead + line * CACHE_LINE) // itemsize)
+                prefetches.append(self.access.prefetch(memory, ahead, level=2))
+        return prefetches
 
     def _branch(self, tests: tuple[ix.Index, ...], then: list[Any], otherwise: list[Any]) -> list[Any]:
         if not (then or otherwise):

@@ -73,6 +73,11 @@ class Loop:
     hints: dict[str, Any]
     body: list["Statement"]
 
+    def hints_on_tensors(self, prefix: str) -> list[tuple[str, Any]]:
+        return sorted(
+            (key.removeprefix(prefix), value) for key, value in self.hints.items() if key.startswith(prefix)
+        )
+
 
 Statement = Store | Loop
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from . import hints
 from . import index as ix
 from .index import Index, Terms
-from .nest import Tests
+from .nest import Loop, Tests
 
 MAX_CASES = 8  # for one loop; further conditions are tested at run time
 
@@ -70,6 +70,15 @@ class Scope(NamedTuple):
     lane: Lane | None = None
     guards: Tests = ()  # enclosing tests that loads must respect
     transposition: Transposition | None = None
+    iteration: Index = ix.ZERO  # counted over all enclosing rolled loops
+    iterations: int = 1  # for one image
+
+    def within(self, loop: Loop) -> "Scope":
+        extent = ix.bounds(loop.extent)[1]
+        iteration = self.iteration.times(extent).plus(ix.variable(loop.depth, extent))
+        return self._replace(
+            iteration=iteration, iterations=self.iterations * (1 if loop.extent.terms else extent)
+        )
 
     def at(self, depth: int, value: int) -> "Scope":
         return self._replace(values={**self.values, depth: ix.constant(value)})
