@@ -14,7 +14,7 @@ from tvm import te, tirx
 from convsmith.core import quant
 from convsmith.core.problem import Problem
 
-from .activation import ACTIVATIONS, round_to_int
+from .activation import activate, round_to_int
 from .arithmetic import BYTE_QUADS, Arithmetic
 from .geometry import Geometry
 from .image import Image
@@ -111,7 +111,7 @@ class Convolution:
             return (round_to_int(scaled) + zero).astype(self.problem.out_dtype)
         if self.geometry.quantized:
             return tirx.max(value, 0) if self.problem.activation else value
-        return ACTIVATIONS[self.problem.activation](value) if self.problem.activation else value
+        return activate(self.problem.activation, value) if self.problem.activation else value
 
     @property
     def _x_shift(self) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +20,7 @@ def sums(problem: Problem, first: np.ndarray, second: np.ndarray, quant: Quant |
     sizes, out = ([getattr(axis, key) for axis in problem._axes] for key in ("size", "out"))
     if problem.direction == "backward_weight":
         x, dy = _grouped(problem, first, inputs * groups), _grouped(problem, second, outputs)
-        dw = np.zeros((groups, outputs // groups, inputs, *kernel))
+        dw: Any = np.zeros((groups, outputs // groups, inputs, *kernel))
         for tap, read, written in _taps(problem):
             dw[(..., *tap)] = _rows(dy[written]).swapaxes(1, 2) @ _rows(x[read])
         return dw.reshape(problem.w_shape)

@@ -26,6 +26,12 @@ class Matrix:
     rows: Sequence[Sequence[Fraction]]
     groups: Sequence[Sequence[int]]  # of columns whose partial sum several rows are multiples of
 
+    def transposed(self, *, reverse: bool = False) -> "Matrix":
+        rows = list(zip(*self.rows, strict=True))
+        return Matrix(
+            rows[::-1] if reverse else rows, [range(parity, len(self.rows), 2) for parity in (0, 1)]
+        )
+
     def scaled(self, factor: int) -> "Matrix":
         return Matrix([[entry * factor for entry in row] for row in self.rows], self.groups)
 
@@ -109,9 +115,9 @@ def _sum(terms: list[tuple[Fraction, Expr]]) -> Expr:
 
 def _with_roots(roots: Sequence[Fraction]) -> list[Fraction]:
     """The coefficients, lowest first, of the monic polynomial."""
-    coefficients = [Fraction(1)]
+    coefficients, zero = [Fraction(1)], Fraction(0)
     for root in roots:
         coefficients = [
-            low - root * high for low, high in zip([0, *coefficients], [*coefficients, 0], strict=True)
+            low - root * high for low, high in zip([zero, *coefficients], [*coefficients, zero], strict=True)
         ]
     return coefficients

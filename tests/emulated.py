@@ -56,7 +56,8 @@ def run(built, case, folder):
 
     files = {
         "main.c": f'__attribute__((section(".entry"))) void start(void) {{ {" ".join(statements)} }}\n'
-        "void *memset(void *to, int c, unsigned long n) { while (n--) ((volatile char *)to)[n] = c; return to; }",
+        "void *memset(void *to, int c, unsigned long n) "
+        "{ while (n--) ((volatile char *)to)[n] = c; return to; }",
         "image.ld": LINKER_SCRIPT,
         "bochsrc": SETTINGS,
         "commands": f'continue\nwritemem "out.bin" {out:#x} {result.nbytes}\nquit\n',

@@ -14,6 +14,7 @@ from .narrow_groups import NarrowGroups
 from .pointwise import Pointwise
 from .sliding_gradient import DepthwiseGradient, NarrowGroupsGradient
 from .winograd import Winograd
+from .winograd_gradient import WinogradGradient
 
 # In order of preference. Each direction's last one accepts every problem and needs the least workspace.
 ALGORITHMS: tuple[Algorithm, ...] = (
@@ -29,6 +30,7 @@ ALGORITHMS: tuple[Algorithm, ...] = (
     DepthwiseGradient(),
     NarrowGroupsGradient(),
     PointwiseGradient(),
+    WinogradGradient(),
     DenseGradient(),
     GeneralGradient(),
 )

@@ -1,5 +1,6 @@
 """The weight gradient of wide groups: values of x are broadcast against vectors of dy."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,11 +9,13 @@ from convsmith.ops.geometry import Geometry
 from convsmith.ops.signature import Expr
 from convsmith.ops.weight_gradient import gradient_geometry
 from convsmith.schedules.algorithm import Config, Counts, Job, Knobs
-from convsmith.schedules.sizes import ceil_div, divisor_at_most, ladder
+from convsmith.schedules.sizes import ceil_div, divisor_at_most, divisors, ladder
 
 from . import tiles
 from .gemm import channel_blocks
 from .split_k import Channels, SplitKAlgorithm, Tile, splits_for
+
+FEW_INPUTS = 8
 
 
 @dataclass(frozen=True)
@@ -47,36 +50,44 @@ class DenseGradient(SplitKAlgorithm):
 
     def knobs(self, job: Job) -> Knobs:
         shape, tile = job.geometry, tiles.tile_knobs(job, job.geometry.inputs)
+        few_inputs = shape.inputs < FEW_INPUTS  # then taps fill the tile
+        rows, taps = ((1, *shape.kernel)[-2:]) if few_inputs else (1, 1)
         return {
             "inputs": tile["pixels"],
             "vectors": tile["vectors"],
-            "output_parts": Counts(ladder(1, ceil_div(shape.outputs, 2 * job.target.lanes))),
+            "taps": tuple(n for n in divisors(taps) if n <= tiles.MAX_PIXELS),
+            "tap_rows": tuple(n for n in divisors(rows) if n <= 3),
+            "output_parts": Counts(ladder(1, ceil_div(shape.outputs, job.target.lanes))),
             "input_parts": Counts(ladder(1, ceil_div(shape.inputs, 32))),
             "unroll": Counts((1, 2, 4)),
             **super().knobs(job),
         }
 
     def default(self, job: Job) -> Config:
-        shape, l2 = job.geometry, job.machine.l2
-        best = tiles.best_tile(job, shape.inputs)
-        config = {"inputs": best["pixels"], "vectors": best["vectors"], "output_parts": 1, "input_parts": 1}
-        config |= {"unroll": 2, "bands": 1, "splits": 1, "stage": "x+dy", "stream": 0}
-        # A set's partial sums stay in L2. Each cut copies the other operand again, so the longer side is cut.
-        while (plan := self.plan(job, config)).set_bytes > l2 * 5 // 8:
-            vectors, inputs, lanes = plan.channels.extents
-            if vectors == config["vectors"] and inputs == config["inputs"]:
+        shape, threads, l2 = job.geometry, job.machine.threads, job.machine.l2
+        config = self._best_tile(job) | {"output_parts": 1, "input_parts": 1, "bands": 1, "splits": 1}
+        config |= {"unroll": 2 if config["taps"] == 1 else 1, "stage": self._what_to_stage(job, config)}
+        # A set's partial sums stay in L2. Where they are large beside an image, threads take sets of their
+        # own too, because splits would have to be added up afterwards.
+        image_bytes = 4 * math.prod(shape.out) * (shape.inputs + shape.outputs)
+        while True:
+            plan = self.plan(job, config)
+            sets, (vectors, inputs, lanes) = math.prod(plan.channels.sets), plan.channels.extents
+            wants_sets = splits_for(job, sets) > 1 and sets < threads and 4 * plan.set_bytes > image_bytes
+            output_blocks, input_blocks = vectors // config["vectors"], inputs // config["inputs"]
+            if not (plan.set_bytes > l2 * 5 // 8 or wants_sets) or output_blocks == input_blocks == 1:
                 break
-            cuts_outputs = vectors > config["vectors"] and (
-                vectors * lanes >= inputs or inputs == config["inputs"]
+            # Each cut copies the other operand again, so the longer side is cut, if it comes out even.
+            is_even = output_blocks % 2 == 0 and shape.outputs % (config["vectors"] * lanes) == 0
+            cuts_outputs = (
+                input_blocks == 1 or (is_even and vectors * lanes >= inputs) or (output_blocks > input_blocks)
             )
             config["output_parts" if cuts_outputs else "input_parts"] *= 2
-        sets = math.prod(plan.channels.sets)
         config |= {"splits": splits_for(job, sets), "stream": int(sets == 1 and job.streams_from_memory)}
-        return self.with_bands(job, config, l2 // 3)
+        return self.with_bands(job, config, l2 // 2)
 
     def conflict(self, job: Job, config: Config) -> str | None:
-        tile = {"pixels": config["inputs"], "vectors": config["vectors"]}
-        return tiles.tile_conflict(job, tile) or super().conflict(job, config)
+        return tiles.tile_conflict(job, _as_product(config)) or super().conflict(job, config)
 
     def channels_and_tile(self, job: Job, config: Config) -> tuple[Channels, Tile]:
         shape, lanes = gradient_geometry(job.problem), tiles.lanes_for(job)
@@ -85,14 +96,35 @@ class DenseGradient(SplitKAlgorithm):
         )
         input_parts, strips = channel_blocks(shape.inputs, config["inputs"], config["input_parts"])
         extents = (blocks * config["vectors"], strips * config["inputs"], lanes)
-        tile = Tile(
-            config["vectors"],
-            config["inputs"],
-            1,
-            1,
-            divisor_at_most(shape.out[-1], min(config["unroll"], 8)),
-        )
+        pixels = divisor_at_most(shape.out[-1], min(config["unroll"], 8))
+        tile = Tile(config["vectors"], config["inputs"], config["tap_rows"], config["taps"], pixels)
         return Blocks(shape, (shape.groups, output_parts, input_parts), extents), tile
+
+    def _best_tile(self, job: Job) -> Config:
+        knobs, shape, names = self.knobs(job), job.geometry, ("inputs", "vectors", "taps", "tap_rows")
+        every = (
+            dict(zip(names, values, strict=True))
+            for values in itertools.product(*(knobs[name] for name in names))
+        )
+
+        def cycles(tile: Config) -> float:
+            taps = tile["taps"] * tile["tap_rows"]
+            return tiles.step_cycles(job, _as_product(tile), shape.inputs * taps) / taps
+
+        return min((tile for tile in every if not tiles.tile_conflict(job, _as_product(tile))), key=cycles)
+
+    def _what_to_stage(self, job: Job, tile: Config) -> str:
+        """A copy pays if it is read many times, or if it spares the tiles the borders."""
+        shape = job.geometry
+        passes_over_dy = shape.inputs * shape.taps / _as_product(tile)["pixels"]
+        if not shape.layout.channels_last or (passes_over_dy > 32 and shape.taps > 1):
+            return "x+dy"
+        # In place, pixels that are a multiple of 1 KiB apart would crowd into a few of the cache's sets.
+        return "x" if shape.inputs * shape.groups % 256 == 0 else "none"
+
+
+def _as_product(tile: Config) -> Config:
+    return {"pixels": tile["inputs"] * tile["taps"] * tile["tap_rows"], "vectors": tile["vectors"]}
 
 
 class PointwiseGradient(DenseGradient):
@@ -107,10 +139,3 @@ class PointwiseGradient(DenseGradient):
         ):
             return "it is not 1x1 at stride 1 without padding"
         return super().refusal(job)
-
-    def default(self, job: Job) -> Config:
-        config, shape = super().default(job), job.geometry
-        if not shape.layout.channels_last:
-            return config
-        # In place, pixels of x that are a multiple of 1 KiB apart would crowd into a few of the cache's sets.
-        return config | {"stage": "none" if shape.inputs * shape.groups % 256 else "x"}

@@ -37,10 +37,10 @@ class FirstLayer(GemmAlgorithm):
 
     def default(self, job: Job) -> Config:
         # One tap at a time: across taps, LLVM would keep the values that neighbours share, and spill.
-        return super().default(job) | {"unroll": job.geometry.inputs}
+        return super().default(job) | {"unroll": 1 if job.geometry.quantized else job.geometry.inputs}
 
     def window(self, plan: Plan, job: Job) -> Window:
-        # Values are broadcast one at a time, so float32 planes can stay planes; a dot product needs neighbours.
+        # Floats are broadcast one at a time, so planes can stay planes; a dot product needs neighbours.
         if job.geometry.layout.channels_first and not job.geometry.quantized:
             return plan.staged(stage_planes, job.geometry.inputs)
         spare = plan.conv.arithmetic.depth - 1

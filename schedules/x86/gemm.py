@@ -25,6 +25,7 @@ from .bands import Bands, Reach
 from .rewrites import Loop
 
 MAX_STAGED_BYTES = 64 << 20
+REREAD_COST = 0.15  # the share of time lost, roughly, whenever the larger operand is read twice as often
 PREFETCH_DISTANCES = (0, 1024, 4096)
 
 
@@ -122,16 +123,29 @@ def can_read_in_place(job: Job) -> bool:
 
 
 def split_work(
-    job: Job, bands_at_least: int, other_tasks: int, blocks: int, weights_dominate: bool
+    job: Job, bands: Bands, at_least: int, weights_dominate: bool, row: int = 0, far_weights: bool = False
 ) -> Config:
-    """Numbers of bands and of parts of the channels that give each thread an equal share."""
-    threads = job.machine.threads
-    if other_tasks * bands_at_least >= 8 * threads:
-        return {"bands": bands_at_least, "parts": 1}
-    missing = threads // math.gcd(threads, other_tasks)
-    parts = math.gcd(missing, blocks) if weights_dominate and bands_at_least % missing else 1
-    bands = round_up(bands_at_least, missing // parts)
-    return {"bands": bands, "parts": 1 if job.problem.batch % missing == 0 else parts}
+    """A register tile, and the bands and parts of the channels that give each thread an equal share.
+
+    Threads that share out the channels each read only their own weights, but all of the input.
+    """
+    threads, others = job.machine.threads, math.prod(bands.shape[:-1]) * job.geometry.groups
+    missing = 1 if others * at_least >= 8 * threads else threads // math.gcd(threads, others)
+    options = []
+    for parts in divisors(missing):
+        count = round_up(at_least, missing // parts)
+        tile = tiles.best_tile(job, ceil_div(bands.total, count), row, parts, far_weights)
+        config = {**tile, "bands": count, "parts": parts}
+        items = round_up(ceil_div(bands.total, count), tile["pixels"]) if count > 1 else bands.total
+        repeats = count if weights_dominate else parts
+        cycles = count * tiles.step_cycles(job, config, min(items, bands.total), row, far_weights)
+        options.append((cycles * (1 + REREAD_COST * math.log2(repeats)), parts, config))
+    return min(options)[-1]
+
+
+def for_the_batch(job: Job, config: Config) -> Config:
+    """Defaults are worked out for one image, so that the workspace doesn't depend on the batch."""
+    return config | {"parts": 1} if job.problem.batch % job.machine.threads == 0 else config
 
 
 def work_knobs(job: Job, items: int, vectors: int) -> Knobs:
@@ -150,6 +164,8 @@ def channel_blocks(channels: int, block: int, parts: int) -> tuple[int, int]:
 
 
 class GemmAlgorithm(Algorithm):
+    skips_unused_taps = True  # with code for each case, which only pays if no borders multiply the cases
+
     @abc.abstractmethod
     def window(self, plan: Plan, job: Job) -> Window:
         """Define any stage that the sums read, and say how they read it."""
@@ -188,7 +204,8 @@ class GemmAlgorithm(Algorithm):
 
     def default(self, job: Job) -> Config:
         shape, whole, l2 = job.geometry, self._bands(job, 1, 1), job.machine.l2
-        tile = tiles.best_tile(job, whole.total, whole.grid[-1] if self.has_ragged_rows(job) else 0)
+        row = whole.grid[-1] if self.has_ragged_rows(job) else 0
+        tile = tiles.best_tile(job, whole.total, row)
         weight_bytes = shape.inputs * shape.outputs * shape.taps * self.arithmetic(job).x_bytes
         # Weights that don't stay in L2 are fetched again for each band, so then bands are as large as fits.
         budget = l2 // 2 if weight_bytes > l2 // 2 else l2 // 8
@@ -198,11 +215,10 @@ class GemmAlgorithm(Algorithm):
             for count in [*ladder(1, whole.total), whole.total]
             if self.band_bytes(job, self._bands(job, count, tile["pixels"])) <= max(budget, 2 * smallest)
         )
-        blocks = ceil_div(shape.outputs, tiles.tile_of(job, tile).channels)
-        others = math.prod(whole.shape) * shape.groups
         return {
-            **tile,
-            **split_work(job, fitting, others, blocks, weight_bytes > self.band_bytes(job, whole)),
+            **for_the_batch(
+                job, split_work(job, whole, fitting, weight_bytes > self.band_bytes(job, whole), row)
+            ),
             "order": "tiles" if weight_bytes <= job.machine.l1 // 2 else "blocks",
             "unroll": tiles.usual_unroll(job),
             "prefetch": PREFETCH_DISTANCES[-1] if weight_bytes > l2 else 0,
@@ -241,10 +257,10 @@ class GemmAlgorithm(Algorithm):
         )
         rewrites.repeat_for_weight_passes(sch, passes, conv.arithmetic)
         rewrites.prefetch(sch, hot, "weights", config["prefetch"])
-        if job.geometry.is_spread:
+        if job.geometry.is_spread and self.skips_unused_taps:
             rewrites.specialize(sch, *taps, on=hints.ANY)
         sch.unroll(vector)
-        rewrites.store_tile(sch, job.geometry.layout, pixel, lane)
+        rewrites.store_tile(sch, job.geometry.layout, pixel, lane, neighbours=not job.geometry.is_spread)
         return rewrites.scheduled(conv, sch, _schedule_pack(conv, tile))
 
     def _bands(self, job: Job, wanted: int, pixels: int) -> Bands:

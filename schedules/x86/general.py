@@ -11,6 +11,7 @@ MAX_PIXELS = 4  # each one adds a branch to the inner loop
 
 class General(GemmAlgorithm):
     name = "general"
+    skips_unused_taps = False
 
     def arithmetic(self, job: Job) -> Arithmetic:
         return WIDENED if job.geometry.quantized else FLOAT

@@ -12,7 +12,7 @@ from convsmith.schedules.sizes import ceil_div
 
 from . import rewrites, tiles
 
-STEPS, REPEATS = 32, 2000  # few enough steps for the operands to stay in L1
+STEPS, REPEATS = 64, 1000  # few enough steps for the operands to stay in L1
 WORDS_A_TASK = 2048
 
 
@@ -39,9 +39,8 @@ class ArithmeticProbe(Probe):
         w = signature.operand("w", (STEPS, tile.channels, kind.depth), kind.w, Slot.SECOND)
         k = reduce_axes("k", (REPEATS, STEPS, kind.depth))
         shape = (job.machine.threads, tile.pixels, tile.channels)
-        step = (k[0] + k[1]) % STEPS
         sums = te.compute(
-            shape, lambda _, p, c: te.sum(kind.product(x[step, p, k[2]], w[step, c, k[2]]), k), "sums"
+            shape, lambda _, p, c: te.sum(kind.product(x[k[1], p, k[2]], w[k[1], c, k[2]]), k), "sums"
         )
         out = signature.operand("out", shape[1:], kind.sums, Slot.OUT)
         signature.scatter(te.compute(shape, lambda *i: sums(*i), "result"), out, lambda _, *i: (i, []))
@@ -49,7 +48,7 @@ class ArithmeticProbe(Probe):
         thread, pixel, channel = rewrites.loops_of(sch, "result")
         rewrites.parallelize(sch, thread)
         pixels, channels, repeats, steps, depth = rewrites.compute_at(sch, "sums", thread, local=True)[1:]
-        tiles.multiply_tile(sch, "sums", [repeats], [pixels, channels, steps, depth], tile, 4)
+        tiles.multiply_tile(sch, "sums", [repeats], [pixels, channels, steps, depth], tile, 1)
         vector, lane = rewrites.split(sch, channel, tile.lanes)
         rewrites.unroll(sch, pixel, vector)
         sch.vectorize(lane)

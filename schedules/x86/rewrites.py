@@ -21,7 +21,7 @@ Loop = Any
 
 def start(signature: Signature, result: Image | None = None) -> Schedule:
     """A schedule of what has been defined."""
-    spare = result and zero_spare_lanes(signature, result)
+    spare = zero_spare_lanes(signature, result) if result else None
     sch = Schedule(signature.function())
     if spare is not None:
         parallelize(sch, *loops_of(sch, spare.op.name)[:2])
@@ -76,7 +76,7 @@ def prefetch(sch: Schedule, loop: Loop, tensor: str, distance: int) -> None:
 
 
 def stream(sch: Schedule, loop: Loop, image: Image, lead: int, images: int = 1) -> None:
-    """Prefetch a channels-last tensor in the order it is stored, `lead` rows ahead of the loops down to `loop`."""
+    """Prefetch a channels-last image in storage order, `lead` rows ahead of the loops down to `loop`."""
     pixel = image.channels * np.dtype(str(image.tensor.dtype)).itemsize
     row = pixel * (image.sizes[-1] if len(image.sizes) > 1 else 1)
     sch.annotate(
@@ -94,9 +94,9 @@ def vectorize_transposed(sch: Schedule, across: Loop, lanes: Loop) -> None:
     sch.vectorize(lanes)
 
 
-def store_tile(sch: Schedule, layout: Layout, pixel: Loop, lane: Loop) -> None:
+def store_tile(sch: Schedule, layout: Layout, pixel: Loop, lane: Loop, *, neighbours: bool = True) -> None:
     """Write registers that hold channels in their lanes. `pixel` and `lane` are the innermost loops."""
-    if layout.channels_first:
+    if layout.channels_first and neighbours:
         store_transposed(sch, pixel, lane)
     else:
         sch.unroll(pixel)

@@ -64,6 +64,11 @@ class SlidingAlgorithm(Algorithm):
             return f"the windows of one row cover {needed >> 20} MiB"
         return None
 
+    def is_preferred(self, job: Job) -> bool:
+        """Groups with many inputs and few outputs leave most lanes idle; `col2im` fills them with taps."""
+        shape = job.geometry
+        return 4 * _lanes(job, 1).used >= job.target.lanes or shape.inputs < 4 or shape.kernel[-1] == 1
+
     def knobs(self, job: Job) -> Knobs:
         shape, vectors = job.geometry, _lanes(job, 1).vectors
         sweeps = divisors(vectors)

@@ -1,12 +1,13 @@
 """The weight gradient of depthwise and narrow groups: lanes span groups, and a row of taps slides along x."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from convsmith.ops.signature import Expr
 from convsmith.ops.weight_gradient import gradient_geometry
 from convsmith.schedules.algorithm import Config, Counts, Job, Knobs
-from convsmith.schedules.sizes import ceil_div, divisor_at_most, divisors
+from convsmith.schedules.sizes import ceil_div, divisors
 
 from .depthwise import Depthwise
 from .lanes import GroupLanes
@@ -74,34 +75,42 @@ class _SlidingGradient(SplitKAlgorithm):
         # Whole pixels stream through memory best, as long as their sums don't crowd the cache.
         whole = config | {"sweep": 1 << 62, "splits": threads, "stream": int(job.streams_from_memory)}
         plan = self.plan(job, whole)
-        if in_place and plan.set_bytes <= l2 // 8 and plan.chunk_bytes <= l2 // 2:
+        is_small = self.plan(job, whole | {"bands": 1}).chunk_bytes <= l2 // 2 and job.geometry.rank < 3
+        can_share_channels = is_small and knobs["sweep"][-1] % threads == 0  # which spares adding up splits
+        if in_place and plan.set_bytes <= l2 // 8 and plan.chunk_bytes <= l2 // 2 and not can_share_channels:
             return self.with_bands(job, whole | {"sweep": knobs["sweep"][-1]}, l2 // 4)
-        sweep = max(n for n in knobs["sweep"] if n <= (4 if in_place else 1))
+        most = min(16, max(knobs["sweep"][-1] // threads, 1)) if in_place else 1
+        sweep = max(n for n in knobs["sweep"] if n <= most)
         config |= {"sweep": sweep, "stream": 0}
         return self.with_bands(
-            job, config | {"splits": splits_for(job, knobs["sweep"][-1] // sweep)}, l2 // 4
+            job, config | {"splits": splits_for(job, knobs["sweep"][-1] // sweep)}, l2 // 2
         )
 
     def _best_tile(self, job: Job, knobs: Knobs) -> Config:
         shape = gradient_geometry(job.problem)
         most = knobs["pixels"][-1] if shape.inputs == 1 else min(4, shape.out[-1])
-        pixels = max(range(ceil_div(most, 2), most + 1), key=lambda n: (shape.out[-1] % n == 0, n))
+        pixels = max(
+            range(ceil_div(most, 2), MAX_PIXELS + 1),
+            key=lambda n: (shape.out[-1] % n == 0, n > 2, -abs(n - most)),
+        )
+        pixels = min(pixels, shape.out[-1])
         tiles = [
-            {"taps": taps, "tap_rows": rows, "inputs": inputs, "pixels": pixels}
-            for taps in knobs["taps"]
-            for rows in knobs["tap_rows"]
-            for inputs in knobs["inputs"]
+            {"taps": taps, "tap_rows": rows, "inputs": inputs, "pixels": unrolled}
+            for taps, rows, inputs in itertools.product(knobs["taps"], knobs["tap_rows"], knobs["inputs"])
+            for unrolled in (pixels, 1)
         ]
 
         def merit(tile: Config) -> tuple[int, ...]:
-            """Enough sums to hide the latency come first, then the longest row, which reuses the most loads."""
+            """Enough sums to hide the latency come first, then the fewest passes over x, then small code."""
+            whole_group, is_small = tile["inputs"] == shape.inputs, _sums(tile) <= 12
             return (
                 min(_sums(tile), 7),
                 tile["taps"],
-                tile["inputs"] == shape.inputs,
-                _sums(tile) <= 12,
+                whole_group,
+                is_small,
                 tile["inputs"],
                 _sums(tile),
+                tile["pixels"],
             )
 
         return max((tile for tile in tiles if _registers(tile) <= job.target.registers), key=merit)

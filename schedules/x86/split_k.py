@@ -76,6 +76,7 @@ class Plan:
     geometry: Geometry
     channels: Channels
     tile: Tile
+    batch: int
     boxes: Boxes
     splits: int
     staged: tuple[str, ...]  # of "x" and "dy"; the others are read in place
@@ -84,6 +85,10 @@ class Plan:
     def kernel(self) -> tuple[int, ...]:
         """Rounded up to whole tiles."""
         return (*self.geometry.kernel[:-1], round_up(self.geometry.kernel[-1], self.tile.taps))
+
+    @property
+    def chunks_each(self) -> int:
+        return max(ceil_div(self.batch * self.boxes.count, self.splits), 1)
 
     @property
     def chunk_bytes(self) -> int:
@@ -105,7 +110,15 @@ class SplitKAlgorithm(Algorithm):
     def plan(self, job: Job, config: Config) -> Plan:
         shape, (channels, tile) = gradient_geometry(job.problem), self.channels_and_tile(job, config)
         boxes = Boxes.cut(shape.axes, config["bands"], tile.pixels)
-        return Plan(shape, channels, tile, boxes, config["splits"], tuple(config["stage"].split("+")))
+        return Plan(
+            shape,
+            channels,
+            tile,
+            job.problem.batch,
+            boxes,
+            config["splits"],
+            tuple(config["stage"].split("+")),
+        )
 
     def refusal(self, job: Job) -> str | None:
         plan = self.plan(job, self.default(job))
@@ -114,10 +127,9 @@ class SplitKAlgorithm(Algorithm):
         return self.conflict(job, self.default(job))
 
     def knobs(self, job: Job) -> Knobs:
-        threads = job.machine.threads
         return {
             "bands": band_counts(gradient_geometry(job.problem).axes, 2),
-            "splits": Counts({1, *ladder(min(threads, 2), 2 * threads), threads}),
+            "splits": split_counts(job),
             "stream": (0, 1) if job.geometry.layout.channels_last else (0,),
             "stage": ("none", "x", "x+dy") if job.geometry.layout.channels_last else ("x+dy",),
         }
@@ -157,11 +169,16 @@ class SplitKAlgorithm(Algorithm):
         if plan.splits == 1:  # a set is finished while it is still in cache
             rewrites.compute_at(sch, "partial", sets[-1])
         hot = _sum_chunks(sch, plan, job.target.lanes)
-        if config["stream"] and math.prod(plan.channels.sets) == 1:
+        if config["stream"] and math.prod(plan.channels.sets) == 1:  # else no task reads in storage order
             _stream_next_chunk(sch, hot, gradient, plan)
         rewrites.specialize(sch, strip)
         rewrites.store_transposed(sch, column, lane)
         return Scheduled({"run": Function(gradient.run, sch), "bias": bias_gradient(job)})
+
+
+def split_counts(job: Job) -> Counts:
+    threads = job.machine.threads
+    return Counts(sorted({1, *ladder(min(threads, 2), 2 * threads), threads}))
 
 
 def splits_for(job: Job, sets: int) -> int:
@@ -173,8 +190,7 @@ def splits_for(job: Job, sets: int) -> int:
 def _define(gradient: WeightGradient, plan: Plan, columns: int) -> None:
     shape, channels, boxes = plan.geometry, plan.channels, plan.boxes
     vectors, inputs, lanes = channels.extents
-    chunks = gradient.problem.batch * boxes.count
-    each = max(ceil_div(chunks, plan.splits), 1)
+    chunks, each = plan.batch * boxes.count, plan.chunks_each
     tasks, lead = (plan.splits, *channels.sets, each), len(channels.sets) + 2
 
     def locate(task: Sequence[Expr]) -> tuple[Expr, list[Expr]]:
@@ -220,11 +236,13 @@ def _define(gradient: WeightGradient, plan: Plan, columns: int) -> None:
 
     per_set = (vectors, inputs, *plan.kernel, lanes)
     sums, (chunk,) = te.compute((*tasks, *per_set), tile_sums, "sums"), reduce_axes("chunk", [each])
-    partial = te.compute(
-        (*tasks[:-1], *per_set),
-        lambda *i: te.sum(sums(*i[: lead - 1], chunk, *i[lead - 1 :]), chunk),
-        "partial",
-    )
+
+    def over_chunks(*index: Expr) -> Expr:
+        if each == 1:
+            return sums(*index[: lead - 1], 0, *index[lead - 1 :])
+        return te.sum(sums(*index[: lead - 1], chunk, *index[lead - 1 :]), chunk)
+
+    partial = te.compute((*tasks[:-1], *per_set), over_chunks, "partial")
     count, (split,) = inputs * shape.taps, reduce_axes("split", [plan.splits])
 
     def total(*index: Expr) -> Expr:
@@ -259,6 +277,8 @@ def _sum_chunks(sch: Schedule, plan: Plan, lanes: int) -> Loop:
     """Returns the hot loop."""
     shape, tile = plan.geometry, plan.tile
     loops = rewrites.loops_of(sch, "partial")
+    if plan.chunks_each == 1:  # nothing to add to, so nothing to clear first
+        loops += [sch.add_unit_loop(sch.get_sblock("partial"))]
     tasks, (vector, input, *taps, lane, chunk) = loops[: -shape.rank - 4], loops[-shape.rank - 4 :]
     sizes = (tile.vectors, tile.inputs, *(1, tile.tap_rows, tile.taps)[-shape.rank :])
     outer, inner = zip(
@@ -286,7 +306,8 @@ def _sum_chunks(sch: Schedule, plan: Plan, lanes: int) -> Loop:
     if plan.channels.shuffles_inputs and rewrites.extent(sch, outer[1]) <= MAX_SHUFFLE_COPIES:
         sch.unroll(outer[1])
     sch.vectorize(lane)
-    sch.decompose_reduction(sch.get_sblock("partial"), chunk)
+    if plan.chunks_each > 1:
+        sch.decompose_reduction(sch.get_sblock("partial"), chunk)
     return strip
 
 

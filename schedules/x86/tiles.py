@@ -37,7 +37,8 @@ def arithmetic_for(job: Job) -> Arithmetic:
 
 
 def lanes_for(job: Job) -> int:
-    return min(job.target.lanes, power_of_two_at_least(job.geometry.outputs))
+    narrowest = 4 if job.geometry.quantized else 1  # of the dot-product instructions
+    return min(job.target.lanes, max(power_of_two_at_least(job.geometry.outputs), narrowest))
 
 
 def tile_of(job: Job, config: Config) -> Tile:
@@ -65,32 +66,42 @@ def tile_conflict(job: Job, config: Config) -> str | None:
     return None
 
 
-def step_cycles(job: Job, config: Config, items: int, row: int = 0) -> float:
-    """Estimated time for one step of the reduction over `items` pixels, `row` of them evenly spaced."""
-    total = 0.0
+def step_cycles(job: Job, config: Config, items: int, row: int = 0, far_weights: bool = False) -> float:
+    """Estimated time for one step of the reduction over `items` pixels, `row` of them evenly spaced.
+
+    If the config cuts the channels into parts, each counts as much as the largest. Weights come from
+    L2, or if `far_weights` from L3 at half the rate.
+    """
+    total, parts, vectors = 0.0, config.get("parts", 1), ceil_div(job.geometry.outputs, lanes_for(job))
+    share = min(vectors, ceil_div(vectors, parts * config["vectors"]) * config["vectors"])
     for (rows, pixels), (columns, vectors) in itertools.product(
-        pieces(items, config["pixels"]),
-        pieces(ceil_div(job.geometry.outputs, lanes_for(job)), config["vectors"]),
+        pieces(items, config["pixels"]), pieces(share, config["vectors"])
     ):
         loads = pixels + vectors
         if row % config["pixels"]:
             loads += 2 * max(0, pixels - ADDRESS_REGISTERS)
-        weights_from_l2 = 2 * vectors
-        total += rows * columns * (max(pixels * vectors / 2, loads / 2, weights_from_l2, LATENCY) + loads / 6)
-    return total
+        fetching_weights = vectors * lanes_for(job) / (4 if far_weights else 8)
+        total += (
+            rows * columns * (max(pixels * vectors / 2, loads / 2, fetching_weights, LATENCY) + loads / 6)
+        )
+        if job.geometry.layout.channels_first and job.problem.direction != "backward_weight":
+            stores = vectors * lanes_for(job)  # one for each channel, however few the pixels
+            total += rows * columns * 3 * stores / (job.geometry.inputs * job.geometry.taps)
+    return total * parts
 
 
-def best_tile(job: Job, items: int, row: int = 0) -> Config:
+def best_tile(job: Job, items: int, row: int = 0, parts: int = 1, far_weights: bool = False) -> Config:
     knobs = tile_knobs(job, items)
     configs = ({"pixels": p, "vectors": v} for p in knobs["pixels"] for v in knobs["vectors"])
     return min(
-        (c for c in configs if not tile_conflict(job, c)), key=lambda c: step_cycles(job, c, items, row)
+        (c for c in configs if not tile_conflict(job, c)),
+        key=lambda c: step_cycles(job, c | {"parts": parts}, items, row, far_weights),
     )
 
 
 def usual_unroll(job: Job) -> int:
-    if job.geometry.quantized and not job.target.has_vnni:
-        return 1  # LLVM regroups integer additions across unrolled steps, and then spills
+    if job.geometry.quantized and (not job.target.has_vnni or job.geometry.inputs < 32):
+        return 1  # LLVM would regroup the integer additions, or the loads of a short loop, and then spill
     return 4
 
 

@@ -115,7 +115,8 @@ def conv_transpose(
     sizes = arrangement.sizes(shape)
     if not 1 <= len(sizes) <= 3 or len(w_shape) != len(sizes) + 2:
         raise ArgumentError(
-            f"x has shape {shape} and w {w_shape}; expected 1 to 3 spatial axes, and w as (IC, OC / groups, *kernel)"
+            f"x has shape {shape} and w {w_shape}; expected 1 to 3 spatial axes, "
+            "and w as (IC, OC / groups, *kernel)"
         )
     axes = geometry.transposed_axes(sizes, w_shape[2:], stride, padding, output_padding, dilation)
     channels = w_shape[1] * geometry.integer("groups", groups, 1)

@@ -87,22 +87,24 @@ class Accessor:
         block = max(padded, min(width, self.target.lanes) if memory.dtype.endswith("32") else 0)
         lead = (base.constant + first) % block
         if lead + span <= block and _is_whole_blocks(memory, base, block):
-            # Neighbouring windows then share one aligned load, and it needs no mask.
-            first -= lead
+            first -= lead  # neighbouring windows then share one aligned load, and it needs no mask
             window = self.element(memory, base.shifted(first), block)
-            return Value(shuffle([window], [place - first for place in wanted]), memory.dtype, width)
-        if padded > span and self.target.has_masks:
+        elif padded > span and self.target.has_masks:
             inside = booleans(tuple(i < span for i in range(padded)))
             window = self._masked_load(memory, base.shifted(first), inside, padded)
         else:
             window = self.element(memory, base.shifted(first), span)
         picks = [place - first for place in wanted]
-        return Value(window if picks == list(range(width)) else shuffle([window], picks), memory.dtype, width)
+        return Value(
+            window if picks == list(range(window.ty.dtype.lanes)) else shuffle([window], picks),
+            memory.dtype,
+            width,
+        )
 
     def _load_lane_by_lane(self, memory: Memory, offset: Index, mask: Mask, lane: Lane) -> Value:
         zero, elements = literal(0, memory.dtype).expr, []
         for i, active in enumerate(mask.active):
-            element = self.element(memory, *_at_lane((offset,), lane, i)) if active else zero
+            element = self.element(memory, _at_lane((offset,), lane, i)[0]) if active else zero
             if active and mask.vector:
                 element = tirx.if_then_else(self.condition(_at_lane(mask.vector, lane, i)), element, zero)
             elements.append(element)

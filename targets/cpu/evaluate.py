@@ -11,9 +11,9 @@ from . import index as ix
 from .access import Accessor
 from .index import Index
 from .intrinsics import dot_instruction, multiply_add, operate
-from .nest import Choice, Constant, Expression, Load, Memory, Operation
-from .scope import Lane, Scope
-from .vectors import Value, literal, transposed
+from .nest import Choice, Constant, Expression, Let, Load, Memory, Name, Operation
+from .scope import Lane, Mask, Scope
+from .vectors import Value, literal, named, transposed
 
 CACHE_LINE = 64
 
@@ -21,9 +21,10 @@ CACHE_LINE = 64
 class Evaluator:
     def __init__(self, access: Accessor) -> None:
         self.access = access
+        self.named: dict[Name, Value] = {}
         self.prefetch_distances: dict[str, int] = {}
         self.prefetched: set[Any] = set()  # lines that the innermost rolled loop has asked for
-        self.prefetches: list[Any] = []  # statements to go ahead of the current store
+        self.prelude: list[Any] = []  # statements to go ahead of the current store
 
     def value(self, node: Expression, scope: Scope) -> Value:
         if isinstance(node, Constant):
@@ -32,10 +33,16 @@ class Evaluator:
             return self._load(node, scope)
         if isinstance(node, Choice):
             return self._choice(node, scope)
+        if isinstance(node, Name):
+            return self.named[node]
+        if isinstance(node, Let):
+            self.named[node.name] = named(self.value(node.value, scope), self.prelude)
+            return self.value(node.body, scope)
         if node.name == "Add":
             for other, product in (node.args, node.args[::-1]):
                 if isinstance(product, Operation) and product.name in ("Mul", SHORT_PRODUCT):
-                    a, b, sums = (self.value(arg, scope) for arg in (*product.args, other))
+                    sums, a = self.value(other, scope), self.value(product.args[0], scope)
+                    b = a if a.is_zero else self.value(product.args[1], scope)  # not even prefetched
                     return multiply_add(self.access.target, product.name, a, b, sums)
         return operate(node.name, node.dtype, [self.value(arg, scope) for arg in node.args])
 
@@ -56,10 +63,10 @@ class Evaluator:
             short.depth: ix.remainder(element, short.count),
         }
         wide = scope._replace(values=scope.values | values, lane=elements)
-        factors, before = (self.value(a, wide), self.value(b, wide)), self.value(sums, scope)
-        if any(factor.is_zero for factor in factors):
+        before, first = self.value(sums, scope), self.value(a, wide)
+        if first.is_zero:
             return before
-        return instruction.apply(before, *factors, lane.count, short.count)
+        return instruction.apply(before, first, self.value(b, wide), lane.count, short.count)
 
     def note_access(self, memory: Memory, offset: Index, scope: Scope) -> None:
         if distance := self.prefetch_distances.get(memory.name):
@@ -68,7 +75,7 @@ class Evaluator:
             line = (memory.name, start.terms, start.constant * itemsize // CACHE_LINE)
             if line not in self.prefetched:
                 self.prefetched.add(line)
-                self.prefetches.append(self.access.prefetch(memory, start.shifted(distance // itemsize)))
+                self.prelude.append(self.access.prefetch(memory, start.shifted(distance // itemsize)))
 
     def _choice(self, node: Choice, scope: Scope) -> Value:
         mask = scope.mask(node.tests)
@@ -115,6 +122,8 @@ class Evaluator:
             for i in range(lane.count):
                 row = scope._replace(values=values, lane=state.across).at(lane.depth, i)
                 if not (mask := row.mask(scope.guards)).is_empty:
+                    if self.access.target.has_masks:  # sixteen branches would cost more, also to compile
+                        mask = Mask(mask.active, (), mask.vector + mask.scalar)
                     loaded = self.access.load(node.memory, row.resolve(offset), mask, state.across)
                     rows[i] = self._if(mask.scalar, loaded, rows[i])
             state.columns[key] = transposed(rows, state.across.width, state.prelude)

@@ -64,8 +64,8 @@ class Expander:
         evaluator, offset = self.evaluator, scope.resolve(node.offset)
         value = value or evaluator.value(node.value, scope.guarded_by(node.tests))
         evaluator.note_access(node.memory, offset, scope)
-        statements = evaluator.prefetches + self.access.store(node.memory, offset, value, mask, scope.lane)
-        evaluator.prefetches = []
+        statements = evaluator.prelude + self.access.store(node.memory, offset, value, mask, scope.lane)
+        evaluator.prelude = []
         if mask.scalar:
             return [tirx.IfThenElse(self.access.condition(mask.scalar), sequence(statements), None)]
         return statements
@@ -88,8 +88,8 @@ class Expander:
                 copies += self._iteration(loop, scope)
             return copies
         trips = self.access.index(extent)
-        if name := loop.hints.get(hints.TRIPS):
-            memory = self.memories[name]
+        if hints.TRIPS in loop.hints:
+            memory = self.memories[loop.hints[hints.TRIPS]]
             trips = tirx.Cast("int64", self.access.element(memory, ix.constant(memory.start)))
         counter = tirx.Var(f"loop{loop.depth}", "int64")
         self.access.enter_loop(loop.depth, counter)
@@ -146,7 +146,7 @@ class Expander:
         return self._branch((test,), then, otherwise)
 
     def _body(self, loop: Loop, scope: Scope) -> list[Any]:
-        self.evaluator.prefetched, self.evaluator.prefetches = set(), []
+        self.evaluator.prefetched, self.evaluator.prelude = set(), []
         return self._streams(loop, scope) + self._statements(loop.body, scope)
 
     def _streams(self, loop: Loop, scope: Scope) -> list[Any]:

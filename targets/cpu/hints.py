@@ -25,9 +25,10 @@ DOT = "convsmith.dot"
 # Followed by a tensor's name; the value is how many bytes ahead of each access to prefetch.
 PREFETCH = "convsmith.prefetch."
 
-# Followed by a tensor's name; the value is [size, lead] in cache lines. The loops down to this one work through
-# that much of the tensor (for each image, if one of them runs over the batch), in order if only roughly. Each
-# iteration prefetches its share, `lead` ahead, so that memory streams while the core computes.
+# Followed by a tensor's name; the value is [size, lead] in cache lines. The loops down to this one work
+# through that much of the tensor (for each image, if one of them runs over the batch), in order if only
+# roughly. Each iteration prefetches its share, `lead` ahead, so that memory streams while the core
+# computes.
 STREAM = "convsmith.stream."
 
 # The name of a one-element operand that holds the loop's trip count at run time.

@@ -54,7 +54,22 @@ class Choice:
     otherwise: "Expression"
 
 
-Expression = Constant | Load | Operation | Choice
+@dataclass(eq=False)
+class Name:
+    dtype: str
+
+
+@dataclass(eq=False)
+class Let:
+    """Its value is computed ahead of the store, so it may not lie inside a Choice."""
+
+    dtype: str
+    name: Name
+    value: "Expression"
+    body: "Expression"
+
+
+Expression = Constant | Load | Operation | Choice | Name | Let
 
 
 @dataclass(eq=False)
@@ -124,6 +139,7 @@ class _Reader:
     def __init__(self, signature: Signature) -> None:
         self.scatters = signature.scatters
         self.variables = {signature.batch.__chandle__(): BATCH}
+        self.names: dict[int, Name] = {}
         self.memories: dict[str, Memory] = {}
         self.strides: dict[str, list[int]] = {}
         self.workspace = {Slot.SHARED: 0, Slot.SCRATCH: 0}
@@ -192,7 +208,7 @@ class _Reader:
         kind = type(node).__name__
         if isinstance(node, int | tirx.IntImm):
             return ix.constant(int(node))
-        if kind == "Var":
+        if kind == "Var" and node.__chandle__() not in self.names:
             return self.variables[node.__chandle__()]
         if kind == "Cast":
             return self.index(node.value)
@@ -209,7 +225,9 @@ class _Reader:
             a, b = b, a
         if b.terms:
             raise _NotAnIndex(node)
-        return {"Mul": Index.times, "FloorDiv": ix.quotient, "FloorMod": ix.remainder}[kind](a, b.constant)
+        if kind == "Mul":
+            return a.times(b.constant)
+        return ix.quotient(a, b.constant) if kind == "FloorDiv" else ix.remainder(a, b.constant)
 
     def tests(self, node: Any) -> Tests:
         kind = type(node).__name__
@@ -230,6 +248,11 @@ class _Reader:
             return Constant(dtype, node.value)
         if kind == "TensorLoad":
             return Load(dtype, self.memories[node.source.name], self.offset(node.source.name, node.indices))
+        if kind == "Var":
+            return self.names[node.__chandle__()]
+        if kind == "Let":
+            name = self.names[node.var.__chandle__()] = Name(_dtype(node.var))
+            return Let(dtype, name, self.expression(node.value), self.expression(node.body))
         if kind == "Select":
             return self.choice(dtype, node.condition, node.true_value, node.false_value)
         if kind == "Call" and _call_name(node) == "if_then_else":

@@ -55,10 +55,17 @@ def reinterpreted(value: Value, dtype: str, lanes: int) -> Value:
 
 
 def named(value: Value, statements: list[Any]) -> Value:
-    """Compute the value once, in `statements`. TVM's code generator would repeat a shared expression."""
-    name = tirx.Var("value", vector_type(value.dtype, value.lanes))
-    statements.append(tirx.Bind(name, value.expr))
-    return value._replace(expr=name)
+    """Compute the value once, in `statements`; TVM's code generator would repeat a shared expression.
+
+    It goes through a stack slot, which LLVM removes. With a Let or a Bind, TVM would analyze the value with
+    all earlier names expanded, which takes exponential time.
+    """
+    slot, first = (
+        tirx.decl_buffer((1,), vector_type(value.dtype, value.lanes), scope="local", layout=None),
+        [int64(0)],
+    )
+    statements += [tirx.AllocBuffer(slot), tirx.BufferStore(slot, value.expr, first)]
+    return value._replace(expr=tirx.BufferLoad(slot, first))
 
 
 def transposed(rows: Sequence[Value], width: int, statements: list[Any]) -> list[Value]:

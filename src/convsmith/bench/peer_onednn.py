@@ -59,10 +59,11 @@ def _describe(shape: Sequence[int], dtype: str, channels_last: bool) -> ctypes.c
 
 def ways(problem: Problem, threads: int) -> list[Run]:
     """In channels-last, and in the layout that oneDNN likes best."""
-    return [_prepare(problem, channels_last) for channels_last in (True, False)]
+    return [prepare(problem, channels_last)[0] for channels_last in (True, False)]
 
 
-def _prepare(problem: Problem, channels_last: bool) -> Run:
+def prepare(problem: Problem, channels_last: bool) -> tuple[Run, list[np.ndarray]]:
+    """The call, and the flat memory of x, w and y."""
     library, axes, groups = _library(), problem._axes, problem.groups
     engine = _create("engine_create", CPU, ctypes.c_size_t(0))
     stream = _create("stream_create", engine, IN_ORDER)
@@ -108,4 +109,4 @@ def _prepare(problem: Problem, channels_last: bool) -> Run:
         library.dnnl_primitive_execute(primitive, stream, 3, arguments)
         library.dnnl_stream_wait(stream)
 
-    return run
+    return run, buffers

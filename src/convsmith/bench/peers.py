@@ -22,7 +22,7 @@ def find_onednn() -> str | None:
 
 
 def environment_for(peer: str) -> dict[str, str]:
-    """A oneDNN from another prefix may need that prefix's C++ runtime, which NumPy would otherwise pre-empt."""
+    """A oneDNN from another prefix may need that prefix's C++ runtime, and NumPy loads the system's."""
     library = Path(find_onednn() or "") if peer == "onednn" else Path()
     runtime = library.parent / "libstdc++.so.6"
     return {"LD_PRELOAD": str(runtime)} if library.is_absolute() and runtime.exists() else {}

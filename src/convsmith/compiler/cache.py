@@ -62,7 +62,7 @@ def find(folder: Path) -> Built | None:
 
 
 def store(folder: Path, artefact: Artefact, write_object: Callable[[Path], None]) -> Built:
-    """The entry appears whole or not at all. Of two processes that build it at once, the first one's stays."""
+    """The entry appears whole or not at all. If two processes build it at once, the first one's stays."""
     with draft_beside(folder) as draft:
         write_object(draft / OBJECT)
         if artefact.target.architecture == platform.machine():  # the linker knows no other

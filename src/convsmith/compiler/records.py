@@ -65,7 +65,7 @@ def read(path: Path | None, problem: Problem, target: str) -> list[Record]:
 
 
 def best(path: Path | None, problem: Problem, machine: Machine) -> tuple[Record, ...]:
-    """Each algorithm's best record, the best first. Those of other machines serve only if there are no others."""
+    """Each algorithm's best record, the best first. Other machines' serve only if this one has none."""
     timed = [record for record in read(path, problem, machine.target.name) if record.seconds is not None]
     own = [record for record in timed if record.is_from(machine)]
     # Machines drift, so the latest verdict outranks any time measured before it. Its winner is written last.

@@ -36,7 +36,7 @@ class Axis(NamedTuple):
 
 
 def integer(name: str, value: Any, least: int | None = None) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0):
+    if isinstance(value, bool) or not hasattr(value, "__index__") or is_sequence(value):
         raise ArgumentTypeError(f"{name} is {value!r}; expected an integer")
     number = operator.index(value)
     if least is not None and number < least:

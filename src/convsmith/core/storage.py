@@ -38,9 +38,13 @@ def _usable_cache(folder: Path) -> Path:
             f"can't use {folder} as the kernel cache ({error.strerror}); nothing is kept", stacklevel=2
         )
         folder = Path(tempfile.mkdtemp(prefix="convsmith-"))
-        owner = os.getpid()
-        atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+        atexit.register(_remove_unless_forked, folder, os.getpid())
     return folder
+
+
+def _remove_unless_forked(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """What users call: a `Kernel`, and a `BoundKernel` that holds packed weights."""
 
-import ctypes
 import functools
 import numbers
 from collections.abc import Callable
@@ -14,7 +13,9 @@ from convsmith.core.quant import Quant, parameter_table
 
 from . import arrays, threads
 from .artefact import Artefact, Config
-from .module import Module
+from .module import Module, QuickCall
+
+_ONE, _ZERO = 1.0, 0.0
 
 
 class Kernel:
@@ -116,10 +117,9 @@ class BoundKernel:
         first, _, result = kernel._shapes.values()
         out = (result, problem.out_dtype)
         self._kernel, self._packed = kernel, packed
-        self._call = kernel._module.prepare_call(
+        self._quick = kernel._module.quick_call(
             ((first, problem.dtype), packed, out if problem.residual else None, out)
         )
-        self._quick = functools.partial(kernel._module.shim.call, ctypes.addressof(self._call))
 
     def __call__(self, x: Any, *, residual: Any = None, out: Any = None) -> Any:
         if out is not None and not self._quick(x, residual, out, threads.count):
@@ -133,17 +133,25 @@ class WeightGradientKernel(Kernel):
     def bind(self, w: Any, bias: Any = None, *, quant: Quant | None = None) -> BoundKernel:
         raise ArgumentError("a backward-weight kernel has no weights to bind; call it with (x, dy)")
 
+    @functools.cached_property
+    def _quick(self) -> QuickCall:
+        x, dy, out = ((shape, "float32") for shape in self._shapes.values())
+        return self._module.quick_call((x, dy, np.array([_ONE, _ZERO], "float32"), out))
+
     def __call__(  # type: ignore[override]
         self,
         x: Any,
         dy: Any,
         *,
         with_bias: bool = False,
-        alpha: float = 1.0,
-        beta: float = 0.0,
+        alpha: float = _ONE,
+        beta: float = _ZERO,
         out: Any = None,
     ) -> Any:
         """`out = alpha * gradient + beta * out`. With `with_bias`, the result and `out` are `(dw, db)`."""
+        is_plain = not with_bias and alpha is _ONE and beta is _ZERO
+        if is_plain and out is not None and not self._quick(x, dy, out, threads.count):
+            return out
         problem = self.problem
         for name, factor in (("alpha", alpha), ("beta", beta)):
             if not isinstance(factor, numbers.Real):

@@ -10,6 +10,7 @@ from . import arrays, shim, threads
 from .artefact import Artefact
 
 ArraySpec = tuple[tuple[int, ...], str]
+QuickCall = Callable[[object, object, object, int], int]  # (first, other, out, threads); 0 if it ran
 
 
 class Module:
@@ -35,8 +36,8 @@ class Module:
         data = [0 if array is None else arrays.address(array) for array in operands]
         return functools.partial(self.shim.run, self.programs[role], data, threads.count)
 
-    def prepare_call(self, operands: Sequence[ArraySpec | np.ndarray | None]) -> shim.Call:
-        """Describe "run" for the shim's quick path: each operand is expected, bound for good, or absent."""
+    def quick_call(self, operands: Sequence[ArraySpec | np.ndarray | None]) -> QuickCall:
+        """The shim's quick path to "run". Each operand is expected at the call, bound for good, or absent."""
         call = shim.Call(self.programs["run"], id(np.ndarray), id(None), object.__basicsize__)
         for slot, operand in zip(call.operands, operands, strict=True):
             if isinstance(operand, np.ndarray):
@@ -50,4 +51,6 @@ class Module:
                 )
                 slot.shape[: len(shape)] = shape
         self.shim.reserve(call.program, threads.count)
-        return call
+        quick = functools.partial(self.shim.call, ctypes.addressof(call))
+        vars(quick)["keeps_alive"] = call, operands
+        return quick

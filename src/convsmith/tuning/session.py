@@ -145,7 +145,7 @@ class _Contest:
 
     def _recall(self, defaults: dict[str, Candidate]) -> list[Candidate]:
         """Take in what earlier runs on this machine measured. Returns their winner, to be measured again."""
-        machine, winner = self.request.machine, []
+        machine, winner = self.request.machine, list[Candidate]()
         for record in records.read(self.path, self.request.problem, machine.target.name):
             default = defaults.get(record.algorithm)
             if record.is_from(machine) and default and default.version == record.algorithm_version:

@@ -30,7 +30,7 @@ class Space:
         self.module = tvm.IRModule({"main": function.with_attr("problem", f"{algorithm.name} {job.problem}")})
 
     def sample(self, sch: Schedule, config: Config | None = None) -> Schedule:
-        """The annotations make different configs different modules, by which MetaSchedule tells them apart."""
+        """The annotations give each config its own module, by which MetaSchedule tells them apart."""
         block = sch.get_sblock("knobs")
         for name, values in self.knobs.items():
             decision = None if config is None else values.index(config[name])

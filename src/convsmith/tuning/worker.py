@@ -83,7 +83,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         with theirs:
             self._process = subprocess.Popen(
                 _COMMAND,
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=self._log,
                 stderr=self._log,
                 env=self._environment,
@@ -111,7 +111,7 @@ def serve() -> None:
 
 
 def import_tvm_quickly() -> None:
-    """For workers only. TVM imports PyTorch if it can, and MetaSchedule spends 25 s on intrinsics we don't use."""
+    """For workers only: TVM imports PyTorch if it can, and MetaSchedule 25 s of unused intrinsics."""
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     sys.modules["tvm.s_tir.tensor_intrin"] = types.ModuleType("tvm.s_tir.tensor_intrin")
     importlib.import_module("tvm")

@@ -1,0 +1,174 @@
+"""Winograd tiles and their transforms, as the forward convolution and the weight gradient share them.
+
+Each axis has its own tile size. One of 1 leaves that axis direct, so it may have any stride and kernel.
+A dilated axis is that many interleaved dense ones.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tvm import te
+from tvm.s_tir import Schedule
+
+from convsmith.ops import winograd
+from convsmith.ops.geometry import Axis, Geometry
+from convsmith.ops.signature import Expr
+from convsmith.schedules.algorithm import Config, Job, Knobs
+from convsmith.targets.cpu import hints
+
+from . import rewrites
+from .bands import Bands, Reach
+from .rewrites import Loop
+
+MAX_POINTS = 216
+MAX_TAPS = 7  # along an axis that stays direct
+
+
+@dataclass(frozen=True)
+class Tiling:
+    geometry: Geometry
+    sizes: tuple[int, ...]  # outputs in a tile, along each axis
+
+    @staticmethod
+    def of(shape: Geometry, config: Config) -> "Tiling":
+        return Tiling(shape, tuple(config[name] for name in size_knobs(shape)))
+
+    @staticmethod
+    def every(shape: Geometry) -> list["Tiling"]:
+        """The usable ones, those with the fewest points first."""
+        tilings = (Tiling(shape, sizes) for sizes in itertools.product(*size_knobs(shape).values()))
+        return sorted((tiling for tiling in tilings if not tiling.fault), key=lambda tiling: tiling.count)
+
+    @property
+    def config(self) -> Config:
+        return dict(zip(size_knobs(self.geometry), self.sizes, strict=True))
+
+    @property
+    def fault(self) -> str | None:
+        if max(self.sizes) == 1 or self.count > MAX_POINTS:
+            return f"a tile must have several outputs and at most {MAX_POINTS} points"
+        return None
+
+    @property
+    def points(self) -> tuple[int, ...]:
+        return tuple(size + taps - 1 for size, taps in zip(self.sizes, self.geometry.kernel, strict=True))
+
+    @property
+    def count(self) -> int:
+        """Of the points."""
+        return math.prod(self.points)
+
+    @property
+    def transforms(self) -> list[winograd.Transforms]:
+        return [winograd.transforms(*pair) for pair in zip(self.sizes, self.geometry.kernel, strict=True)]
+
+    @property
+    def reaches(self) -> list[Reach]:
+        return [_reach(axis, size) for axis, size in zip(self.geometry.axes, self.sizes, strict=True)]
+
+    def outputs(self, tile: Sequence[Expr], within: Sequence[Expr]) -> list[Expr]:
+        return [
+            at if size == 1 else (at // axis.dilation * size + i) * axis.dilation + at % axis.dilation
+            for axis, size, at, i in zip(self.geometry.axes, self.sizes, tile, within, strict=True)
+        ]
+
+    def exist(self, outputs: Sequence[Expr]) -> list[Expr]:
+        triples = zip(self.geometry.axes, self.sizes, outputs, strict=True)
+        return [at < axis.out for axis, size, at in triples if size > 1 and axis.out % (size * axis.dilation)]
+
+    def inputs(self, tile: Sequence[Expr], points: Sequence[Expr]) -> list[Expr]:
+        triples = zip(self.geometry.axes, self.outputs(tile, [0] * len(tile)), points, strict=True)
+        return [first * axis.stride + point * axis.dilation - axis.before for axis, first, point in triples]
+
+    def transform_cycles(self, vectors: float) -> float:
+        """A rough time for transforming that many vectors of channels of one tile, in either direction."""
+        return self.count * vectors * (1.5 + self.geometry.rank)
+
+
+def size_knobs(shape: Geometry) -> Knobs:
+    letters = "dhw"[-shape.rank :]
+    return {f"tile_{letter}": _sizes(shape, axis) for letter, axis in zip(letters, shape.axes, strict=True)}
+
+
+def refusal(job: Job) -> str | None:
+    shape = job.geometry
+    if not (job.fast_math or shape.quantized):
+        return "fast_math is off"
+    if shape.is_spread or all(sizes == (1,) for sizes in size_knobs(shape).values()):
+        return f"no axis has stride 1 and {'3' if shape.quantized else '2 to 5'} taps"
+    if max(shape.kernel) > MAX_TAPS or not Tiling.every(shape):
+        return "the kernel is too large"
+    if shape.inputs < 2:
+        return "with one input channel the transforms cost more than they save"
+    return None
+
+
+def define_spectra(
+    name: str,
+    tasks: Sequence[Expr],
+    bands: Bands,
+    matrices: Sequence[winograd.Matrix],
+    channels: int,
+    read: Callable[[Sequence[Expr], Expr, Sequence[Expr], Expr], Expr],
+) -> te.Tensor:
+    """Transform tiles, from `read(task, item, point, channel)` to `[*task, *point, item, channel]`."""
+    n, given = len(tasks), [len(matrix.rows[0]) for matrix in matrices]
+    patch = te.compute(
+        (*tasks, bands.length, *given, channels),
+        lambda *i: read(i[:n], i[n], i[n + 1 : -1], i[-1]),
+        f"{name}_patch",
+    )
+    done = winograd.transform(patch, matrices, range(len(matrices))[::-1], name)
+    shape = (*tasks, *(len(matrix.rows) for matrix in matrices), bands.length, channels)
+    return te.compute(shape, lambda *i: done(*i[:n], i[-2], *i[n:-2], i[-1]), name)
+
+
+def schedule_spectra(sch: Schedule, name: str, at: Loop, rank: int, lanes: int) -> None:
+    """One vector of channels of one tile at a time, in registers."""
+    *points, item, channel = rewrites.compute_at(sch, name, at)[-rank - 2 :]
+    vector, lane = rewrites.split(sch, channel, lanes)
+    sch.reorder(item, vector, *points[1:], points[0], lane)
+    if rank == 3:  # plane by plane; the transform across the planes ends in the store
+        sch.compute_inline(sch.get_sblock(f"{name}0"))
+        plane = unroll_stage(sch, f"{name}1", vector, rank, 1, rolls_one=True)[0]
+        del points[1]
+    else:
+        plane = vector
+        unroll_stage(sch, f"{name}0", vector, rank, 0)
+    if rank > 1:
+        unroll_stage(sch, f"{name}{rank - 1}", plane, rank, rank - 1)
+    unroll_stage(sch, f"{name}_patch", plane, rank, rank - 1)
+    rewrites.unroll(sch, *points)
+    sch.vectorize(lane)
+    rewrites.specialize(sch, plane, on=hints.INTERIOR)
+    rewrites.avoid_set_conflicts(sch, name, -3)
+
+
+def unroll_stage(
+    sch: Schedule, stage: str, at: Loop, rank: int, axis: int, *, rolls_one: bool = False
+) -> list[Loop]:
+    """Place the transform along `axis`, and return its loops. `rolls_one` keeps the outermost a loop."""
+    *points, lane = rewrites.compute_at(sch, stage, at, local=True)[-rank - 1 :]
+    ordered = [*points[:axis], *points[axis + 1 :], points[axis]]
+    sch.reorder(*ordered, lane)
+    rewrites.unroll(sch, *ordered[rolls_one:])
+    sch.vectorize(lane)
+    return ordered
+
+
+def _sizes(shape: Geometry, axis: Axis) -> tuple[int, ...]:
+    if axis.stride > 1 or not 2 <= axis.kernel < winograd.MAX_PRODUCTS:
+        return (1,)
+    if shape.quantized:  # only F(2, 3) keeps its transforms within 16 bits
+        return (1, 2) if axis.kernel == 3 else (1,)
+    return tuple(range(1, winograd.MAX_PRODUCTS - axis.kernel + 2))
+
+
+def _reach(axis: Axis, size: int) -> Reach:
+    if size == 1:
+        return Reach.of(axis)
+    step = size * axis.dilation
+    items = axis.out // step * axis.dilation + min(axis.out % step, axis.dilation)
+    return Reach(items, step, -axis.before, (size + axis.kernel - 1) * axis.dilation, axis.dilation)
