@@ -51,6 +51,5 @@ if __name__ == "__main__":
     for problem in read_sources(sources, {"layout": "channels_last"}).counts:
         kernel = cs.compile(problem, target=target, records=False)
         if problem.groups == 1:
-            print(
-                f"{share_of_peak(hottest_loop(kernel.source()), cpu):4.0%}  {kernel.algorithm:12} {problem.name}"
-            )
+            share = share_of_peak(hottest_loop(kernel.source()), cpu)
+            print(f"{share:4.0%}  {kernel.algorithm:12} {problem.name}")

@@ -1,5 +1,6 @@
 """What a call costs beyond its kernel, how long a first call takes, and how time grows with the batch."""
 
+import functools
 import os
 import statistics
 import subprocess
@@ -7,10 +8,12 @@ import sys
 import tempfile
 import time
 import timeit
+from collections.abc import Callable
 
 import numpy as np
 
 import convsmith as cs
+from convsmith.tuning.timing import burst, in_turns, prepared
 
 FIRST_CALL = """
 import numpy as np, convsmith as cs
@@ -18,14 +21,15 @@ cs.conv(np.ones((1, 64, 56, 56), "float32"), np.ones((64, 64, 3, 3), "float32"),
 """
 
 
-def seconds(descriptor: str, calls: int) -> float:
+def call_of(descriptor: str) -> Callable[[], object]:
     problem = cs.Problem.parse(descriptor)
-    kernel, x = cs.compile(problem, records=False), np.ones(problem.x_shape, "float32")
-    y, w = np.ones(problem.y_shape, "float32"), np.ones(problem.w_shape, "float32")
-    if problem.direction == "backward_weight":
-        return min(timeit.repeat(lambda: kernel(x, y, out=w), number=calls, repeat=9)) / calls
-    run = kernel.bind(w)
-    return min(timeit.repeat(lambda: run(x, out=y), number=calls, repeat=9)) / calls
+    x, w, y = (np.ones(shape, "float32") for shape in (problem.x_shape, problem.w_shape, problem.y_shape))
+    kernel = cs.compile(problem, records=False)
+    return (
+        prepared(kernel, x, y, {}, w)
+        if problem.direction == "backward_weight"
+        else prepared(kernel, x, w, {}, y)
+    )
 
 
 def process_seconds(cache: str) -> float:
@@ -39,11 +43,12 @@ def process_seconds(cache: str) -> float:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as empty_cache:
         print(f"a process that builds its kernel: {process_seconds(empty_cache):.2f} s")
-        print(f"a later process: {statistics.median(process_seconds(empty_cache) for _ in range(5)):.2f} s")
-    print(
-        f"a bound call of a one-element kernel, threads included: {seconds('mb1ic1iw1oc1kw1', 20_000) * 1e6:.2f} us"
-    )
+        later = statistics.median(process_seconds(empty_cache) for _ in range(5))
+        print(f"a later process: {later:.2f} s")
+    call = min(timeit.repeat(call_of("mb1ic1iw1oc1kw1"), number=20_000, repeat=9)) / 20_000
+    print(f"a bound call of a one-element kernel: {call * 1e6:.2f} us")
     for direction in ("FWD_I", "BWD_W"):
         for shape in ("g144ic144ih56oc144kh3ph1", "ic128ih56oc128kh3ph1"):
-            small, large = (seconds(f"--dir={direction} --mb={batch} {shape}", 1) for batch in (32, 320))
-            print(f"{direction} {shape}: batch 320 takes {large / small:.1f} times as long as batch 32")
+            calls = [call_of(f"--dir={direction} --mb={batch} {shape}") for batch in (64, 640)]
+            small, large = in_turns([functools.partial(burst, call, 0.1) for call in calls], 5)
+            print(f"{direction} {shape}: batch 640 takes {large / small:.1f} times as long as batch 64")

@@ -1,7 +1,6 @@
-"""Convolution and its gradients in float64 NumPy, one tap at a time. Every kernel is checked against this."""
+"""Convolution and its gradients in float64 NumPy. Every kernel is checked against this."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,33 +9,88 @@ from convsmith.core.layout import Layout
 from convsmith.core.problem import Problem, is_quantized, result_channels
 from convsmith.core.quant import Quant
 
-Slices = tuple[slice, ...]
-
 
 def sums(problem: Problem, first: np.ndarray, second: np.ndarray, quant: Quant | None = None) -> np.ndarray:
     """The result before bias, residual and activation. Integer sums are exact in float64."""
-    quant, groups = quant or Quant(), problem.groups
+    quant, groups, direction = quant or Quant(), problem.groups, problem.direction
     outputs, inputs, *kernel = problem.w_shape
     sizes, out = ([getattr(axis, key) for axis in problem._axes] for key in ("size", "out"))
-    if problem.direction == "backward_weight":
-        x, dy = _grouped(problem, first, inputs * groups), _grouped(problem, second, outputs)
-        dw: Any = np.zeros((groups, outputs // groups, inputs, *kernel))
-        for tap, read, written in _taps(problem):
-            dw[(..., *tap)] = _rows(dy[written]).swapaxes(1, 2) @ _rows(x[read])
-        return dw.reshape(problem.w_shape)
+    flipped: Any = (..., *[slice(None, None, -1 if problem.flip else 1)] * len(kernel))
 
-    backward = problem.direction == "backward_data"
-    source = _grouped(problem, first, outputs if backward else inputs * groups) - np.ravel(quant.x_zero_point)
-    w = second.astype("float64") - np.reshape(quant.w_zero_point, (-1,) + (1,) * (second.ndim - 1))
-    w = w.reshape(groups, outputs // groups, inputs, *kernel)
-    w = w if backward else w.swapaxes(1, 2)
-    result = np.zeros((groups, problem.batch, *(sizes if backward else out), w.shape[2]))
-    for tap, read, written in _taps(problem):
-        read, written = (written, read) if backward else (read, written)
-        matrices = np.ascontiguousarray(w[(..., *tap)])
-        multiply = np.multiply if matrices.shape[1] == 1 else np.matmul
-        result[written] += multiply(_rows(source[read]), matrices).reshape(result[written].shape)
-    return to_layout(problem, np.moveaxis(result, 0, -2).reshape(*result.shape[1:-1], groups * w.shape[2]))
+    def zeros(positions: list[int], channels: int) -> np.ndarray:
+        return np.zeros((groups, problem.batch, *positions, channels))
+
+    # Two of x, w and y are given, and the third is summed up.
+    given = _grouped(problem, first, outputs if direction == "backward_data" else inputs * groups)
+    given -= np.ravel(quant.x_zero_point)
+    if direction == "backward_weight":
+        x, w, y = given, np.zeros(problem.w_shape), _grouped(problem, second, outputs)
+    else:
+        w = second.astype("float64") - np.reshape(quant.w_zero_point, (-1,) + (1,) * (second.ndim - 1))
+        x, y = (
+            (given, zeros(out, outputs // groups))
+            if direction == "forward"
+            else (zeros(sizes, inputs), given)
+        )
+    add_up = _window_by_window if math.prod(kernel) > 16 * math.prod(out) else _tap_by_tap
+    add_up(problem, x, w.reshape(groups, outputs // groups, inputs, *kernel)[flipped], y)
+    if direction == "backward_weight":
+        return w
+    result = np.moveaxis(y if direction == "forward" else x, 0, -2)
+    return to_layout(problem, result.reshape(*result.shape[:-2], groups * result.shape[-1]))
+
+
+def _tap_by_tap(problem: Problem, x: np.ndarray, w: np.ndarray, y: np.ndarray) -> None:
+    for tap in np.ndindex(*w.shape[3:]):
+        runs = [
+            _inside(a.size, t * a.dilation - a.before, a.stride, a.out)
+            for a, t in zip(problem._axes, tap, strict=True)
+        ]
+        inputs, outputs = (
+            array[(..., *part, slice(None))]
+            for array, part in zip((x, y), zip(*runs, strict=True), strict=True)
+        )
+        matrices = w[(..., *tap)]
+        if problem.direction == "backward_weight":
+            matrices += _rows(outputs).swapaxes(1, 2) @ _rows(inputs)
+        elif problem.direction == "backward_data":
+            inputs += _product(_rows(outputs), matrices).reshape(inputs.shape)
+        else:
+            outputs += _product(_rows(inputs), matrices.swapaxes(1, 2)).reshape(outputs.shape)
+
+
+def _window_by_window(problem: Problem, x: np.ndarray, w: np.ndarray, y: np.ndarray) -> None:
+    """Far fewer steps where the kernel is about as large as the image."""
+    for at in np.ndindex(*y.shape[2:-1]):
+        runs = [
+            _inside(a.size, o * a.stride - a.before, a.dilation, a.kernel)
+            for a, o in zip(problem._axes, at, strict=True)
+        ]
+        positions, taps = zip(*runs, strict=True)
+        window, weights, pixel = (
+            x[(..., *positions, slice(None))],
+            w[(..., *taps)],
+            y[(..., *at, slice(None))],
+        )
+        axes = "dhw"[: len(at)]
+        if problem.direction == "backward_weight":
+            weights += np.einsum(f"gn{axes}i,gno->goi{axes}", window, pixel)
+        elif problem.direction == "backward_data":
+            window += np.einsum(f"gno,goi{axes}->gn{axes}i", pixel, weights)
+        else:
+            pixel += np.einsum(f"gn{axes}i,goi{axes}->gno", window, weights)
+
+
+def _inside(size: int, start: int, step: int, count: int) -> tuple[slice, slice]:
+    """Of `count` positions from `start`, those in an axis of `size`: where they are, and which they are."""
+    first, last = max(0, -(start // step)), min(count - 1, (size - 1 - start) // step)
+    if last < first:
+        return slice(0), slice(0)
+    return slice(start + first * step, start + last * step + 1, step), slice(first, last + 1)
+
+
+def _product(rows: np.ndarray, matrices: np.ndarray) -> np.ndarray:
+    return rows * matrices if matrices.shape[1] == 1 else rows @ np.ascontiguousarray(matrices)
 
 
 def add_bias(problem: Problem, values: np.ndarray, bias: np.ndarray) -> np.ndarray:
@@ -98,26 +152,8 @@ def _grouped(problem: Problem, array: np.ndarray, channels: int) -> np.ndarray:
     """As (group, image, *position, channel)."""
     last = from_layout(problem, array, channels)
     split = last.reshape(*last.shape[:-1], problem.groups, channels // problem.groups)
-    return np.ascontiguousarray(np.moveaxis(split, -2, 0), "float64")
+    return np.array(np.moveaxis(split, -2, 0), "float64", order="C")
 
 
 def _rows(grouped: np.ndarray) -> np.ndarray:
     return grouped.reshape(len(grouped), math.prod(grouped.shape[1:-1]), grouped.shape[-1])
-
-
-def _taps(problem: Problem) -> Iterator[tuple[tuple[int, ...], Slices, Slices]]:
-    """Each tap's index in w, the inputs that it meets, and the outputs at which it meets them."""
-    kernel = problem.w_shape[2:]
-    for tap in np.ndindex(*kernel):
-        read, written = [slice(None)] * 2, [slice(None)] * 2
-        for axis, step in zip(problem._axes, tap, strict=True):
-            shift = step * axis.dilation - axis.before
-            first = max(0, -(shift // axis.stride))
-            last = min(axis.out - 1, (axis.size - 1 - shift) // axis.stride)
-            if last < first:
-                break
-            written.append(slice(first, last + 1))
-            read.append(slice(first * axis.stride + shift, last * axis.stride + shift + 1, axis.stride))
-        else:
-            stored = tuple(size - 1 - i for size, i in zip(kernel, tap, strict=True)) if problem.flip else tap
-            yield stored, tuple(read), tuple(written)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from helpers import assert_close, random
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 import convsmith as cs
@@ -38,6 +38,10 @@ def torch_conv(torch, x, w, bias=None, **options):
 
 @settings(max_examples=60)
 @given(geometry=geometries(), flip=st.booleans())
+@example(
+    geometry=((2, 4, 9, 30), (6, 2, 9, 16), {"padding": 1, "dilation": (1, 2), "stride": 2, "groups": 2}),
+    flip=True,
+)
 def test_reference_matches_torch(torch, geometry, flip):
     x_shape, w_shape, options = geometry
     x, w = random(*x_shape), random(*w_shape)

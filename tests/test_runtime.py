@@ -156,6 +156,11 @@ def test_cached_kernel_needs_no_tvm_pytorch_or_compiler():
     )
 
 
+def test_building_does_not_import_pytorch_but_leaves_it_importable(torch, tmp_path):
+    program = "check(); assert 'torch' not in sys.modules; import torch; assert torch.ones(9).exp().sum() > 9"
+    python(CALL + program, CONVSMITH_CACHE=str(tmp_path))
+
+
 def test_damaged_cache_is_rebuilt(tmp_path):
     python(CALL + "check()", CONVSMITH_CACHE=str(tmp_path))
     for pattern in ("*.so", "*.json"):

@@ -86,8 +86,11 @@ class SlidingAlgorithm(Algorithm):
         stage = _must_stage(job) or (shape.quantized and _arithmetic(job) == SHORT_PAIRS)
         config: Config = {"pixels": min(self._strips(job), key=lambda pixels: _row_cycles(job, pixels))}
         vectors = _lanes(job, 1).vectors
-        # In place, whole pixels are swept, which streams through memory. A staged box should fit L1.
-        sweep = divisor_at_most(vectors, 1 if shape.layout.channels_first else 4) if stage else vectors
+        # A narrow sweep keeps the window's rows in L1, but from memory whole pixels stream best.
+        lines = 4 if stage and not shape.layout.channels_first else 2
+        sweep = 1 if shape.layout.channels_first else divisor_at_most(vectors, lines * 16 // job.target.lanes)
+        if job.streams_from_memory and not stage:
+            sweep = vectors
         config |= {
             "sweep": sweep,
             "stage": int(stage),

@@ -9,7 +9,7 @@ from convsmith.runtime.kernel import Kernel, make_kernel
 from convsmith.runtime.toolchain import c_compiler
 
 from . import cache
-from .installation import require_tvm
+from .installation import import_tvm
 from .request import Request
 
 
@@ -25,7 +25,7 @@ def build(request: Request) -> cache.Built:
     folder = cache.folder_for(request)
     if built := cache.find(folder):
         return built
-    require_tvm()
+    import_tvm()
     c_compiler()
     with cache.BUILD_LOCK:
         from .choice import choose
@@ -47,7 +47,7 @@ def _remembered(request: Request, *also_keyed_by: str | None) -> Kernel:
 
 
 def survey(request: Request) -> list[AlgorithmInfo]:
-    require_tvm()
+    import_tvm()
     from .choice import algorithms_for, job_of, lower
 
     job, found = job_of(request), []
@@ -62,7 +62,7 @@ def survey(request: Request) -> list[AlgorithmInfo]:
 
 
 def _assembly(request: Request) -> str:
-    require_tvm()
+    import_tvm()
     from .choice import choose
 
     return choose(request).assembly()

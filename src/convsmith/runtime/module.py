@@ -9,6 +9,8 @@ import numpy as np
 from . import arrays, shim, threads
 from .artefact import Artefact
 
+WORTH_THREADS = 50_000  # operations; fewer take less time than it does to start the threads
+
 ArraySpec = tuple[tuple[int, ...], str]
 QuickCall = Callable[[object, object, object, int], int]  # (first, other, out, threads); 0 if it ran
 
@@ -16,6 +18,7 @@ QuickCall = Callable[[object, object, object, int], int]  # (first, other, out, 
 class Module:
     def __init__(self, artefact: Artefact, library: ctypes.CDLL, runner: shim.Shim) -> None:
         self.shim = runner
+        self._most_threads = threads.MAX_THREADS if artefact.problem.flops > WORTH_THREADS else 1
         self.programs = {
             role: shim.Program(
                 ctypes.cast(library[entry.symbol], ctypes.c_void_p),
@@ -38,7 +41,9 @@ class Module:
 
     def quick_call(self, operands: Sequence[ArraySpec | np.ndarray | None]) -> QuickCall:
         """The shim's quick path to "run". Each operand is expected at the call, bound for good, or absent."""
-        call = shim.Call(self.programs["run"], id(np.ndarray), id(None), object.__basicsize__)
+        call = shim.Call(
+            self.programs["run"], id(np.ndarray), id(None), object.__basicsize__, self._most_threads
+        )
         for slot, operand in zip(call.operands, operands, strict=True):
             if isinstance(operand, np.ndarray):
                 slot.bound = arrays.address(operand)

@@ -120,7 +120,7 @@ typedef struct {
 typedef struct {
     Program program;
     void *ndarray_type, *none;
-    int64_t header_bytes;
+    int64_t header_bytes, most_threads;
     Operand operands[OPERANDS];
 } Call;
 
@@ -147,5 +147,5 @@ int convsmith_call(const Call *call, const char *first, const char *other, const
         char *from = data[i] = data_if_ready(call, operand, i ? other : first, CONTIGUOUS | ALIGNED);
         if (!from || (from < to + result->bytes && to < from + operand->bytes)) return NEEDS_CONVERSION;
     }
-    return convsmith_run(&call->program, data, NULL, threads);
+    return convsmith_run(&call->program, data, NULL, threads < call->most_threads ? threads : call->most_threads);
 }

@@ -40,6 +40,7 @@ class Call(ctypes.Structure):
         ("ndarray_type", ctypes.c_void_p),
         ("none", ctypes.c_void_p),
         ("header_bytes", ctypes.c_int64),
+        ("most_threads", ctypes.c_int64),
         ("operands", Operand * 4),
     )
 

@@ -16,6 +16,7 @@ from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
+from convsmith.compiler.installation import import_tvm
 from convsmith.core.errors import Error
 
 # With -P, files in the current folder can't shadow modules.
@@ -111,7 +112,6 @@ def serve() -> None:
 
 
 def import_tvm_quickly() -> None:
-    """For workers only: TVM imports PyTorch if it can, and MetaSchedule 25 s of unused intrinsics."""
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    """For workers only: MetaSchedule would spend 25 s on importing intrinsics that we don't use."""
     sys.modules["tvm.s_tir.tensor_intrin"] = types.ModuleType("tvm.s_tir.tensor_intrin")
-    importlib.import_module("tvm")
+    import_tvm()
