@@ -68,6 +68,11 @@ class Geometry:
         return tuple(axis.spacing for axis in self.axes)
 
     @property
+    def phases(self) -> tuple[int, ...]:
+        """How many kinds of output each axis has, by their distance from an input."""
+        return tuple(min(axis.spacing, axis.out) for axis in self.axes)
+
+    @property
     def taps(self) -> int:
         return math.prod(self.kernel)
 

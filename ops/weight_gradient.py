@@ -17,15 +17,34 @@ from .image import Image
 from .signature import Expr, Signature, Slot, reduce_axes, where
 
 BIAS_PIECES = 32  # partial sums of the bias gradient: enough for the threads, and to keep rounding small
+TINY_IMAGE = 32  # positions
+
+
+def is_plain_product(problem: Problem) -> bool:
+    return all((a.kernel, a.stride, a.before, a.out) == (1, 1, 0, a.size) for a in problem._axes)
 
 
 def gradient_geometry(problem: Problem) -> Geometry:
-    """A 1x1 convolution at stride 1 is a plain matrix product, so its positions form a single axis."""
+    """The positions of a plain matrix product form a single axis."""
     shape = Geometry.of(problem)
-    if all((a.kernel, a.stride, a.before, a.out) == (1, 1, 0, a.size) for a in shape.axes):
-        positions = math.prod(shape.out)
-        return replace(shape, axes=(Axis(positions, positions, 1, 1, 1, 0),))
+    if is_plain_product(problem):
+        positions = math.prod(shape.out) * (problem.batch if gradient_images(problem) < problem.batch else 1)
+        return _with_one_axis(shape, positions)
     return shape
+
+
+def gradient_images(problem: Problem) -> int:
+    """The batch; or 1 where the images of a plain product are tiny and follow each other like its rows."""
+    is_tiny = math.prod(axis.out for axis in problem._axes) < TINY_IMAGE
+    return (
+        min(problem.batch, 1)
+        if is_plain_product(problem) and is_tiny and problem.layout == "channels_last"
+        else problem.batch
+    )
+
+
+def _with_one_axis(shape: Geometry, positions: int) -> Geometry:
+    return replace(shape, axes=(Axis(positions, positions, 1, 1, 1, 0),))
 
 
 class _Gradient:
@@ -45,7 +64,9 @@ class _Gradient:
         def finish(*index: Expr) -> Expr:
             alpha, beta, before = self._factors[0], self._factors[1], self._out(*place(*index)[0])
             # With beta 0, not even a NaN in out may show.
-            return sums(*index) * alpha + tirx.Select(beta == 0.0, tirx.const(0.0, "float32"), before * beta)
+            return sums(*index) * alpha + tirx.if_then_else(
+                beta == 0.0, tirx.const(0.0, "float32"), before * beta
+            )
 
         self.run.scatter(te.compute(tuple(shape), finish, "result"), self._out, place)
 
@@ -70,7 +91,7 @@ class WeightGradient(_Gradient):
         ]
 
     def padded(self, operand: Image, image: Expr, channel: Expr, position: Sequence[Expr]) -> Expr:
-        inside = [image < self.problem.batch, channel < operand.channels, *operand.holds(position)]
+        inside = [image < gradient_images(self.problem), channel < operand.channels, *operand.holds(position)]
         return where(inside, operand.at(image, channel, position))
 
 
@@ -83,7 +104,7 @@ class BiasGradient(_Gradient):
     def __init__(self, problem: Problem, lanes: int) -> None:
         shape, channels = Geometry.of(problem), problem.w_shape[0]
         positions = math.prod(shape.out)
-        super().__init__(problem, replace(shape, axes=(Axis(positions, positions, 1, 1, 1, 0),)), (channels,))
+        super().__init__(problem, _with_one_axis(shape, positions), (channels,))
         apart = lanes if shape.layout.channels_first else 1
         steps = -(-positions // apart)
         each = max(-(-problem.batch * steps // BIAS_PIECES), 1)

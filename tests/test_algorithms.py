@@ -141,6 +141,15 @@ def test_nan_reaches_only_the_outputs_whose_window_holds_it(algorithm, descripto
         assert np.array_equal(np.isnan(kernel(first, second, **options)), np.isnan(expected))
 
 
+@pytest.mark.parametrize("descriptor", ["mb48ic16ih64oc16kh3ph1", "mb8ic16id16oc16kd3pd1"])
+def test_winograd_weight_gradient_keeps_to_the_bound_on_long_positive_sums(descriptor):
+    problem = cs.Problem.parse(f"--dir=BWD_W {descriptor}")
+    x, dy, _ = random_operands(problem, np.random.default_rng(0))
+    assert (
+        case_for(problem, np.abs(x), np.abs(dy), {}).check(cs.compile(problem, algorithm="winograd")) < 5e-5
+    )
+
+
 @pytest.mark.parametrize(
     "descriptor", ["mb1ic256id8oc16kd3pd1", "mb1ic1024ih12oc16kh3ph1", "mb1ic512ih12oc16kh5"]
 )

@@ -157,6 +157,16 @@ def test_sizes_beyond_the_limits_are_refused_by_name(x_shape, w_shape, options, 
         cs.Problem(x_shape, w_shape, **options)
 
 
+def test_stride_far_larger_than_the_image():
+    dx = cs.conv_backward_data(
+        np.ones((1, 2, 1, 1, 1), "float32"),
+        np.ones((2, 20, 1, 1, 1), "float32"),
+        (1, 20, 3, 3, 3),
+        stride=10**6,
+    )
+    assert (dx[0, 0, 0, 0, 0], dx.sum()) == (2, 40)
+
+
 def test_offsets_beyond_four_gigabytes():
     x = np.zeros((5, 2**14, 2**14, 1), "float32")  # never touched, for the most part
     x[-1, -(2**12), -(2**12)] = 3

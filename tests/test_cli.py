@@ -3,7 +3,7 @@ import json
 import sys
 
 import pytest
-from helpers import WORKLOADS
+from helpers import WORKLOADS, python
 
 import convsmith as cs
 from convsmith.bench import peers
@@ -68,6 +68,12 @@ def test_descriptors_with_flags_and_stdin(run, monkeypatch):
     assert [p["direction"] for p in found] == ["backward_data", "backward_weight"]
 
 
+def test_flag_between_descriptors_is_not_misread(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["list", "--dir=FWD_I", SMALL, "--dir=BWD_W", SMALL])
+    assert "--dir is given twice" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -98,6 +104,12 @@ def test_what_cannot_run_is_listed_not_dropped(run, tmp_path):
 
 def test_names_cannot_drive_the_terminal(run):
     assert "\\x1b[2J" in run("list", 'ic4ih8oc4kh3n"\x1b[2J"')[0]
+
+
+def test_name_on_an_ascii_terminal(tmp_path):
+    (tmp_path / "shapes").write_text('ic4ih8oc4kh3n"caf\u00e9"', "utf-8")
+    program = "import sys, convsmith.cli; sys.exit(convsmith.cli.main(['list', sys.argv[1]]))"
+    assert "caf\\xe9" in python(program, tmp_path / "shapes", PYTHONIOENCODING="ascii").stdout
 
 
 def test_stack_trace_only_when_verbose(run):

@@ -132,6 +132,16 @@ def test_gradient_accumulation(layout, groups):
         assert_close(result, 0.5 * gradient - 3 * old, 2e-5)
 
 
+@pytest.mark.parametrize("algorithm", ["pointwise", "general"])
+def test_weight_gradient_of_many_tiny_images(algorithm):
+    x, dy = random(37, 2, 1, 20), random(37, 2, 1, 33)
+    dw, db = cs.conv_backward_weight(
+        x, dy, (33, 20, 1, 1), layout="channels_last", with_bias=True, algorithm=algorithm
+    )
+    assert_close(dw[..., 0, 0], np.einsum("nhwo,nhwi->oi", dy, x, dtype="float64"), 2e-5)
+    assert_close(db, dy.sum((0, 1, 2), "float64"), 2e-5)
+
+
 def test_long_sums_stay_inside_the_bound():
     x, dy = np.abs(random(64, 4, 128, 128)), np.abs(random(64, 4, 128, 128, seed=1))
     for algorithm in (None, "general"):

@@ -36,7 +36,10 @@ AVX512 = [
     ("avx512-vnni", "direct", f"--dt=s8:u8:s8 --layout=channels_first {SHAPES['direct']}"),
     ("avx512", "direct", f"--dt=u8:s8:s32 {SHAPES['direct']}"),
     ("avx512", "col2im", "--dir=BWD_D mb1ic3ih12oc20kh5sh2ph2"),
-    *(("avx512", name, f"--dir=BWD_W {SHAPES[name]}") for name in ("direct", "depthwise", "narrow_groups")),
+    *(
+        ("avx512", name, f"--dir=BWD_W {SHAPES[name]}")
+        for name in ("direct", "winograd", "depthwise", "narrow_groups")
+    ),
 ]
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from convsmith.ops.geometry import Geometry
 from convsmith.ops.signature import Expr
-from convsmith.ops.weight_gradient import gradient_geometry
+from convsmith.ops.weight_gradient import gradient_geometry, is_plain_product
 from convsmith.schedules.algorithm import Config, Counts, Job, Knobs
 from convsmith.schedules.sizes import ceil_div, divisor_at_most, divisors, ladder
 
@@ -133,9 +133,6 @@ class PointwiseGradient(DenseGradient):
     name = "pointwise"
 
     def refusal(self, job: Job) -> str | None:
-        if any(
-            (axis.kernel, axis.stride, axis.before, axis.out) != (1, 1, 0, axis.size)
-            for axis in job.geometry.axes
-        ):
+        if not is_plain_product(job.problem):
             return "it is not 1x1 at stride 1 without padding"
         return super().refusal(job)

@@ -289,7 +289,7 @@ def _define(plan: Plan, window: Window, blocks: int) -> None:
         taps, input_channel = plan.taps_and_channel(reduction)
         position, on_an_input = [], []
         for axis, at, shift, tap in zip(
-            shape.axes, bands.coordinates(task[1:-1], item), unravel(phase, shape.spacing), taps, strict=True
+            shape.axes, bands.coordinates(task[1:-1], item), unravel(phase, shape.phases), taps, strict=True
         ):
             point = shift + tap * axis.dilation - axis.before
             position.append(at * axis.stride + point // axis.spacing)
@@ -302,13 +302,13 @@ def _define(plan: Plan, window: Window, blocks: int) -> None:
         *band, group, phase, item, channel = index
         position, conditions = [], [*bands.exists(band, item), channel < shape.outputs]
         for axis, at, shift in zip(
-            shape.axes, bands.coordinates(band, item), unravel(phase, shape.spacing), strict=True
+            shape.axes, bands.coordinates(band, item), unravel(phase, shape.phases), strict=True
         ):
             position.append(at * axis.spacing + shift)
             conditions += [position[-1] < axis.out] * bool(axis.out % axis.spacing)
         return Element(image, group * shape.outputs + channel, position, conditions)
 
-    extents: Any = (*plan.tasks, math.prod(shape.spacing), bands.length, blocks * width)
+    extents: Any = (*plan.tasks, math.prod(shape.phases), bands.length, blocks * width)
     conv.write(extents[1:], te.compute(extents, sums, "sums"), element)
 
 

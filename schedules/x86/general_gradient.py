@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tvm import te
 
 from convsmith.ops.signature import Expr, reduce_axes, unravel, where
-from convsmith.ops.weight_gradient import WeightGradient
+from convsmith.ops.weight_gradient import WeightGradient, gradient_images
 from convsmith.schedules.algorithm import Algorithm, Config, Function, Job, Knobs, Scheduled
 from convsmith.schedules.sizes import ceil_div
 
@@ -31,7 +31,7 @@ class GeneralGradient(Algorithm):
         *lead, width = shape.out
         run = min(width, RUN)
         extents = (shape.groups, ceil_div(shape.outputs, lanes), shape.inputs * shape.taps, lanes)
-        runs = (max(job.problem.batch, 1), *lead, ceil_div(width, run))
+        runs = (max(gradient_images(job.problem), 1), *lead, ceil_div(width, run))
         (step,), levels = reduce_axes("step", [run]), reduce_axes("run", runs)
 
         def run_sum(group: Expr, vector: Expr, column: Expr, *index: Expr) -> Expr:

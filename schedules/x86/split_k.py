@@ -19,7 +19,7 @@ from convsmith.ops.geometry import Geometry
 from convsmith.ops.image import Image
 from convsmith.ops.signature import Expr, opaque, reduce_axes, unravel, where
 from convsmith.ops.staging import Corner, Piece, Reader, stage_pixels
-from convsmith.ops.weight_gradient import WeightGradient, gradient_geometry
+from convsmith.ops.weight_gradient import WeightGradient, gradient_geometry, gradient_images
 from convsmith.schedules.algorithm import Algorithm, Config, Counts, Function, Job, Knobs, Scheduled
 from convsmith.schedules.sizes import ceil_div, ladder, power_of_two_at_least, round_up
 from convsmith.targets.cpu import hints
@@ -114,7 +114,7 @@ class SplitKAlgorithm(Algorithm):
             shape,
             channels,
             tile,
-            job.problem.batch,
+            gradient_images(job.problem),
             boxes,
             config["splits"],
             tuple(config["stage"].split("+")),
@@ -194,7 +194,7 @@ def _define(gradient: WeightGradient, plan: Plan, columns: int) -> None:
     tasks, lead = (plan.splits, *channels.sets, each), len(channels.sets) + 2
 
     def locate(task: Sequence[Expr]) -> tuple[Expr, list[Expr]]:
-        image, *box = unravel(task[0] * each + task[-1], (gradient.problem.batch, *boxes.shape))
+        image, *box = unravel(task[0] * each + task[-1], (plan.batch, *boxes.shape))
         return image, box
 
     def x_corner(*task: Expr) -> Corner:
@@ -312,7 +312,7 @@ def _sum_chunks(sch: Schedule, plan: Plan, lanes: int) -> Loop:
 
 
 def _stream_next_chunk(sch: Schedule, loop: Loop, gradient: WeightGradient, plan: Plan) -> None:
-    axes, batch = plan.geometry.axes, gradient.problem.batch
+    axes, batch = plan.geometry.axes, plan.batch
     axis, rows = axes[-2:][0], plan.boxes.sizes[-2:][0]
     planes = sum((plane.span - 1 - plane.before) * axis.size for plane in axes[:-2])
     rewrites.stream(sch, loop, gradient.x, planes + rows * axis.stride + axis.span - 1 - axis.before, batch)

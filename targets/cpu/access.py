@@ -62,7 +62,7 @@ class Accessor:
     def load(self, memory: Memory, offset: Index, mask: Mask, lane: Lane | None) -> Value:
         """Lanes outside the mask hold anything."""
         parts = ix.by_lane(offset, lane.depth, lane.width) if lane else (offset, (0,))
-        if lane is None or (offset.depth != lane.depth and not mask.vector):
+        if lane is None or (offset.depth != lane.depth and (not mask.vector or _is_inside(memory, offset))):
             return Value(self.element(memory, offset), memory.dtype)
         runs = _runs(parts[1], mask.active) if parts else []
         if parts is None or (mask.vector and len(runs) > 1):
@@ -146,6 +146,11 @@ class Accessor:
 
     def _ramp(self, start: Index, count: int) -> Any:
         return self.index(start) if count == 1 else tirx.Ramp(self.index(start), int64(1), count)
+
+
+def _is_inside(memory: Memory, offset: Index) -> bool:
+    least, most = ix.bounds(offset)
+    return memory.start <= least and most < memory.start + memory.size
 
 
 def _is_whole_blocks(memory: Memory, base: Index, block: int) -> bool:

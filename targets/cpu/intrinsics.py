@@ -72,6 +72,8 @@ def operate(name: str, dtype: str, args: list[Value]) -> Value:
         return reinterpreted(args[0], dtype, lanes)
     if name == "fabs":
         return _call("llvm.fabs", dtype, args)
+    if name == "if_then_else":  # all lanes share the condition, and only one side is evaluated
+        return Value(tirx.if_then_else(args[0].expr, *(arg.spread(lanes) for arg in args[1:])), dtype, lanes)
     operands = [arg.spread(lanes) for arg in args]
     if name == "Cast":
         return Value(tirx.Cast(vector_type(dtype, lanes), *operands), dtype, lanes)

@@ -254,18 +254,18 @@ class _Reader:
             name = self.names[node.var.__chandle__()] = Name(_dtype(node.var))
             return Let(dtype, name, self.expression(node.value), self.expression(node.body))
         if kind == "Select":
-            return self.choice(dtype, node.condition, node.true_value, node.false_value)
+            return self.choice(kind, dtype, node.condition, node.true_value, node.false_value)
         if kind == "Call" and _call_name(node) == "if_then_else":
-            return self.choice(dtype, *node.args)
+            return self.choice("if_then_else", dtype, *node.args)
         if kind == "Call":
             kind, args = _call_name(node), [a for a in node.args if not isinstance(a, tvm.ir.StringImm)]
         else:
             args = [node.value] if kind == "Cast" else [node.a, node.b]
         return Operation(dtype, kind, tuple(map(self.expression, args)))
 
-    def choice(self, dtype: str, condition: Any, then: Any, otherwise: Any) -> Expression:
+    def choice(self, kind: str, dtype: str, condition: Any, then: Any, otherwise: Any) -> Expression:
         branches = self.expression(then), self.expression(otherwise)
         try:
             return Choice(dtype, self.tests(condition), *branches)
         except _NotAnIndex:
-            return Operation(dtype, "Select", (self.expression(condition), *branches))
+            return Operation(dtype, kind, (self.expression(condition), *branches))

@@ -1,5 +1,6 @@
 """The `convsmith` command. Results go to stdout, and everything else to stderr."""
 
+import io
 import os
 import sys
 import traceback
@@ -15,6 +16,8 @@ FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
     args = parse(sys.argv[1:] if argv is None else argv)
     try:
         with warnings.catch_warnings():

@@ -6,8 +6,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import convsmith
+from convsmith.core import descriptor
 
 from . import benchmarking, inspecting, producing
+
+_DESCRIPTOR_FLAGS = tuple(f"--{flag}" for flag in descriptor.FLAGS)
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -44,10 +47,28 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     command("targets", inspecting.targets)
 
     # A quoted descriptor may begin with its flags; the space keeps it from being taken for one of ours.
-    words = [f" {word}" if word.startswith(("--dir=", "--dt=")) and " " in word else word for word in argv]
+    words = [f" {word}" if word.startswith(_DESCRIPTOR_FLAGS) and " " in word else word for word in argv]
     if words and words[0] in commands:
         return commands[words[0]].parse_intermixed_args(words[1:])
     return parser.parse_args(words)
+
+
+class _Once(argparse.Action):
+    """In benchdnn such a flag holds only for what follows it. Here it would silently hold for everything."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        args: argparse.Namespace,
+        value: object,
+        *_: object,
+        **__: object,
+    ) -> None:
+        if getattr(args, self.dest) not in (None, value):
+            parser.error(
+                f'--{self.dest} is given twice; quote each with its descriptor: "--{self.dest}={value} ic..."'
+            )
+        setattr(args, self.dest, value)
 
 
 def _common(add: Callable) -> None:
@@ -59,9 +80,9 @@ def _common(add: Callable) -> None:
 
 def _sources(add: Callable) -> None:
     add("sources", nargs="+", metavar="SOURCE", help="a benchdnn descriptor, a batch file, or - for stdin")
-    add("--dir", help="FWD_I, BWD_D or BWD_W, where a source doesn't say")
-    add("--dt", help="f32, u8:s8:s32 and so on, where a source doesn't say")
-    add("--mb", help="the batch size, instead of the descriptors'")
+    add("--dir", action=_Once, help="FWD_I, BWD_D or BWD_W, where a source doesn't say")
+    add("--dt", action=_Once, help="f32, u8:s8:s32 and so on, where a source doesn't say")
+    add("--mb", action=_Once, help="the batch size, instead of the descriptors'")
 
 
 def _choice(add: Callable) -> None:
