@@ -45,6 +45,7 @@ class Arithmetic:
 
 
 FLOAT = Arithmetic("float32", "float32", "float32")
+FLOAT_IN_DOUBLE = Arithmetic("float32", "float32", "float64")
 BYTE_QUADS = Arithmetic(
     "uint8", "int8", "int32", 4
 )  # the input keeps its zero point; the bias makes up for it

@@ -99,7 +99,7 @@ class Convolution:
         self.run.scatter(stage, self.y.tensor, place)
 
     def _finish(self, value: Expr, at: Element) -> Expr:
-        value = value + self._bias[at.channel]
+        value = value.astype(self._bias.dtype) + self._bias[at.channel]
         if self._residual:
             value = value + self._residual.at(at.image, at.channel, at.position)
         if self.problem.out_dtype in ("uint8", "int8"):

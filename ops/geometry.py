@@ -7,6 +7,8 @@ from typing import NamedTuple
 from convsmith.core.layout import Layout
 from convsmith.core.problem import Problem, is_quantized
 
+LONGEST_FLOAT_SUM = 1 << 17
+
 
 class Axis(NamedTuple):
     """Output `o` reads point `o * stride + tap * dilation - before`. Input `i` is at point `i * spacing`."""
@@ -75,6 +77,11 @@ class Geometry:
     @property
     def taps(self) -> int:
         return math.prod(self.kernel)
+
+    @property
+    def has_long_sums(self) -> bool:
+        """Whether rounding could carry a plain float32 sum over a window past the error bound."""
+        return not self.quantized and self.inputs * self.taps > LONGEST_FLOAT_SUM
 
     @property
     def is_padded(self) -> bool:

@@ -16,7 +16,7 @@ from .geometry import Axis, Geometry
 from .image import Image
 from .signature import Expr, Signature, Slot, reduce_axes, where
 
-BIAS_PIECES = 32  # partial sums of the bias gradient: enough for the threads, and to keep rounding small
+BIAS_PIECES = 32  # partial sums of the bias gradient, for the threads to share
 TINY_IMAGE = 32  # positions
 
 
@@ -64,7 +64,7 @@ class _Gradient:
         def finish(*index: Expr) -> Expr:
             alpha, beta, before = self._factors[0], self._factors[1], self._out(*place(*index)[0])
             # With beta 0, not even a NaN in out may show.
-            return sums(*index) * alpha + tirx.if_then_else(
+            return sums(*index).astype("float32") * alpha + tirx.if_then_else(
                 beta == 0.0, tirx.const(0.0, "float32"), before * beta
             )
 
@@ -96,7 +96,7 @@ class WeightGradient(_Gradient):
 
 
 class BiasGradient(_Gradient):
-    """Sums dy over the batch and the positions, in the stages "pieces", "total" and "result".
+    """Sums dy over the batch and the positions, in float64, in the stages "pieces", "total" and "result".
 
     Where positions are neighbours in memory, `lanes` of them are summed apart.
     """
@@ -113,7 +113,7 @@ class BiasGradient(_Gradient):
         def piece(number: Expr, channel: Expr, lane: Expr) -> Expr:
             image, position = (number * each + k) // steps, (number * each + k) % steps * apart + lane
             inside = [image < problem.batch, *[position < positions] * (apart > 1)]
-            return te.sum(where(inside, self.dy.at(image, channel, [position])), k)
+            return te.sum(where(inside, self.dy.at(image, channel, [position])).astype("float64"), k)
 
         pieces = te.compute((BIAS_PIECES, channels, apart), piece, "pieces")
         rest = reduce_axes("piece", (BIAS_PIECES, apart))

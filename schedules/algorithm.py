@@ -10,7 +10,7 @@ from tvm.s_tir import Schedule
 
 from convsmith.core.hardware import Machine, Target
 from convsmith.core.problem import Problem
-from convsmith.ops.geometry import Geometry
+from convsmith.ops.geometry import LONGEST_FLOAT_SUM, Geometry
 from convsmith.ops.signature import Signature
 
 LAST_CACHE_SHARE = 16 << 20  # what a kernel can count on, with other cores and programs about
@@ -63,6 +63,8 @@ class Algorithm(abc.ABC):
 
     def refusal(self, job: Job) -> str | None:
         """Why it doesn't take the job. None promises a right result for every config without a fault."""
+        if job.geometry.has_long_sums and "forward" in self.directions:
+            return f"a float32 sum of more than {LONGEST_FLOAT_SUM} terms would round too much"
         return None
 
     def is_preferred(self, job: Job) -> bool:

@@ -64,9 +64,12 @@ def built(low):
     return cache.find(folder) or cache.store(folder, low.artefact, low.write_object)
 
 
-def kernel_with(problem, algorithm, target="host", **knobs):
-    low = lowered(problem, algorithm, target, **knobs)
+def kernel_of(low):
     return make_kernel(low.artefact, built(low).load, low.assembly)
+
+
+def kernel_with(problem, algorithm, target="host", **knobs):
+    return kernel_of(lowered(problem, algorithm, target, **knobs))
 
 
 def python(program, *args, timeout=180, check=True, **environment):

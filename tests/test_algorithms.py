@@ -7,14 +7,15 @@ from random import Random
 import guarded
 import numpy as np
 import pytest
-from helpers import RUNNABLE, kernel_with, reworded, workload
+from helpers import RUNNABLE, kernel_of, kernel_with, reworded, workload
 
 import convsmith as cs
+from convsmith.compiler.build import lower
 from convsmith.compiler.checking import case_for, random_array, random_case, random_operands
-from convsmith.compiler.choice import job_of
-from convsmith.compiler.request import make_request
+from convsmith.core.hardware import TARGETS, Machine
 from convsmith.core.layout import Layout
 from convsmith.core.problem import ACTIVATIONS, is_quantized
+from convsmith.schedules.algorithm import Job
 from convsmith.schedules.x86 import ALGORITHMS
 
 # CONVSMITH_SEEDS=100:200 draws other and more cases.
@@ -68,7 +69,8 @@ def draw_job(rng, algorithm, direction, dtype):
             problem = draw_problem(rng, direction, dtype)
         except cs.Error:
             continue
-        job = job_of(make_request(problem, rng.choice(RUNNABLE)))
+        threads, l2 = rng.choice([1, 2, 2, 3, 7, 48]), rng.choice([16, 256, 1024, 2048]) << 10
+        job = Job(problem, Machine(TARGETS[rng.choice(RUNNABLE)], threads, 32 << 10, l2))
         if problem.flops < 1e8 and not algorithm.refusal(job):
             return job
 
@@ -89,14 +91,14 @@ def test_drawn_case(algorithm, direction, dtype, seed):
     rng = Random(f"{algorithm.name} {direction} {dtype} {seed}")
     job = draw_job(rng, algorithm, direction, dtype)
     problem, config = job.problem, draw_config(rng, algorithm, job)
-    print(problem, job.target.name, config, flush=True)
+    print(problem, job.machine, config, flush=True)
     assert algorithm.fault(job, algorithm.default(job)) is None
     first, second, options = random_operands(problem, numbers := np.random.default_rng(seed))
     if is_quantized(problem) and rng.random() < 0.6:
         zero_points = random_array(numbers, problem.w_shape[:1], problem.w_dtype)
         options["quant"] = dataclasses.replace(options["quant"], w_zero_point=zero_points)
     case = case_for(problem, first, second, options)
-    kernel = kernel_with(problem, algorithm.name, job.target.name, **config)
+    kernel = kernel_of(lower(job, algorithm, config))
 
     results = [
         guarded.run(kernel, case, threads, at_end) for threads, at_end in ((1, 0), (2, 1), (3, 0), (7, 1))

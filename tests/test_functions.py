@@ -142,6 +142,12 @@ def test_weight_gradient_of_many_tiny_images(algorithm):
     assert_close(db, dy.sum((0, 1, 2), "float64"), 2e-5)
 
 
+def test_very_long_window_stays_inside_the_bound():
+    x, w = np.abs(random(1, 3, 400_001)), np.abs(random(2, 3, 400_000, seed=1))
+    expected = [[np.vdot(x[0, :, i : i + 400_000].astype("float64"), row) for i in (0, 1)] for row in w]
+    assert_close(cs.conv(x, w)[0], expected, 1e-6)
+
+
 def test_long_sums_stay_inside_the_bound():
     x, dy = np.abs(random(64, 4, 128, 128)), np.abs(random(64, 4, 128, 128, seed=1))
     for algorithm in (None, "general"):

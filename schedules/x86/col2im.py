@@ -22,7 +22,7 @@ from convsmith.targets.cpu import hints
 
 from . import rewrites, tiles
 from .boxes import Boxes, band_counts, inputs_under, relative
-from .gemm import MAX_STAGED_BYTES
+from .work import MAX_STAGED_BYTES
 
 MAX_UNROLLED = 256  # taps of a row, times the outputs in one period of a strided gradient
 
@@ -38,7 +38,7 @@ class Col2im(Algorithm):
             return "a row of the kernel is too long"
         if _box_bytes(job, band_counts(shape.axes, 1)[-1]) > MAX_STAGED_BYTES:
             return "the shares of one row are too many"
-        return None
+        return super().refusal(job)
 
     def is_preferred(self, job: Job) -> bool:
         shape = job.geometry

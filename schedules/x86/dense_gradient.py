@@ -12,8 +12,8 @@ from convsmith.schedules.algorithm import Config, Counts, Job, Knobs
 from convsmith.schedules.sizes import ceil_div, divisor_at_most, divisors, ladder
 
 from . import tiles
-from .gemm import channel_blocks
-from .split_k import Channels, SplitKAlgorithm, Tile, splits_for
+from .split_k import Channels, SplitKAlgorithm, Tile
+from .work import channel_blocks, splits_for
 
 FEW_INPUTS = 8
 

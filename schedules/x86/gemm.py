@@ -17,16 +17,14 @@ from convsmith.ops.convolution import Convolution, Element
 from convsmith.ops.signature import Expr, reduce_axes, unravel, where
 from convsmith.ops.staging import Corner, Piece, Reader
 from convsmith.schedules.algorithm import Algorithm, Config, Counts, Job, Knobs, Scheduled
-from convsmith.schedules.sizes import ceil_div, divisors, ladder, round_up
+from convsmith.schedules.sizes import ceil_div, ladder
 from convsmith.targets.cpu import hints
 
 from . import rewrites, tiles
 from .bands import Bands, Reach
+from .boxes import relative
 from .rewrites import Loop
-
-MAX_STAGED_BYTES = 64 << 20
-REREAD_COST = 0.15  # the share of time lost, roughly, whenever the larger operand is read twice as often
-PREFETCH_DISTANCES = (0, 1024, 4096)
+from .work import MAX_STAGED_BYTES, channel_blocks, for_the_batch, split_work, work_knobs
 
 
 class Term(NamedTuple):
@@ -90,8 +88,7 @@ class Plan:
         reader = stage_band(conv, self.bands, stage, channels, inputs)
 
         def window(term: Term) -> Expr:
-            corner = self.bands.corner(term.task[1:-1])
-            local = [at - start for at, start in zip(term.position, corner, strict=True)]
+            local = relative(term.position, self.bands.corner(term.task[1:-1]))
             return reader(term.task, term.channel, local)
 
         return window
@@ -122,47 +119,6 @@ def can_read_in_place(job: Job) -> bool:
     return shape.layout.channels_last and not shape.is_padded and (is_ready or not shape.quantized)
 
 
-def split_work(
-    job: Job, bands: Bands, at_least: int, weights_dominate: bool, row: int = 0, far_weights: bool = False
-) -> Config:
-    """A register tile, and the bands and parts of the channels that give each thread an equal share.
-
-    Threads that share out the channels each read only their own weights, but all of the input.
-    """
-    threads, others = job.machine.threads, math.prod(bands.shape[:-1]) * job.geometry.groups
-    missing = 1 if others * at_least >= 8 * threads else threads // math.gcd(threads, others)
-    options = []
-    for parts in divisors(missing):
-        count = round_up(at_least, missing // parts)
-        tile = tiles.best_tile(job, ceil_div(bands.total, count), row, parts, far_weights)
-        config = {**tile, "bands": count, "parts": parts}
-        items = round_up(ceil_div(bands.total, count), tile["pixels"]) if count > 1 else bands.total
-        repeats = count if weights_dominate else parts
-        cycles = count * tiles.step_cycles(job, config, min(items, bands.total), row, far_weights)
-        options.append((cycles * (1 + REREAD_COST * math.log2(repeats)), parts, config))
-    return min(options)[-1]
-
-
-def for_the_batch(job: Job, config: Config) -> Config:
-    """Defaults are worked out for one image, so that the workspace doesn't depend on the batch."""
-    return config | {"parts": 1} if job.problem.batch % job.machine.threads == 0 else config
-
-
-def work_knobs(job: Job, items: int, vectors: int) -> Knobs:
-    threads = job.machine.threads
-    return {
-        "bands": Counts(sorted({1, *(n for n in ladder(threads, items // 4) if n <= items)})),
-        "parts": Counts(n for n in divisors(threads) if n <= vectors),
-    }
-
-
-def channel_blocks(channels: int, block: int, parts: int) -> tuple[int, int]:
-    """(parts, blocks in each) that cover the channels."""
-    blocks = ceil_div(channels, block)
-    each = ceil_div(blocks, parts)
-    return ceil_div(blocks, each), each
-
-
 class GemmAlgorithm(Algorithm):
     skips_unused_taps = True  # with code for each case, which only pays if no borders multiply the cases
 
@@ -189,7 +145,7 @@ class GemmAlgorithm(Algorithm):
     def refusal(self, job: Job) -> str | None:
         if (needed := self.band_bytes(job, self._bands(job, 1 << 62, tiles.MAX_PIXELS))) > MAX_STAGED_BYTES:
             return f"the windows of one register tile cover {needed >> 20} MiB"
-        return None
+        return super().refusal(job)
 
     def knobs(self, job: Job) -> Knobs:
         items = self._bands(job, 1, 1).total
@@ -199,7 +155,7 @@ class GemmAlgorithm(Algorithm):
             **work_knobs(job, items, ceil_div(job.geometry.outputs, job.target.lanes)),
             "order": ("blocks", "tiles"),  # the outer loop of a task
             "unroll": Counts((1, 2, 4)),
-            "prefetch": PREFETCH_DISTANCES,
+            "prefetch": tiles.PREFETCH_DISTANCES,
         }
 
     def default(self, job: Job) -> Config:
@@ -215,13 +171,12 @@ class GemmAlgorithm(Algorithm):
             for count in [*ladder(1, whole.total), whole.total]
             if self.band_bytes(job, self._bands(job, count, tile["pixels"])) <= max(budget, 2 * smallest)
         )
+        work = split_work(job, whole, fitting, weight_bytes > self.band_bytes(job, whole), row)
         return {
-            **for_the_batch(
-                job, split_work(job, whole, fitting, weight_bytes > self.band_bytes(job, whole), row)
-            ),
+            **for_the_batch(job, work),
             "order": "tiles" if weight_bytes <= job.machine.l1 // 2 else "blocks",
             "unroll": tiles.usual_unroll(job),
-            "prefetch": PREFETCH_DISTANCES[-1] if weight_bytes > l2 else 0,
+            "prefetch": tiles.PREFETCH_DISTANCES[-1] if weight_bytes > l2 else 0,
         }
 
     def has_ragged_rows(self, job: Job) -> bool:
@@ -316,9 +271,7 @@ def _schedule_pack(conv: Convolution, tile: tiles.Tile) -> Schedule:
     sch = rewrites.start(conv.pack)
     summand, group, block, *taps, step, channel, depth = rewrites.loops_of(sch, "weights")
     vector, lane = rewrites.split(sch, channel, tile.lanes)
-    sch.reorder(
-        group, block, vector, summand, step, *taps, lane, depth
-    )  # w is read in the order it is stored
+    sch.reorder(group, block, vector, summand, step, *taps, lane, depth)  # as w is stored
     rewrites.parallelize(sch, group, block, vector)
     rewrites.specialize(sch, vector)
     if conv.arithmetic.depth == 1:

@@ -1,6 +1,6 @@
 """The last resort: reads the input where it lies and tests each tap, so it needs no workspace."""
 
-from convsmith.ops.arithmetic import FLOAT, WIDENED, Arithmetic
+from convsmith.ops.arithmetic import FLOAT, FLOAT_IN_DOUBLE, WIDENED, Arithmetic
 from convsmith.schedules.algorithm import Config, Job, Knobs
 
 from .bands import Bands
@@ -13,7 +13,12 @@ class General(GemmAlgorithm):
     name = "general"
     skips_unused_taps = False
 
+    def refusal(self, job: Job) -> str | None:
+        return None
+
     def arithmetic(self, job: Job) -> Arithmetic:
+        if job.geometry.has_long_sums:
+            return FLOAT_IN_DOUBLE
         return WIDENED if job.geometry.quantized else FLOAT
 
     def band_bytes(self, job: Job, bands: Bands) -> int:

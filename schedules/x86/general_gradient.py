@@ -12,7 +12,7 @@ from convsmith.schedules.sizes import ceil_div
 from . import rewrites, tiles
 from .bias_gradient import bias_gradient
 
-RUN = 256  # terms that are summed apart before they join the total, which keeps rounding small
+RUN = 256  # terms that are summed in float32 before they join the float64 total
 
 
 class GeneralGradient(Algorithm):
@@ -52,7 +52,9 @@ class GeneralGradient(Algorithm):
             ]
 
         sums = te.compute((*extents[:3], *runs, lanes), run_sum, "sums")
-        total = te.compute(extents, lambda *i: te.sum(sums(*i[:3], *levels, i[3]), levels), "total")
+        total = te.compute(
+            extents, lambda *i: te.sum(sums(*i[:3], *levels, i[3]).astype("float64"), levels), "total"
+        )
         gradient.write(extents, total, place)
 
         sch = rewrites.start(gradient.run)

@@ -23,8 +23,8 @@ from convsmith.targets.cpu import hints
 
 from . import rewrites, tiles
 from .boxes import Boxes, band_counts, inputs_under, relative
-from .gemm import MAX_STAGED_BYTES
 from .lanes import GroupLanes
+from .work import MAX_STAGED_BYTES
 
 MAX_UNROLLED_TAPS, TAP_CHUNK = 32, 16  # a longer row of taps is unrolled a chunk at a time
 MAX_REPEATED_TAPS = 9  # a window this small has code for each of its rows, which lets their loads overlap
@@ -62,7 +62,7 @@ class SlidingAlgorithm(Algorithm):
         smallest = {"pixels": self._strips(job)[-1], "bands": 1 << 62, "sweep": 1}
         if _must_stage(job) and (needed := _plan(job, smallest).input_bytes) > MAX_STAGED_BYTES:
             return f"the windows of one row cover {needed >> 20} MiB"
-        return None
+        return super().refusal(job)
 
     def is_preferred(self, job: Job) -> bool:
         """Groups with many inputs and few outputs leave most lanes idle; `col2im` fills them with taps."""
@@ -137,11 +137,8 @@ class SlidingAlgorithm(Algorithm):
         sch.annotate(taps, hints.WAVEFRONT, [shape.axes[-1].dilation, shape.axes[-1].stride])
         rewrites.repeat_for_weight_passes(sch, passes, plan.arithmetic)
         rewrites.specialize(sch, *tap_rows, chunk, on=hints.ANY)  # rows of padding are skipped
-        if (
-            tap_rows
-            and math.prod(shape.kernel[-2:]) <= MAX_REPEATED_TAPS
-            and shape.inputs == plan.arithmetic.depth
-        ):
+        is_small = math.prod(shape.kernel[-2:]) <= MAX_REPEATED_TAPS and shape.inputs == plan.arithmetic.depth
+        if tap_rows and is_small:
             sch.annotate(tap_rows[-1], hints.REPEAT, 1)
         if config["stream"] != "none":
             _stream(sch, conv, plan, config, tap_rows[-1])

@@ -12,7 +12,8 @@ from convsmith.schedules.sizes import ceil_div, divisors
 from .depthwise import Depthwise
 from .lanes import GroupLanes
 from .narrow_groups import NarrowGroups
-from .split_k import Channels, SplitKAlgorithm, Tile, splits_for
+from .split_k import Channels, SplitKAlgorithm, Tile
+from .work import splits_for
 
 MAX_PIXELS = 8
 

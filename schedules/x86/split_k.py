@@ -20,17 +20,16 @@ from convsmith.ops.image import Image
 from convsmith.ops.signature import Expr, opaque, reduce_axes, unravel, where
 from convsmith.ops.staging import Corner, Piece, Reader, stage_pixels
 from convsmith.ops.weight_gradient import WeightGradient, gradient_geometry, gradient_images
-from convsmith.schedules.algorithm import Algorithm, Config, Counts, Function, Job, Knobs, Scheduled
-from convsmith.schedules.sizes import ceil_div, ladder, power_of_two_at_least, round_up
+from convsmith.schedules.algorithm import Algorithm, Config, Function, Job, Knobs, Scheduled
+from convsmith.schedules.sizes import ceil_div, power_of_two_at_least, round_up
 from convsmith.targets.cpu import hints
 
 from . import rewrites
 from .bias_gradient import bias_gradient
 from .boxes import Boxes, band_counts, relative
-from .gemm import MAX_STAGED_BYTES
 from .rewrites import Loop
+from .work import MAX_PARTIAL_BYTES, MAX_STAGED_BYTES, split_counts
 
-MAX_PARTIAL_BYTES = 1 << 30
 MAX_SHUFFLE_COPIES = 4
 
 
@@ -174,17 +173,6 @@ class SplitKAlgorithm(Algorithm):
         rewrites.specialize(sch, strip)
         rewrites.store_transposed(sch, column, lane)
         return Scheduled({"run": Function(gradient.run, sch), "bias": bias_gradient(job)})
-
-
-def split_counts(job: Job) -> Counts:
-    threads = job.machine.threads
-    return Counts(sorted({1, *ladder(min(threads, 2), 2 * threads), threads}))
-
-
-def splits_for(job: Job, sets: int) -> int:
-    """The fewest splits that give each thread a nearly equal share."""
-    threads = job.machine.threads
-    return 1 if sets >= 6 * threads else threads // math.gcd(threads, sets)
 
 
 def _define(gradient: WeightGradient, plan: Plan, columns: int) -> None:

@@ -16,6 +16,7 @@ from .rewrites import Loop
 
 LATENCY = 4  # cycles from one multiply-add to the next on the same register; two can start in each cycle
 MAX_PIXELS, MAX_VECTORS = 16, 6
+PREFETCH_DISTANCES = (0, 1024, 4096)  # bytes of weights
 ADDRESS_REGISTERS = 9  # general registers left for pixels whose addresses differ by no constant
 
 

@@ -16,7 +16,7 @@ from convsmith.ops.staging import stage_pixels
 from convsmith.schedules.algorithm import LAST_CACHE_SHARE, Algorithm, Config, Counts, Job, Knobs, Scheduled
 from convsmith.schedules.sizes import ceil_div, pieces, power_of_two_at_least, round_up
 
-from . import gemm, rewrites, tiles, winograd_tiles
+from . import gemm, rewrites, tiles, winograd_tiles, work
 from .bands import Bands, flat_axes_for_staging
 from .boxes import relative
 from .rewrites import Loop
@@ -63,7 +63,7 @@ class Winograd(Algorithm):
 
     def refusal(self, job: Job) -> str | None:
         shape = job.geometry
-        if refusal := winograd_tiles.refusal(job):
+        if refusal := winograd_tiles.refusal(job) or super().refusal(job):
             return refusal
         if shape.quantized and shape.inputs * shape.taps * 255 * 255 << shape.rank >= 2**31:
             return "the scaled sums could overflow int32"
@@ -84,19 +84,19 @@ class Winograd(Algorithm):
         return {
             **size_knobs(shape),
             **tiles.tile_knobs(job, math.prod(shape.out)),
-            **gemm.work_knobs(job, most_tiles, ceil_div(shape.outputs, job.target.lanes)),
+            **work.work_knobs(job, most_tiles, ceil_div(shape.outputs, job.target.lanes)),
             "unroll": Counts((1, 2, 4)),
-            "prefetch": gemm.PREFETCH_DISTANCES,
+            "prefetch": tiles.PREFETCH_DISTANCES,
         }
 
     def default(self, job: Job) -> Config:
         configs = [config for tiling in Tiling.every(job.geometry) for config in _configs_for(job, tiling)]
         best = min(configs, key=lambda config: (bool(self.conflict(job, config)), _cycles(job, config)))
-        return gemm.for_the_batch(job, best)
+        return work.for_the_batch(job, best)
 
     def conflict(self, job: Job, config: Config) -> str | None:
         plan = _plan(job, config)
-        if plan.band_bytes(tiles.tile_of(job, config).channels) > 2 * gemm.MAX_STAGED_BYTES:
+        if plan.band_bytes(tiles.tile_of(job, config).channels) > 2 * work.MAX_STAGED_BYTES:
             return "a band of tiles is too large"
         return plan.tiling.fault or tiles.tile_conflict(job, config)
 
@@ -107,7 +107,7 @@ class Winograd(Algorithm):
             job.geometry,
             job.geometry.rank,
         )
-        parts, blocks = gemm.channel_blocks(shape.outputs, tile.channels, config["parts"])
+        parts, blocks = work.channel_blocks(shape.outputs, tile.channels, config["parts"])
         conv = Convolution(job.problem, plan.arithmetic)
         _define(conv, plan, tile, parts * blocks)
 
@@ -141,10 +141,10 @@ def _configs_for(job: Job, tiling: Tiling) -> list[Config]:
     fewest = ceil_div(whole.bands.total, max(budget // tile_bytes, shortest))
     fixed = tiling.config | {
         "unroll": tiles.usual_unroll(job),
-        "prefetch": gemm.PREFETCH_DISTANCES[-1] * streams,
+        "prefetch": tiles.PREFETCH_DISTANCES[-1] * streams,
     }
     splits = (
-        gemm.split_work(job, whole.bands, count, streams, far_weights=streams)
+        work.split_work(job, whole.bands, count, streams, far_weights=streams)
         for count in (fewest, 2 * fewest)
     )
     return [fixed | split for split in splits]

@@ -20,10 +20,9 @@ from convsmith.schedules.sizes import ceil_div, ladder, round_up
 from . import rewrites, tiles, winograd_tiles
 from .bands import Bands
 from .bias_gradient import bias_gradient
-from .gemm import channel_blocks
 from .rewrites import Loop
-from .split_k import MAX_PARTIAL_BYTES, split_counts, splits_for
 from .winograd_tiles import Tiling, define_spectra, schedule_spectra, size_knobs, unroll_stage
+from .work import MAX_PARTIAL_BYTES, channel_blocks, split_counts, splits_for
 
 CHUNK_TILES = 64  # enough steps for a register tile to pay for its load and store
 UPDATE_STEPS = 8  # about what that load and store cost, in steps of the sum

@@ -61,8 +61,7 @@ class _Once(argparse.Action):
         parser: argparse.ArgumentParser,
         args: argparse.Namespace,
         value: object,
-        *_: object,
-        **__: object,
+        option_string: str | None = None,
     ) -> None:
         if getattr(args, self.dest) not in (None, value):
             parser.error(

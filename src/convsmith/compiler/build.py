@@ -41,7 +41,9 @@ class Lowered:
 
 
 def lower(job: Job, algorithm: Algorithm, config: Config) -> Lowered:
-    identity = json.dumps([str(job.problem), job.target.name, algorithm.name, config], sort_keys=True)
+    identity = json.dumps(
+        [str(job.problem), job.target.name, job.machine.l2, algorithm.name, config], sort_keys=True
+    )
     prefix = f"convsmith_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
     nests, entries = {}, {}
     with _building(algorithm.name, job.problem):

@@ -1,0 +1,65 @@
+"""Sharing a problem out among the threads, and how much memory one task may take."""
+
+import math
+
+from convsmith.schedules.algorithm import Config, Counts, Job, Knobs
+from convsmith.schedules.sizes import ceil_div, divisors, ladder, round_up
+
+from . import tiles
+from .bands import Bands
+
+MAX_STAGED_BYTES = 64 << 20
+MAX_PARTIAL_BYTES = 1 << 30
+REREAD_COST = 0.15  # the share of time lost, roughly, whenever the larger operand is read twice as often
+
+
+def split_work(
+    job: Job, bands: Bands, at_least: int, weights_dominate: bool, row: int = 0, far_weights: bool = False
+) -> Config:
+    """A register tile, and the bands and parts of the channels that give each thread an equal share.
+
+    Threads that share out the channels each read only their own weights, but all of the input.
+    """
+    threads, others = job.machine.threads, math.prod(bands.shape[:-1]) * job.geometry.groups
+    missing = 1 if others * at_least >= 8 * threads else threads // math.gcd(threads, others)
+    options = []
+    for parts in divisors(missing):
+        count = round_up(at_least, missing // parts)
+        tile = tiles.best_tile(job, ceil_div(bands.total, count), row, parts, far_weights)
+        config = {**tile, "bands": count, "parts": parts}
+        items = round_up(ceil_div(bands.total, count), tile["pixels"]) if count > 1 else bands.total
+        repeats = count if weights_dominate else parts
+        cycles = count * tiles.step_cycles(job, config, min(items, bands.total), row, far_weights)
+        options.append((cycles * (1 + REREAD_COST * math.log2(repeats)), parts, config))
+    return min(options)[-1]
+
+
+def for_the_batch(job: Job, config: Config) -> Config:
+    """Defaults are worked out for one image, so that the workspace doesn't depend on the batch."""
+    return config | {"parts": 1} if job.problem.batch % job.machine.threads == 0 else config
+
+
+def work_knobs(job: Job, items: int, vectors: int) -> Knobs:
+    threads = job.machine.threads
+    return {
+        "bands": Counts(sorted({1, *(n for n in ladder(threads, items // 4) if n <= items)})),
+        "parts": Counts(n for n in divisors(threads) if n <= vectors),
+    }
+
+
+def channel_blocks(channels: int, block: int, parts: int) -> tuple[int, int]:
+    """(parts, blocks in each) that cover the channels."""
+    blocks = ceil_div(channels, block)
+    each = ceil_div(blocks, parts)
+    return ceil_div(blocks, each), each
+
+
+def split_counts(job: Job) -> Counts:
+    threads = job.machine.threads
+    return Counts(sorted({1, *ladder(min(threads, 2), 2 * threads), threads}))
+
+
+def splits_for(job: Job, sets: int) -> int:
+    """The fewest splits that give each thread a nearly equal share."""
+    threads = job.machine.threads
+    return 1 if sets >= 6 * threads else threads // math.gcd(threads, sets)
