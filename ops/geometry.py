@@ -7,7 +7,7 @@ from typing import NamedTuple
 from convsmith.core.layout import Layout
 from convsmith.core.problem import Problem, is_quantized
 
-LONGEST_FLOAT_SUM = 1 << 17
+LONGEST_FLOAT_SUM = 1 << 16
 
 
 class Axis(NamedTuple):
@@ -27,7 +27,8 @@ class Axis(NamedTuple):
 
     @property
     def is_padded(self) -> bool:
-        last_point = (self.out - 1) * self.stride + self.span - 1 - self.before
+        """Outputs are computed a whole period at a time, so the last period's spare ones count too."""
+        last_point = (self.out - 1 + -self.out % self.spacing) * self.stride + self.span - 1 - self.before
         return self.before > 0 or last_point >= self.size * self.spacing
 
 

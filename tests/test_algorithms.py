@@ -108,6 +108,20 @@ def test_drawn_case(algorithm, direction, dtype, seed):
     assert all(np.array_equal(result, results[0]) for result in results)
 
 
+@pytest.mark.parametrize("algorithm", ["direct", "general"])
+def test_spare_outputs_of_a_strided_gradient_read_nothing(algorithm):
+    problem = cs.Problem.parse("--dir=BWD_D mb1ic1iw14oc70ow5kw1sw3pw1")
+    case = random_case(problem)
+    assert case.error(guarded.run(kernel_with(problem, algorithm), case, 1, at_end=True)) < 1e-6
+
+
+def test_transposing_known_zeros_builds():
+    problem = cs.Problem.parse(
+        "--dir=BWD_D --layout=channels_first --activation=leaky_relu g2mb2ic66ih17iw9oc24oh8ow7kh2kw3sh2sw1ph0pw0"
+    )
+    assert "zmm" in kernel_with(problem, "col2im", "avx512", pixels=8, vectors=3, bands=1, unroll=4).source()
+
+
 @pytest.mark.parametrize("flags", ["--dir=FWD_I", "--dir=BWD_D", "--dir=BWD_W", "--dir=FWD_I --dt=s8:s8:s32"])
 @pytest.mark.parametrize("problem", workload("edges"), ids=lambda problem: problem.name)
 def test_default_on_edge_shapes(problem, flags):

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from tvm import tirx
 
 
@@ -71,7 +72,7 @@ def named(value: Value, statements: list[Any]) -> Value:
 def transposed(rows: Sequence[Value], width: int, statements: list[Any]) -> list[Value]:
     """The `width` columns of a power of two of rows, by log2(rows) rounds of interleaving."""
     dtype, count = rows[0].dtype, len(rows)
-    vectors = [named(Value(row.spread(width), dtype, width), statements).expr for row in rows]
+    vectors = [named(_opaque(Value(row.spread(width), dtype, width)), statements).expr for row in rows]
     zipped = [lane // 2 + lane % 2 * width for lane in range(2 * width)]
     for _ in range(count.bit_length() - 1):
         vectors = [
@@ -84,3 +85,13 @@ def transposed(rows: Sequence[Value], width: int, statements: list[Any]) -> list
         holders = vectors[first // width : (first + count - 1) // width + 1]
         columns.append(Value(shuffle(holders, range(first % width, first % width + count)), dtype, count))
     return columns
+
+
+def _opaque(value: Value) -> Value:
+    """Hide a vector's contents. LLVM 22 can abort with "Cannot select" when it interleaves known zeros."""
+    words = value.lanes * np.dtype(value.dtype).itemsize // 4
+    if not words:
+        return value
+    floats = reinterpreted(value, "float32", words).expr
+    fenced = tirx.call_llvm_pure_intrin(vector_type("float32", words), "llvm.arithmetic.fence", floats)
+    return reinterpreted(Value(fenced, "float32", words), value.dtype, value.lanes)
