@@ -6,6 +6,7 @@ import runpy
 
 import emulated
 import pytest
+import tvm
 from helpers import ROOT, built, kernel_with, lowered, require_target, workload
 from tvm import tirx
 
@@ -17,7 +18,7 @@ from convsmith.compiler.choice import find_algorithm
 from convsmith.core import hardware
 from convsmith.runtime.kernel import make_kernel
 from convsmith.schedules.algorithm import Job
-from convsmith.targets.cpu import intrinsics, vectors
+from convsmith.targets.cpu import codegen, intrinsics, vectors
 
 hottest_loop = runpy.run_path(str(ROOT / "benchmarks" / "inner_loops.py"))["hottest_loop"]
 SHAPES = {
@@ -122,3 +123,13 @@ def test_tvm_still_refuses_a_widening_shuffle():
     """When this fails, the filler in `vectors.shuffle` can go."""
     with pytest.raises(Exception, match="total_lanes"):
         tirx.Shuffle([tirx.Broadcast(tirx.const(1), 2)], [tirx.const(0)] * 4)
+
+
+@pytest.mark.parametrize(("dtype", "promise"), [("int32", "nsw"), ("uint32", "nuw")])
+def test_tvm_still_promises_that_sums_do_not_wrap(dtype, promise):
+    """When this fails, `intrinsics.operate` need not add in 64 bits."""
+    a, b = tirx.Var("a", dtype), tirx.Var("b", dtype)
+    target = codegen.llvm_target(hardware.TARGETS["generic"])
+    function = tirx.PrimFunc([a, b], tirx.Return(a - b), tvm.ir.PrimType(dtype))
+    module = tvm.IRModule({"f": function.with_attr({"global_symbol": "f", "target": target})})
+    assert f"sub {promise}" in tvm.get_global_func("target.build.llvm")(module, target).inspect_source("ll")

@@ -1,6 +1,5 @@
 """Loop nests to LLVM functions with the plain C signature that the runtime's shim calls."""
 
-import platform
 from typing import Any
 
 import tvm
@@ -20,13 +19,14 @@ _KEEP_THE_SCHEDULE = ("-unroll-threshold-aggressive:uint=0", "-enable-misched:bo
 
 
 def llvm_target(target: Target) -> tvm.target.Target:
-    system = "unknown-linux-gnu" if platform.system() == "Linux" else "apple-darwin"
     options = {
         "mcpu": target.llvm_cpu,
         "mattr": list(target.llvm_features),
         "cl-opt": list(_KEEP_THE_SCHEDULE),
     }
-    return tvm.target.Target({"kind": "llvm", "mtriple": f"{target.architecture}-{system}", **options})
+    return tvm.target.Target(
+        {"kind": "llvm", "mtriple": f"{target.architecture}-unknown-linux-gnu", **options}
+    )
 
 
 def generate(nests: dict[str, Nest], target: Target) -> Any:
