@@ -117,7 +117,8 @@ def test_spare_outputs_of_a_strided_gradient_read_nothing(algorithm):
 
 def test_transposing_known_zeros_builds():
     problem = cs.Problem.parse(
-        "--dir=BWD_D --layout=channels_first --activation=leaky_relu g2mb2ic66ih17iw9oc24oh8ow7kh2kw3sh2sw1ph0pw0"
+        "--dir=BWD_D --layout=channels_first --activation=leaky_relu "
+        "g2mb2ic66ih17iw9oc24oh8ow7kh2kw3sh2sw1ph0pw0"
     )
     assert "zmm" in kernel_with(problem, "col2im", "avx512", pixels=8, vectors=3, bands=1, unroll=4).source()
 
