@@ -8,12 +8,13 @@ import sys
 import tempfile
 import time
 import timeit
-from collections.abc import Callable
 
 import numpy as np
 
 import convsmith as cs
-from convsmith.tuning.timing import burst, in_turns, prepared
+from convsmith.compiler.checking import Case
+from convsmith.core.problem import operand_shapes
+from convsmith.tuning.timing import Stopwatch, burst, in_turns, stopwatch
 
 FIRST_CALL = """
 import numpy as np, convsmith as cs
@@ -21,15 +22,10 @@ cs.conv(np.ones((1, 64, 56, 56), "float32"), np.ones((64, 64, 3, 3), "float32"),
 """
 
 
-def call_of(descriptor: str) -> Callable[[], object]:
+def call_of(descriptor: str) -> Stopwatch:
     problem = cs.Problem.parse(descriptor)
-    x, w, y = (np.ones(shape, "float32") for shape in (problem.x_shape, problem.w_shape, problem.y_shape))
-    kernel = cs.compile(problem, records=False)
-    return (
-        prepared(kernel, x, y, {}, w)
-        if problem.direction == "backward_weight"
-        else prepared(kernel, x, w, {}, y)
-    )
+    first, second, out = (np.ones(shape, "float32") for shape in operand_shapes(problem).values())
+    return stopwatch(cs.compile(problem, records=False), Case(problem, first, second, {}, out, out, 1), out)
 
 
 def process_seconds(cache: str) -> float:

@@ -32,7 +32,7 @@ class Arithmetic:
         return x.astype(self.sums) * w.astype(self.sums)
 
     def stored_weight(self, weight: Expr, summand: Expr = 0) -> Expr:
-        """What is packed for `weight`, which is float32 or int32."""
+        """What is packed for `weight`, which is floating-point or int32."""
         if self == WIDENED:  # an empty upper half lets a dot product of 16-bit pairs do the multiplication
             return weight & 0xFFFF
         if self.passes > 1:
@@ -46,8 +46,9 @@ class Arithmetic:
 
 FLOAT = Arithmetic("float32", "float32", "float32")
 FLOAT_IN_DOUBLE = Arithmetic("float32", "float32", "float64")
-BYTE_QUADS = Arithmetic(
-    "uint8", "int8", "int32", 4
-)  # the input keeps its zero point; the bias makes up for it
+HALVES = Arithmetic("float16", "float16", "float32")
+# The input keeps its zero point; the bias makes up for it.
+BYTE_QUADS = Arithmetic("uint8", "int8", "int32", 4)
+SHORTS = Arithmetic("int16", "int16", "int32")
 SHORT_PAIRS = Arithmetic("int16", "int16", "int32", 2)
 WIDENED = Arithmetic("int32", "int32", "int32")

@@ -50,7 +50,7 @@ class Convolution:
             self._pack_quantization(channels)
         else:
             bias = self.pack.operand("given_bias", (channels,), problem.dtype, Slot.SECOND)
-            self._bias = self.packed(te.compute((channels,), lambda c: bias[c], "bias"))
+            self._bias = self.packed(te.compute((channels,), lambda c: bias[c].astype("float32"), "bias"))
 
     def packed(self, stage: te.Tensor) -> te.Tensor:
         """Make `stage` a result of `pack`, and return it as an operand of `run`."""
@@ -63,7 +63,7 @@ class Convolution:
         """An input element in the arithmetic's type; padding unless the conditions hold."""
         value = self.x.at(image, channel, position)
         if not self.geometry.quantized:
-            return where(conditions, value)
+            return where(conditions, value.astype(self.arithmetic.x))
         if self.arithmetic != BYTE_QUADS:
             return where(
                 conditions, value.astype(self.arithmetic.x) - self._x_zero().astype(self.arithmetic.x)
@@ -90,18 +90,24 @@ class Convolution:
 
     def write(self, shape: Sequence[int], sums: Callable[..., Expr], element: Callable[..., Element]) -> None:
         """Define the stage "result": index `i` of `(batch, *shape)` finishes `sums(i)` into `element(i)`."""
+        self.write_tiles((self.run.batch, *shape), sums, element)
+
+    def write_tiles(
+        self, shape: Sequence[Expr], sums: Callable[..., Expr], element: Callable[..., Element]
+    ) -> None:
+        """`write`, with the images wherever `element` finds them in `shape`."""
 
         def place(*index: Expr) -> tuple[Sequence[Expr], Sequence[Expr]]:
             *at, conditions = element(*index)
             return self.y.index(*at), conditions
 
-        stage = te.compute((self.run.batch, *shape), lambda *i: self._finish(sums(*i), element(*i)), "result")
+        stage = te.compute(tuple(shape), lambda *i: self._finish(sums(*i), element(*i)), "result")
         self.run.scatter(stage, self.y.tensor, place)
 
     def _finish(self, value: Expr, at: Element) -> Expr:
         value = value.astype(self._bias.dtype) + self._bias[at.channel]
         if self._residual:
-            value = value + self._residual.at(at.image, at.channel, at.position)
+            value = value + self._residual.at(at.image, at.channel, at.position).astype("float32")
         if self.problem.out_dtype in ("uint8", "int8"):
             zero, least, most = (self._scalar(name) for name in ("y_zero_point", "y_least", "y_most"))
             scaled = value.astype("float32") * self._scale[at.channel]
@@ -111,7 +117,8 @@ class Convolution:
             return (round_to_int(scaled) + zero).astype(self.problem.out_dtype)
         if self.geometry.quantized:
             return tirx.max(value, 0) if self.problem.activation else value
-        return activate(self.problem.activation, value) if self.problem.activation else value
+        value = activate(self.problem.activation, value) if self.problem.activation else value
+        return value.astype(self.problem.out_dtype)
 
     @property
     def _x_shift(self) -> int:

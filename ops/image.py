@@ -41,13 +41,13 @@ class Image:
         return [condition for at, size in pairs for condition in (at >= 0, at < size)]
 
 
-def zero_spare_lanes(signature: Signature, image: Image) -> te.Tensor | None:
+def zero_spare_lanes(signature: Signature, image: Image, batch: Expr) -> te.Tensor | None:
     """A stage that clears what the last block of a blocked result holds beyond the last channel."""
     spare = -image.channels % (image.layout.block or 1)
     if not spare:
         return None
     zero = te.const(0, image.tensor.dtype)
-    stage = te.compute((signature.batch, *image.sizes, spare), lambda *_: zero, "spare_lanes")
+    stage = te.compute((batch, *image.sizes, spare), lambda *_: zero, "spare_lanes")
     signature.scatter(
         stage, image.tensor, lambda n, *at: (image.index(n, image.channels + at[-1], at[:-1]), [])
     )

@@ -28,6 +28,7 @@ class Scatter(NamedTuple):
     destination: str
     indices: Sequence[Expr]
     conditions: Sequence[Expr]
+    adds: bool
 
 
 class Signature:
@@ -45,13 +46,16 @@ class Signature:
         self._tensors.append(stage)
         return stage
 
-    def scatter(self, stage: te.Tensor, destination: te.Tensor, place: Callable[..., Place]) -> None:
+    def scatter(
+        self, stage: te.Tensor, destination: te.Tensor, place: Callable[..., Place], *, adds: bool = False
+    ) -> None:
         """Store `stage[i]` at `destination[place(i)]`, or drop it where that place doesn't exist.
 
         So a stage can be defined over whole tiles, while its ragged edge never reaches memory.
+        With `adds`, it is added to what is there, atomically; only GPUs do that.
         """
         variables = [te.var(f"i{axis}") for axis in range(len(stage.shape))]
-        self.scatters[stage.op.name] = Scatter(variables, destination.op.name, *place(*variables))
+        self.scatters[stage.op.name] = Scatter(variables, destination.op.name, *place(*variables), adds)
         self._tensors.append(stage)
 
     def function(self) -> tirx.PrimFunc:
@@ -67,6 +71,7 @@ def where(conditions: Sequence[Expr], value: Expr, otherwise: Expr = None) -> Ex
     """`value`, which is not even read unless all conditions hold; else `otherwise`, or 0."""
     if not conditions:
         return value
+    value = tirx.convert(value)
     otherwise = tirx.const(0, value.ty.dtype) if otherwise is None else otherwise
     return tirx.if_then_else(tirx.all(*map(tirx.convert, conditions)), value, otherwise)
 
@@ -78,6 +83,13 @@ def unravel(flat: Expr, shape: Sequence[int]) -> list[Expr]:
         coordinates.append(flat % size)
         flat = flat // size
     return [flat, *reversed(coordinates)]
+
+
+def ravel(coordinates: Sequence[Expr], shape: Sequence[int]) -> Expr:
+    flat = 0
+    for coordinate, size in zip(coordinates, shape, strict=True):
+        flat = flat * size + coordinate
+    return flat
 
 
 def reduce_axes(name: str, extents: Sequence[int]) -> list[Expr]:

@@ -47,16 +47,17 @@ def _with_one_axis(shape: Geometry, positions: int) -> Geometry:
     return replace(shape, axes=(Axis(positions, positions, 1, 1, 1, 0),))
 
 
-class _Gradient:
+class Gradient:
     """`out = alpha * gradient + beta * out`"""
 
     def __init__(self, problem: Problem, geometry: Geometry, out_shape: Sequence[int]) -> None:
         self.problem, self.geometry, self.run = problem, geometry, Signature()
+        self.out_shape = tuple(out_shape)
         self.dy = Image.declare(
-            self.run, "dy", Slot.SECOND, "float32", geometry.layout, problem.w_shape[0], geometry.out
+            self.run, "dy", Slot.SECOND, problem.dtype, geometry.layout, problem.w_shape[0], geometry.out
         )
         self._factors = self.run.operand("factors", (2,), "float32", Slot.EXTRA)
-        self._out = self.run.operand("out", out_shape, "float32", Slot.OUT)
+        self._out = self.run.operand("out", out_shape, problem.dtype, Slot.OUT)
 
     def write(self, shape: Sequence[int], sums: Callable[..., Expr], place: Callable) -> None:
         """Define the stage "result". `place` must not name any element twice."""
@@ -64,14 +65,13 @@ class _Gradient:
         def finish(*index: Expr) -> Expr:
             alpha, beta, before = self._factors[0], self._factors[1], self._out(*place(*index)[0])
             # With beta 0, not even a NaN in out may show.
-            return sums(*index).astype("float32") * alpha + tirx.if_then_else(
-                beta == 0.0, tirx.const(0.0, "float32"), before * beta
-            )
+            kept = tirx.if_then_else(beta == 0.0, tirx.const(0.0, "float32"), before.astype("float32") * beta)
+            return (sums(*index).astype("float32") * alpha + kept).astype(self.problem.dtype)
 
         self.run.scatter(te.compute(tuple(shape), finish, "result"), self._out, place)
 
 
-class WeightGradient(_Gradient):
+class WeightGradient(Gradient):
     """The result is an (all groups' M) by N matrix, which is how w is stored."""
 
     def __init__(self, problem: Problem) -> None:
@@ -79,7 +79,7 @@ class WeightGradient(_Gradient):
         super().__init__(problem, shape, (problem.w_shape[0], shape.inputs * shape.taps))
         sizes = [axis.size for axis in shape.axes]
         self.x = Image.declare(
-            self.run, "x", Slot.FIRST, "float32", shape.layout, shape.groups * shape.inputs, sizes
+            self.run, "x", Slot.FIRST, problem.dtype, shape.layout, shape.groups * shape.inputs, sizes
         )
 
     def input_position(self, output: Sequence[Expr], taps: Sequence[Expr]) -> list[Expr]:
@@ -95,24 +95,27 @@ class WeightGradient(_Gradient):
         return where(inside, operand.at(image, channel, position))
 
 
-class BiasGradient(_Gradient):
-    """Sums dy over the batch and the positions, in float64, in the stages "pieces", "total" and "result".
+class BiasGradient(Gradient):
+    """The sum of dy over the batch and the positions, which form a single axis here."""
 
-    Where positions are neighbours in memory, `lanes` of them are summed apart.
-    """
+    def __init__(self, problem: Problem) -> None:
+        shape = Geometry.of(problem)
+        super().__init__(problem, _with_one_axis(shape, math.prod(shape.out)), problem.w_shape[:1])
 
-    def __init__(self, problem: Problem, lanes: int) -> None:
-        shape, channels = Geometry.of(problem), problem.w_shape[0]
-        positions = math.prod(shape.out)
-        super().__init__(problem, _with_one_axis(shape, positions), (channels,))
-        apart = lanes if shape.layout.channels_first else 1
+    def sum_in_pieces(self, lanes: int) -> None:
+        """Define it in float64, in the stages "pieces", "total" and "result".
+
+        Where positions are neighbours in memory, `lanes` of them are summed apart.
+        """
+        (positions,), channels, batch = self.geometry.out, self.dy.channels, self.problem.batch
+        apart = lanes if self.geometry.layout.channels_first else 1
         steps = -(-positions // apart)
-        each = max(-(-problem.batch * steps // BIAS_PIECES), 1)
+        each = max(-(-batch * steps // BIAS_PIECES), 1)
         (k,) = reduce_axes("k", [each])
 
         def piece(number: Expr, channel: Expr, lane: Expr) -> Expr:
             image, position = (number * each + k) // steps, (number * each + k) % steps * apart + lane
-            inside = [image < problem.batch, *[position < positions] * (apart > 1)]
+            inside = [image < batch, *[position < positions] * (apart > 1)]
             return te.sum(where(inside, self.dy.at(image, channel, [position])).astype("float64"), k)
 
         pieces = te.compute((BIAS_PIECES, channels, apart), piece, "pieces")

@@ -12,6 +12,8 @@ from convsmith.core.hardware import Machine, Target
 from convsmith.core.problem import Problem
 from convsmith.ops.geometry import LONGEST_FLOAT_SUM, Geometry
 from convsmith.ops.signature import Signature
+from convsmith.runtime.gpu.target import Device
+from convsmith.runtime.targets import Hardware
 
 LAST_CACHE_SHARE = 16 << 20  # what a kernel can count on, with other cores and programs about
 
@@ -26,12 +28,23 @@ class Counts(tuple[int, ...]):
 @dataclass(frozen=True)
 class Job:
     problem: Problem
-    machine: Machine
+    hardware: Hardware
     fast_math: bool = True
+    reproducible: bool = True
 
     @functools.cached_property
     def geometry(self) -> Geometry:
         return Geometry.of(self.problem)
+
+    @property
+    def machine(self) -> Machine:
+        assert isinstance(self.hardware, Machine)
+        return self.hardware
+
+    @property
+    def device(self) -> Device:
+        assert isinstance(self.hardware, Device)
+        return self.hardware
 
     @property
     def target(self) -> Target:
@@ -83,6 +96,10 @@ class Algorithm(abc.ABC):
         """Why knob values that are each allowed don't go together."""
         return None
 
+    def features(self, job: Job, config: Config) -> list[float]:
+        """What the cost model should know of a config, beside its knobs."""
+        return []
+
     @abc.abstractmethod
     def schedule(self, job: Job, config: Config) -> Scheduled:
         """Define and schedule the functions."""
@@ -102,3 +119,13 @@ class Algorithm(abc.ABC):
             if not is_count and (type(value) is not type(knobs[name][0]) or value not in knobs[name]):
                 return f"{name} is {value!r}; expected one of {knobs[name]}"
         return self.conflict(job, config)
+
+
+class Probe(Algorithm):
+    """No convolution, but a kernel that measures one of the hardware's limits."""
+
+    def knobs(self, job: Job) -> Knobs:
+        return {}
+
+    def default(self, job: Job) -> Config:
+        return {}

@@ -1,1 +1,1 @@
-"""Each target's intrinsics, and lowering of scheduled TIR to object code."""
+"""Scheduled TIR to code. `nest` reads it into plain values, which `cpu` and `gpu` lower."""

@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import shutil
@@ -41,3 +42,41 @@ def tool(missing):
 @pytest.fixture(scope="session")
 def torch(missing):
     return importlib.import_module("torch") if importlib.util.find_spec("torch") else missing("torch")
+
+
+@pytest.fixture(scope="session")
+def opencl(missing):
+    from convsmith.runtime.gpu.target import GpuTarget
+
+    if GpuTarget("opencl").missing():
+        missing("an OpenCL device")
+    return importlib.import_module("pyopencl")
+
+
+@pytest.fixture(scope="session")
+def nvcc(missing):
+    from convsmith.core.errors import SetupError
+    from convsmith.targets.gpu.nvcc import find_nvcc
+
+    try:
+        return find_nvcc()
+    except SetupError:
+        return missing("nvcc")
+
+
+@pytest.fixture(scope="session")
+def _cuda_double(tool, tmp_path_factory):
+    from cuda_double import Double
+
+    tool("g++")
+    return Double(tmp_path_factory.mktemp("cuda"))
+
+
+@pytest.fixture
+def double(_cuda_double, monkeypatch, tmp_path):
+    """CUDA's compiler, driver and device, all stood in for."""
+    monkeypatch.setenv("CONVSMITH_CACHE", str(tmp_path / "cache"))
+    _cuda_double.install(monkeypatch)
+    yield _cuda_double
+    gc.collect()  # device memory is freed while the driver is still there
+    _cuda_double.forget_the_device()

@@ -24,8 +24,8 @@ RUNNABLE = [name for name, target in TARGETS.items() if not target.missing()]
 
 def random(*shape, dtype="float32", seed=0):
     rng = np.random.default_rng([seed, *shape])
-    if dtype == "float32":
-        return rng.standard_normal(shape, np.float32)
+    if dtype.startswith("float"):
+        return rng.standard_normal(shape, np.float32).astype(dtype)
     return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
 
 
@@ -51,7 +51,7 @@ def require_target(name):
 
 def lowered(problem, algorithm, target="host", **knobs):
     """An algorithm's default, with some knobs turned."""
-    job = job_of(make_request(problem, target))
+    job = job_of(make_request(problem, target, reproducible=False))
     chosen = find_algorithm(job, algorithm)
     config = chosen.default(job) | knobs
     assert not chosen.refusal(job)
@@ -60,22 +60,22 @@ def lowered(problem, algorithm, target="host", **knobs):
 
 
 def built(low):
-    folder = cache_folder() / "by_config" / low.artefact.entries["run"].symbol
-    return cache.find(folder) or cache.store(folder, low.artefact, low.write_object)
+    folder = cache_folder() / "by_config" / next(iter(low.nests))
+    return cache.find(folder) or cache.store(folder, low.artefact, low.code())
 
 
 def kernel_of(low):
-    return make_kernel(low.artefact, built(low).load, low.assembly)
+    return make_kernel(low.artefact, built(low).load, low.source)
 
 
 def kernel_with(problem, algorithm, target="host", **knobs):
     return kernel_of(lowered(problem, algorithm, target, **knobs))
 
 
-def python(program, *args, timeout=180, check=True, **environment):
+def python(program, *args, timeout=180, check=True, launcher=(), **environment):
     """Run a program in a new interpreter."""
     done = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(program), *map(str, args)],
+        [*launcher, sys.executable, "-c", textwrap.dedent(program), *map(str, args)],
         env={**os.environ, "OMP_NUM_THREADS": "2", **environment},
         capture_output=True,
         text=True,

@@ -1,66 +1,27 @@
 """Every algorithm, on drawn shapes, layouts, targets, configs and thread counts, against the reference."""
 
-import dataclasses
-import os
 from random import Random
 
 import guarded
 import numpy as np
 import pytest
+from drawn import SEEDS, draw_case, draw_config, draw_problem
 from helpers import RUNNABLE, kernel_of, kernel_with, reworded, workload
 
 import convsmith as cs
 from convsmith.compiler.build import lower
-from convsmith.compiler.checking import case_for, random_array, random_case, random_operands
+from convsmith.compiler.checking import case_for, random_case, random_operands
 from convsmith.core.hardware import TARGETS, Machine
-from convsmith.core.layout import Layout
-from convsmith.core.problem import ACTIVATIONS, is_quantized
+from convsmith.core.problem import is_quantized
 from convsmith.schedules.algorithm import Job
 from convsmith.schedules.x86 import ALGORITHMS
 
-# CONVSMITH_SEEDS=100:200 draws other and more cases.
-SEEDS = range(*map(int, os.environ.get("CONVSMITH_SEEDS", "0:6").split(":")))
-LAYOUTS = ["channels_last"] * 4 + ["channels_first"] * 3 + ["NCHW4c", "NCHW8c", "NCHW16c"]
-CHANNELS = [1, 1, 2, 3, 4, 4, 5, 8, 12, 15, 16, 17, 24, 33, 64, 70]
 KINDS = [
     pytest.param(algorithm, direction, dtype, id=f"{direction}-{dtype}-{algorithm.name}")
     for algorithm in ALGORITHMS
     for direction in algorithm.directions
     for dtype in (["float32"] if direction == "backward_weight" else ["float32", "int8"])
 ]
-
-
-def draw_problem(rng, direction, dtype):
-    rank, layout = rng.choice([1, 2, 2, 2, 3]), rng.choice(LAYOUTS)
-    groups, inputs, outputs = (
-        rng.choice([1, 1, 1, 2, 3, 8, 17, 40]),
-        rng.choice(CHANNELS),
-        rng.choice(CHANNELS),
-    )
-    plain = rng.random() < 0.15
-    sizes = [rng.randint(1, [0, 70, 20, 8][rank]) for _ in range(rank)]
-    kernel = [1 if plain else rng.choice([1, 2, 3, 3, 3, 3, 4, 5, 7] + [35] * (rank == 1)) for _ in sizes]
-    forward, quantized = direction == "forward", dtype != "float32"
-    out_dtype = rng.choice(["int32", "uint8", "int8"] if forward else ["int32"]) if quantized else None
-    activations = {None: ACTIVATIONS, "int32": ["relu"]}.get(out_dtype, ["relu", "relu6"])
-    return cs.Problem(
-        Layout.named(layout).shape(rng.choice([1, 1, 2, 3]), groups * inputs, sizes),
-        (groups * outputs, inputs, *kernel),
-        stride=[rng.choice([1, 1, 1, 1, 2, 2, 3]) for _ in sizes],
-        padding=0
-        if plain or rng.random() < 0.2
-        else [(rng.randint(-1, k), rng.randint(-1, k)) for k in kernel],
-        dilation=[rng.choice([1, 1, 1, 1, 2, 3]) for _ in sizes],
-        groups=groups,
-        direction=direction,
-        layout=layout,
-        dtype=rng.choice(["uint8", "uint8", "int8"]) if quantized else dtype,
-        w_dtype=rng.choice(["uint8", "int8", "int8"]) if quantized else None,
-        out_dtype=out_dtype,
-        flip=rng.random() < 0.2,
-        activation=rng.choice(activations) if direction != "backward_weight" and rng.random() < 0.4 else None,
-        residual=forward and not quantized and rng.random() < 0.3,
-    )
 
 
 def draw_job(rng, algorithm, direction, dtype):
@@ -70,19 +31,9 @@ def draw_job(rng, algorithm, direction, dtype):
         except cs.Error:
             continue
         threads, l2 = rng.choice([1, 2, 2, 3, 7, 48]), rng.choice([16, 256, 1024, 2048]) << 10
-        job = Job(problem, Machine(TARGETS[rng.choice(RUNNABLE)], threads, 32 << 10, l2))
+        job = Job(problem, Machine(TARGETS[rng.choice(RUNNABLE)], "any", threads, 32 << 10, l2))
         if problem.flops < 1e8 and not algorithm.refusal(job):
             return job
-
-
-def draw_config(rng, algorithm, job):
-    while True:
-        config = algorithm.default(job)
-        config |= {
-            name: rng.choice(values) for name, values in algorithm.space(job).items() if rng.random() < 0.6
-        }
-        if not algorithm.fault(job, config):
-            return config
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -93,11 +44,7 @@ def test_drawn_case(algorithm, direction, dtype, seed):
     problem, config = job.problem, draw_config(rng, algorithm, job)
     print(problem, job.machine, config, flush=True)
     assert algorithm.fault(job, algorithm.default(job)) is None
-    first, second, options = random_operands(problem, numbers := np.random.default_rng(seed))
-    if is_quantized(problem) and rng.random() < 0.6:
-        zero_points = random_array(numbers, problem.w_shape[:1], problem.w_dtype)
-        options["quant"] = dataclasses.replace(options["quant"], w_zero_point=zero_points)
-    case = case_for(problem, first, second, options)
+    case = draw_case(rng, problem, seed)
     kernel = kernel_of(lower(job, algorithm, config))
 
     results = [

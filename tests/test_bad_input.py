@@ -21,7 +21,7 @@ EXPECTED = reference.sums(PROBLEM, X, W)
         ({"x": X[:, :, :0]}, ValueError, "only the batch to be 0"),
         ({"x": X.tolist()}, TypeError, "x is of type list"),
         ({"x": X.astype("float64")}, TypeError, "float64.*expected float32"),
-        ({"x": X.astype("float16"), "w": W.astype("float16")}, ValueError, "no target takes float16"),
+        ({"x": X.astype("float16"), "w": W.astype("float16")}, ValueError, "opencl and cuda take float16"),
         ({"w": W[0]}, ValueError, "w has shape .* expected 4 axes"),
         ({"w": W.astype("int8")}, TypeError, "float32 and int8"),
         ({"bias": random(5)}, ValueError, r"bias has shape \(5,\); expected \(6,\)"),
@@ -175,7 +175,7 @@ def test_offsets_beyond_four_gigabytes():
 
 
 def test_target_that_cannot_run_here_builds_but_refuses_to_run(monkeypatch):
-    hardware.find_target("host")
+    hardware.host_target()  # remembered while the CPU still has its flags
     monkeypatch.setattr(hardware, "_cpu_flags", frozenset)
     kernel = cs.compile(cs.Problem((1, 16, 5), (16, 16, 2)), target="avx512")
     assert "zmm" in kernel.source()

@@ -111,7 +111,7 @@ def test_damaged_or_newer_export(folder):
 
 
 def test_export_for_another_cpu_is_marked_unchecked_and_refuses_to_run(tmp_path, monkeypatch):
-    if hardware.find_target("host").architecture != "x86_64":
+    if hardware.host_target().architecture != "x86_64":
         pytest.skip("the linker here doesn't link x86 objects")
     monkeypatch.setattr(hardware, "_cpu_flags", frozenset)
     folder = cs.export(PROBLEMS[:1], tmp_path, target="avx2")

@@ -83,8 +83,8 @@ def test_avx_vnni_code_is_executed(algorithm, descriptor, where, monkeypatch, tm
     job = Job(problem, hardware.this_machine(target, 2))
     chosen = find_algorithm(job, algorithm)
     low = lower(job, chosen, chosen.default(job))
-    entry = cache.store(tmp_path / "kernel", low.artefact, low.write_object)
-    assert random_case(problem).check(make_kernel(low.artefact, entry.load, low.assembly)) == 0
+    entry = cache.store(tmp_path / "kernel", low.artefact, low.code())
+    assert random_case(problem).check(make_kernel(low.artefact, entry.load, low.source)) == 0
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_generic_builds_for_arm():
         cs.Problem.parse("ic16ih9oc32kh3ph1"), hardware.this_machine(hardware.generic_target("aarch64"), 2)
     )
     direct = find_algorithm(job, "direct")
-    assert "fmla" in lower(job, direct, direct.default(job)).assembly()
+    assert "fmla" in lower(job, direct, direct.default(job)).source()
 
 
 def test_tvm_still_refuses_a_widening_shuffle():
@@ -130,6 +130,9 @@ def test_tvm_still_promises_that_sums_do_not_wrap(dtype, promise):
     """When this fails, `intrinsics.operate` need not add in 64 bits."""
     a, b = tirx.Var("a", dtype), tirx.Var("b", dtype)
     target = codegen.llvm_target(hardware.TARGETS["generic"])
-    function = tirx.PrimFunc([a, b], tirx.Return(a - b), tvm.ir.PrimType(dtype))
+    use = tirx.Evaluate(tirx.call_extern("int32", "use", a - b))
+    function = tirx.PrimFunc(
+        [a, b], tirx.SeqStmt([use, tirx.Return(tirx.const(0))]), tvm.ir.PrimType("int32")
+    )
     module = tvm.IRModule({"f": function.with_attr({"global_symbol": "f", "target": target})})
     assert f"sub {promise}" in tvm.get_global_func("target.build.llvm")(module, target).inspect_source("ll")

@@ -2,6 +2,7 @@
 
 from convsmith.ops.weight_gradient import BiasGradient
 from convsmith.schedules.algorithm import Function, Job
+from convsmith.schedules.loops import loops_of, split
 from convsmith.schedules.sizes import power_of_two_at_least
 
 from . import rewrites
@@ -9,15 +10,16 @@ from . import rewrites
 
 def bias_gradient(job: Job, *, in_workspace: bool = True) -> Function:
     """Without a workspace, threads share out the channels instead of the pieces, and read dy in strides."""
-    layout, gradient = job.geometry.layout, BiasGradient(job.problem, job.target.lanes)
+    layout, gradient = job.geometry.layout, BiasGradient(job.problem)
+    gradient.sum_in_pieces(job.target.lanes)
     sch = rewrites.start(gradient.run)
     if not in_workspace:
-        (channel,) = rewrites.loops_of(sch, "result")
+        (channel,) = loops_of(sch, "result")
         rewrites.parallelize(sch, channel)
         for stage in ("total", "pieces"):
             rewrites.compute_at(sch, stage, channel, local=True)
         return Function(gradient.run, sch)
-    piece, channel, lane, step = rewrites.loops_of(sch, "pieces")
+    piece, channel, lane, step = loops_of(sch, "pieces")
     if layout.channels_first:
         sch.reorder(channel, step, lane)
         rewrites.parallelize(sch, piece, channel)
@@ -25,7 +27,7 @@ def bias_gradient(job: Job, *, in_workspace: bool = True) -> Function:
         width = min(layout.block or job.target.lanes, power_of_two_at_least(job.problem.w_shape[0]))
         sch.reorder(lane, step, channel)
         rewrites.parallelize(sch, piece)
-        _, lane = rewrites.split(sch, channel, width)
+        _, lane = split(sch, channel, width)
     sch.vectorize(lane)
     sch.decompose_reduction(sch.get_sblock("pieces"), step)
     return Function(gradient.run, sch)

@@ -17,8 +17,9 @@ from convsmith.ops.convolution import Convolution, Element
 from convsmith.ops.signature import Expr, opaque, reduce_axes, where
 from convsmith.ops.staging import Corner, Piece, stage_pixels
 from convsmith.schedules.algorithm import Algorithm, Config, Counts, Job, Knobs, Scheduled
+from convsmith.schedules.loops import loops_of, split, unroll
 from convsmith.schedules.sizes import ceil_div, power_of_two_at_least, round_up
-from convsmith.targets.cpu import hints
+from convsmith.targets import hints
 
 from . import rewrites, tiles
 from .boxes import Boxes, band_counts, inputs_under, relative
@@ -73,23 +74,23 @@ class Col2im(Algorithm):
         _define(conv, _boxes(job, config["bands"]), tile, tiles.lanes_for(job))
 
         sch = rewrites.start(conv.run, conv.y)
-        loops = rewrites.loops_of(sch, "result")
+        loops = loops_of(sch, "result")
         tasks, (*rows, column, channel) = loops[: rank + 2], loops[rank + 2 :]
-        strip, pixel = rewrites.split(sch, column, _strip(job))
-        vector, lane = rewrites.split(sch, channel, tiles.lanes_for(job))
+        strip, pixel = split(sch, column, _strip(job))
+        vector, lane = split(sch, channel, tiles.lanes_for(job))
         sch.reorder(strip, vector, pixel, lane)
         rewrites.parallelize(sch, *tasks)
         rewrites.specialize(sch, *rows[-1:], strip, vector)
         pixels, lanes, taps = rewrites.compute_at(sch, "gathered", vector, local=True)[-3:]
         sch.reorder(taps, pixels, lanes)
-        rewrites.unroll(sch, taps, pixels)
+        unroll(sch, taps, pixels)
         sch.vectorize(lanes)
         sch.decompose_reduction(sch.get_sblock("gathered"), taps)
         rewrites.store_tile(sch, shape.layout, pixel, lane)
 
         source, share = rewrites.compute_at(sch, "shares", [*tasks, *rows][-1])[-2:]
-        strip, pixel = rewrites.split(sch, source, tile.pixels)
-        block, vector, lane = rewrites.split(sch, share, tile.vectors, tile.lanes)
+        strip, pixel = split(sch, source, tile.pixels)
+        block, vector, lane = split(sch, share, tile.vectors, tile.lanes)
         sch.reorder(block, strip, pixel, vector, lane)
         rewrites.specialize(sch, block, strip)
         pixels, channels, *tap_rows, steps, depth = rewrites.compute_at(sch, "sums", strip, local=True)[
@@ -97,12 +98,12 @@ class Col2im(Algorithm):
         ]
         tiles.multiply_tile(sch, "sums", tap_rows, [pixels, channels, steps, depth], tile, config["unroll"])
         rewrites.specialize(sch, *tap_rows, on=hints.ANY)
-        rewrites.unroll(sch, pixel, vector)
+        unroll(sch, pixel, vector)
         sch.vectorize(lane)
         rewrites.copy_pixels(sch, "staged", tasks[-1], shape.layout, job.target.lanes)
 
         pack = rewrites.start(conv.pack)
-        rewrites.parallelize(pack, *rewrites.loops_of(pack, "weights")[:2])
+        rewrites.parallelize(pack, *loops_of(pack, "weights")[:2])
         return rewrites.scheduled(conv, sch, pack)
 
 

@@ -17,8 +17,9 @@ from convsmith.ops.convolution import Convolution, Element
 from convsmith.ops.signature import Expr, reduce_axes, unravel, where
 from convsmith.ops.staging import Corner, Piece, Reader
 from convsmith.schedules.algorithm import Algorithm, Config, Counts, Job, Knobs, Scheduled
+from convsmith.schedules.loops import loops_of, repeat_for_weight_passes, split
 from convsmith.schedules.sizes import ceil_div, ladder
-from convsmith.targets.cpu import hints
+from convsmith.targets import hints
 
 from . import rewrites, tiles
 from .bands import Bands, Reach
@@ -196,9 +197,9 @@ class GemmAlgorithm(Algorithm):
         _define(plan, self.window(plan, job), parts * blocks)
 
         sch = rewrites.start(conv.run, conv.y)
-        *tasks, phase, item, channel = rewrites.loops_of(sch, "result")
-        strip, pixel = rewrites.split(sch, item, tile.pixels)
-        part, block, vector, lane = rewrites.split(sch, channel, blocks, tile.vectors, tile.lanes)
+        *tasks, phase, item, channel = loops_of(sch, "result")
+        strip, pixel = split(sch, item, tile.pixels)
+        part, block, vector, lane = split(sch, channel, blocks, tile.vectors, tile.lanes)
         outer, inner = (block, strip) if config["order"] == "blocks" else (strip, block)
         sch.reorder(part, phase, outer, inner, vector, pixel, lane)
         rewrites.parallelize(sch, *tasks, part)
@@ -210,7 +211,7 @@ class GemmAlgorithm(Algorithm):
         hot = tiles.multiply_tile(
             sch, "sums", [passes, *taps], [pixels, channels, steps, depth], tile, config["unroll"]
         )
-        rewrites.repeat_for_weight_passes(sch, passes, conv.arithmetic)
+        repeat_for_weight_passes(sch, passes, conv.arithmetic)
         rewrites.prefetch(sch, hot, "weights", config["prefetch"])
         if job.geometry.is_spread and self.skips_unused_taps:
             rewrites.specialize(sch, *taps, on=hints.ANY)
@@ -269,8 +270,8 @@ def _define(plan: Plan, window: Window, blocks: int) -> None:
 
 def _schedule_pack(conv: Convolution, tile: tiles.Tile) -> Schedule:
     sch = rewrites.start(conv.pack)
-    summand, group, block, *taps, step, channel, depth = rewrites.loops_of(sch, "weights")
-    vector, lane = rewrites.split(sch, channel, tile.lanes)
+    summand, group, block, *taps, step, channel, depth = loops_of(sch, "weights")
+    vector, lane = split(sch, channel, tile.lanes)
     sch.reorder(group, block, vector, summand, step, *taps, lane, depth)  # as w is stored
     rewrites.parallelize(sch, group, block, vector)
     rewrites.specialize(sch, vector)

@@ -7,6 +7,7 @@ from tvm import te
 from convsmith.ops.signature import Expr, reduce_axes, unravel, where
 from convsmith.ops.weight_gradient import WeightGradient, gradient_images
 from convsmith.schedules.algorithm import Algorithm, Config, Function, Job, Knobs, Scheduled
+from convsmith.schedules.loops import loops_of
 from convsmith.schedules.sizes import ceil_div
 
 from . import rewrites, tiles
@@ -58,7 +59,7 @@ class GeneralGradient(Algorithm):
         gradient.write(extents, total, place)
 
         sch = rewrites.start(gradient.run)
-        *tasks, lane = rewrites.loops_of(sch, "result")
+        *tasks, lane = loops_of(sch, "result")
         rewrites.parallelize(sch, *tasks)
         total_lane, *outer = rewrites.compute_at(sch, "total", tasks[-1], local=True)[3:]
         sch.reorder(*outer, total_lane)

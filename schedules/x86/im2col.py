@@ -6,7 +6,7 @@ from tvm.s_tir import Schedule
 from convsmith.ops.signature import Expr, opaque
 from convsmith.schedules.algorithm import Job
 from convsmith.schedules.sizes import round_up
-from convsmith.targets.cpu import hints
+from convsmith.targets import hints
 
 from . import rewrites
 from .bands import Bands

@@ -7,21 +7,14 @@ from tvm import te, tirx
 
 from convsmith.core.problem import operand_shapes
 from convsmith.ops.signature import Expr, Signature, Slot, reduce_axes
-from convsmith.schedules.algorithm import Algorithm, Config, Function, Job, Knobs, Scheduled
+from convsmith.schedules.algorithm import Config, Function, Job, Probe, Scheduled
+from convsmith.schedules.loops import loops_of, split, unroll
 from convsmith.schedules.sizes import ceil_div
 
 from . import rewrites, tiles
 
 STEPS, REPEATS = 64, 1000  # few enough steps for the operands to stay in L1
 WORDS_A_TASK = 2048
-
-
-class Probe(Algorithm):
-    def knobs(self, job: Job) -> Knobs:
-        return {}
-
-    def default(self, job: Job) -> Config:
-        return {}
 
 
 class ArithmeticProbe(Probe):
@@ -45,12 +38,12 @@ class ArithmeticProbe(Probe):
         out = signature.operand("out", shape[1:], kind.sums, Slot.OUT)
         signature.scatter(te.compute(shape, lambda *i: sums(*i), "result"), out, lambda _, *i: (i, []))
         sch = rewrites.start(signature)
-        thread, pixel, channel = rewrites.loops_of(sch, "result")
+        thread, pixel, channel = loops_of(sch, "result")
         rewrites.parallelize(sch, thread)
         pixels, channels, repeats, steps, depth = rewrites.compute_at(sch, "sums", thread, local=True)[1:]
         tiles.multiply_tile(sch, "sums", [repeats], [pixels, channels, steps, depth], tile, 1)
-        vector, lane = rewrites.split(sch, channel, tile.lanes)
-        rewrites.unroll(sch, pixel, vector)
+        vector, lane = split(sch, channel, tile.lanes)
+        unroll(sch, pixel, vector)
         sch.vectorize(lane)
         return Scheduled({"run": Function(signature, sch)})
 
@@ -86,7 +79,7 @@ class MemoryProbe(Probe):
             result, out, lambda t, v, i: ((t * vectors[2] + v, i), [t * vectors[2] + v < used[2]])
         )
         sch = rewrites.start(signature)
-        task, _, lane = rewrites.loops_of(sch, "result")
+        task, _, lane = loops_of(sch, "result")
         rewrites.parallelize(sch, task)
         sch.vectorize(lane)
         for total in totals:

@@ -8,20 +8,18 @@ import numpy as np
 from tvm.s_tir import Schedule
 
 from convsmith.core.layout import Layout
-from convsmith.ops.arithmetic import Arithmetic
 from convsmith.ops.convolution import Convolution
 from convsmith.ops.image import Image, zero_spare_lanes
 from convsmith.ops.signature import Signature
 from convsmith.schedules.algorithm import Function, Scheduled
+from convsmith.schedules.loops import Loop, extent, loops_of, split
 from convsmith.schedules.sizes import power_of_two_at_least
-from convsmith.targets.cpu import hints
-
-Loop = Any
+from convsmith.targets import hints
 
 
 def start(signature: Signature, result: Image | None = None) -> Schedule:
     """A schedule of what has been defined."""
-    spare = zero_spare_lanes(signature, result) if result else None
+    spare = zero_spare_lanes(signature, result, signature.batch) if result else None
     sch = Schedule(signature.function())
     if spare is not None:
         parallelize(sch, *loops_of(sch, spare.op.name)[:2])
@@ -30,18 +28,6 @@ def start(signature: Signature, result: Image | None = None) -> Schedule:
 
 def scheduled(conv: Convolution, run: Schedule, pack: Schedule) -> Scheduled:
     return Scheduled({"run": Function(conv.run, run), "pack": Function(conv.pack, pack)}, conv.packed_bytes)
-
-
-def loops_of(sch: Schedule, stage: str) -> list[Loop]:
-    return list(sch.get_loops(sch.get_sblock(stage)))
-
-
-def extent(sch: Schedule, loop: Loop) -> int:
-    return int(sch.get(loop).extent)
-
-
-def split(sch: Schedule, loop: Loop, *inner: int) -> list[Loop]:
-    return list(sch.split(loop, [None, *inner]))
 
 
 def compute_at(sch: Schedule, stage: str, loop: Loop, *, local: bool = False) -> list[Loop]:
@@ -57,11 +43,6 @@ def parallelize(sch: Schedule, *loops: Loop) -> None:
     for loop in loops:
         sch.parallel(loop)
         sch.annotate(loop, hints.TASK, 1)
-
-
-def unroll(sch: Schedule, *loops: Loop) -> None:
-    for loop in loops:
-        sch.unroll(loop)
 
 
 def specialize(sch: Schedule, *loops: Loop, on: str = hints.LINEAR) -> None:
@@ -130,12 +111,6 @@ def accumulate_in_registers(sch: Schedule, stage: str, outermost: Loop, lane: Lo
     if extent(sch, depth) > 1:
         sch.annotate(depth, hints.DOT, 1)
     sch.decompose_reduction(sch.get_sblock(stage), outermost)
-
-
-def repeat_for_weight_passes(sch: Schedule, loop: Loop, arithmetic: Arithmetic) -> None:
-    """Symmetric weights need only the first pass; `pack` says how many these do."""
-    if arithmetic.passes > 1:
-        sch.annotate(loop, hints.TRIPS, "passes")
 
 
 def copy_in_vectors(sch: Schedule, outer: Sequence[Loop], contiguous: Loop, lanes: int) -> None:

@@ -18,8 +18,9 @@ from convsmith.ops.geometry import Geometry
 from convsmith.ops.signature import Expr, reduce_axes, where
 from convsmith.ops.staging import Corner, Piece, stage_pixels
 from convsmith.schedules.algorithm import Algorithm, Config, Counts, Job, Knobs, Scheduled
+from convsmith.schedules.loops import Loop, extent, loops_of, repeat_for_weight_passes, split, unroll
 from convsmith.schedules.sizes import ceil_div, divisor_at_most, divisors, pieces, round_up
-from convsmith.targets.cpu import hints
+from convsmith.targets import hints
 
 from . import rewrites, tiles
 from .boxes import Boxes, band_counts, inputs_under, relative
@@ -117,9 +118,9 @@ class SlidingAlgorithm(Algorithm):
         _define(conv, plan, config["stage"])
 
         sch = rewrites.start(conv.run, conv.y)
-        loops = rewrites.loops_of(sch, "result")
+        loops = loops_of(sch, "result")
         tasks, (*rows, column, vector, lane) = loops[: shape.rank + 2], loops[shape.rank + 2 :]
-        strip, pixel = rewrites.split(sch, column, config["pixels"])
+        strip, pixel = split(sch, column, config["pixels"])
         sch.reorder(strip, vector, pixel, lane)
         rewrites.parallelize(sch, *tasks)
         rewrites.specialize(sch, *rows[-1:], strip)
@@ -128,14 +129,12 @@ class SlidingAlgorithm(Algorithm):
         if config["stage"]:
             rewrites.copy_pixels(sch, "staged", tasks[-1], shape.layout, job.target.lanes)
         pixels, unit, lanes, passes, *tap_rows, chunk, inputs, taps, depth = sums
-        steps, step = rewrites.split(
-            sch, inputs, divisor_at_most(rewrites.extent(sch, inputs), config.get("unroll", 1))
-        )
+        steps, step = split(sch, inputs, divisor_at_most(extent(sch, inputs), config.get("unroll", 1)))
         sch.reorder(unit, passes, *tap_rows, chunk, steps, step, taps, pixels, lanes, depth)
-        rewrites.unroll(sch, step, taps, pixels)
+        unroll(sch, step, taps, pixels)
         rewrites.accumulate_in_registers(sch, "sums", passes, lanes, depth)
         sch.annotate(taps, hints.WAVEFRONT, [shape.axes[-1].dilation, shape.axes[-1].stride])
-        rewrites.repeat_for_weight_passes(sch, passes, plan.arithmetic)
+        repeat_for_weight_passes(sch, passes, plan.arithmetic)
         rewrites.specialize(sch, *tap_rows, chunk, on=hints.ANY)  # rows of padding are skipped
         is_small = math.prod(shape.kernel[-2:]) <= MAX_REPEATED_TAPS and shape.inputs == plan.arithmetic.depth
         if tap_rows and is_small:
@@ -253,7 +252,7 @@ def _define(conv: Convolution, plan: Plan, stage: bool) -> None:
     conv.write(extents[1:], te.compute(extents, sums, "sums"), element)
 
 
-def _stream(sch: Schedule, conv: Convolution, plan: Plan, config: Config, loop: rewrites.Loop) -> None:
+def _stream(sch: Schedule, conv: Convolution, plan: Plan, config: Config, loop: Loop) -> None:
     """A box's rows are needed all at once if it is staged or swept several times, and else one by one."""
     *planes, axis = plan.geometry.axes[:-1]
     rows = plan.boxes.sizes[-2] if config["stage"] or plan.lanes.sweeps > 1 else 1
@@ -267,5 +266,5 @@ def _stream(sch: Schedule, conv: Convolution, plan: Plan, config: Config, loop: 
 
 def _schedule_pack(conv: Convolution) -> Schedule:
     sch = rewrites.start(conv.pack)
-    rewrites.parallelize(sch, *rewrites.loops_of(sch, "weights")[:3])
+    rewrites.parallelize(sch, *loops_of(sch, "weights")[:3])
     return sch

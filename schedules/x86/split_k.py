@@ -21,8 +21,9 @@ from convsmith.ops.signature import Expr, opaque, reduce_axes, unravel, where
 from convsmith.ops.staging import Corner, Piece, Reader, stage_pixels
 from convsmith.ops.weight_gradient import WeightGradient, gradient_geometry, gradient_images
 from convsmith.schedules.algorithm import Algorithm, Config, Function, Job, Knobs, Scheduled
+from convsmith.schedules.loops import extent, loops_of, split, unroll
 from convsmith.schedules.sizes import ceil_div, power_of_two_at_least, round_up
-from convsmith.targets.cpu import hints
+from convsmith.targets import hints
 
 from . import rewrites
 from .bias_gradient import bias_gradient
@@ -161,8 +162,8 @@ class SplitKAlgorithm(Algorithm):
         _define(gradient, plan, columns)
 
         sch = rewrites.start(gradient.run)
-        *sets, vector, column, lane = rewrites.loops_of(sch, "result")
-        strip, column = rewrites.split(sch, column, columns)
+        *sets, vector, column, lane = loops_of(sch, "result")
+        strip, column = split(sch, column, columns)
         rewrites.parallelize(sch, *sets, *[vector] * (plan.splits > 1))
         _add_splits(sch, strip)
         if plan.splits == 1:  # a set is finished while it is still in cache
@@ -264,13 +265,13 @@ def _add_splits(sch: Schedule, at: Loop) -> None:
 def _sum_chunks(sch: Schedule, plan: Plan, lanes: int) -> Loop:
     """Returns the hot loop."""
     shape, tile = plan.geometry, plan.tile
-    loops = rewrites.loops_of(sch, "partial")
+    loops = loops_of(sch, "partial")
     if plan.chunks_each == 1:  # nothing to add to, so nothing to clear first
         loops += [sch.add_unit_loop(sch.get_sblock("partial"))]
     tasks, (vector, input, *taps, lane, chunk) = loops[: -shape.rank - 4], loops[-shape.rank - 4 :]
     sizes = (tile.vectors, tile.inputs, *(1, tile.tap_rows, tile.taps)[-shape.rank :])
     outer, inner = zip(
-        *(rewrites.split(sch, *pair) for pair in zip((vector, input, *taps), sizes, strict=True)), strict=True
+        *(split(sch, *pair) for pair in zip((vector, input, *taps), sizes, strict=True)), strict=True
     )
     sch.reorder(chunk, *outer, *inner, lane)
     if plan.splits > 1:
@@ -280,9 +281,9 @@ def _sum_chunks(sch: Schedule, plan: Plan, lanes: int) -> Loop:
     sums = rewrites.compute_at(sch, "sums", outer[-1], local=True)[-2 * shape.rank - 3 :]
     vectors, inputs, *tap_loops, sum_lane = sums[: -shape.rank]
     *rows, column = sums[-shape.rank :]
-    strip, pixel = rewrites.split(sch, column, tile.pixels)
+    strip, pixel = split(sch, column, tile.pixels)
     sch.reorder(*rows, strip, pixel, tap_loops[-1], *tap_loops[:-1], inputs, vectors, sum_lane)
-    rewrites.unroll(sch, pixel, *tap_loops, inputs, vectors)
+    unroll(sch, pixel, *tap_loops, inputs, vectors)
     sch.vectorize(sum_lane)
     for stage in (f"staged_{name}" for name in ("x", "dy") if name in plan.staged):
         rewrites.copy_pixels(sch, stage, chunk, shape.layout, lanes)
@@ -290,8 +291,8 @@ def _sum_chunks(sch: Schedule, plan: Plan, lanes: int) -> Loop:
     sch.decompose_reduction(sch.get_sblock("sums"), [*rows, strip][0])
     sch.annotate(pixel, hints.WAVEFRONT, [shape.axes[-1].stride, shape.axes[-1].dilation])
     rewrites.specialize(sch, *rows[-1:], strip, on=hints.ANY)
-    rewrites.unroll(sch, *inner)
-    if plan.channels.shuffles_inputs and rewrites.extent(sch, outer[1]) <= MAX_SHUFFLE_COPIES:
+    unroll(sch, *inner)
+    if plan.channels.shuffles_inputs and extent(sch, outer[1]) <= MAX_SHUFFLE_COPIES:
         sch.unroll(outer[1])
     sch.vectorize(lane)
     if plan.chunks_each > 1:

@@ -9,6 +9,7 @@ from tvm.s_tir import Schedule
 from convsmith.core.hardware import Target
 from convsmith.ops.arithmetic import BYTE_QUADS, FLOAT, SHORT_PAIRS, Arithmetic
 from convsmith.schedules.algorithm import Config, Job, Knobs
+from convsmith.schedules.loops import extent, split, unroll
 from convsmith.schedules.sizes import ceil_div, divisor_at_most, pieces, power_of_two_at_least
 
 from . import rewrites
@@ -107,16 +108,16 @@ def usual_unroll(job: Job) -> int:
 
 
 def multiply_tile(
-    sch: Schedule, stage: str, outer: Sequence[Loop], inner: Sequence[Loop], tile: Tile, unroll: int
+    sch: Schedule, stage: str, outer: Sequence[Loop], inner: Sequence[Loop], tile: Tile, unrolled: int
 ) -> Loop:
     """Keep a tile of `stage` in registers through its whole reduction; returns the hot loop.
 
     `outer` are reduction loops, and `inner` the pixel, channel, step and dot-product loops.
     """
     pixel, channel, steps, depth = inner
-    vector, lane = rewrites.split(sch, channel, tile.lanes)
-    hot, step = rewrites.split(sch, steps, divisor_at_most(rewrites.extent(sch, steps), unroll))
+    vector, lane = split(sch, channel, tile.lanes)
+    hot, step = split(sch, steps, divisor_at_most(extent(sch, steps), unrolled))
     sch.reorder(*outer, hot, step, pixel, vector, lane, depth)
-    rewrites.unroll(sch, step, pixel, vector)
+    unroll(sch, step, pixel, vector)
     rewrites.accumulate_in_registers(sch, stage, [*outer, hot][0], lane, depth)
     return hot

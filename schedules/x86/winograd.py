@@ -14,6 +14,7 @@ from convsmith.ops.convolution import Convolution, Element
 from convsmith.ops.signature import Expr, opaque, reduce_axes, where
 from convsmith.ops.staging import stage_pixels
 from convsmith.schedules.algorithm import LAST_CACHE_SHARE, Algorithm, Config, Counts, Job, Knobs, Scheduled
+from convsmith.schedules.loops import loops_of, split, unroll
 from convsmith.schedules.sizes import ceil_div, pieces, power_of_two_at_least, round_up
 
 from . import gemm, rewrites, tiles, winograd_tiles, work
@@ -112,9 +113,9 @@ class Winograd(Algorithm):
         _define(conv, plan, tile, parts * blocks)
 
         sch = rewrites.start(conv.run, conv.y)
-        loops = rewrites.loops_of(sch, "result")
+        loops = loops_of(sch, "result")
         tasks, (item, *within, channel) = loops[: -rank - 2], loops[-rank - 2 :]
-        part, block, vector, lane = rewrites.split(sch, channel, blocks, tile.vectors, tile.lanes)
+        part, block, vector, lane = split(sch, channel, blocks, tile.vectors, tile.lanes)
         sch.reorder(part, block, item, vector, *within, lane)
         rewrites.parallelize(sch, *tasks, part)
         rewrites.specialize(sch, vector)
@@ -123,7 +124,7 @@ class Winograd(Algorithm):
         schedule_spectra(sch, "spectra", part, rank, plan.input_lanes)
         if plan.staged:
             rewrites.copy_pixels(sch, "staged", part, shape.layout, job.target.lanes)
-        rewrites.unroll(sch, *within[-2:-1])
+        unroll(sch, *within[-2:-1])
         rewrites.store_tile(sch, shape.layout, within[-1], lane, neighbours=shape.axes[-1].dilation == 1)
         return rewrites.scheduled(conv, sch, _schedule_pack(conv, tile))
 
@@ -244,22 +245,22 @@ def _transform_output(sch: Schedule, tile: Loop, within: Sequence[Loop]) -> None
 def _multiply(sch: Schedule, block: Loop, tile: tiles.Tile, config: Config, rank: int) -> None:
     """One matrix product for each point: the band's tiles by a block of output channels."""
     item, *points, channel = rewrites.compute_at(sch, "products", block)[-rank - 2 :]
-    strip, pixel = rewrites.split(sch, item, tile.pixels)
-    vector, lane = rewrites.split(sch, channel, tile.lanes)
+    strip, pixel = split(sch, item, tile.pixels)
+    vector, lane = split(sch, channel, tile.lanes)
     sch.reorder(*points, strip, pixel, vector, lane)
     rewrites.specialize(sch, strip)
     inner = rewrites.compute_at(sch, "sums", strip, local=True)[-4:]
     hot = tiles.multiply_tile(sch, "sums", [], inner, tile, config["unroll"])
     rewrites.prefetch(sch, hot, "weights", config["prefetch"])
-    rewrites.unroll(sch, pixel, vector)
+    unroll(sch, pixel, vector)
     sch.vectorize(lane)
     rewrites.avoid_set_conflicts(sch, "products", -rank - 2)
 
 
 def _schedule_pack(conv: Convolution, tile: tiles.Tile) -> Schedule:
     sch, rank = rewrites.start(conv.pack), conv.geometry.rank
-    group, block, *points, step, channel, depth = rewrites.loops_of(sch, "weights")
-    vector, lane = rewrites.split(sch, channel, tile.lanes)
+    group, block, *points, step, channel, depth = loops_of(sch, "weights")
+    vector, lane = split(sch, channel, tile.lanes)
     sch.reorder(group, block, vector, step, depth, *points, lane)
     rewrites.parallelize(sch, group, block, vector)
     rewrites.specialize(sch, vector)

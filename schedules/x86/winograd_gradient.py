@@ -15,6 +15,7 @@ from convsmith.ops import winograd
 from convsmith.ops.signature import Expr, opaque, reduce_axes, unravel, where
 from convsmith.ops.weight_gradient import WeightGradient
 from convsmith.schedules.algorithm import Algorithm, Config, Counts, Function, Job, Knobs, Scheduled
+from convsmith.schedules.loops import loops_of, split, unroll
 from convsmith.schedules.sizes import ceil_div, ladder, round_up
 
 from . import rewrites, tiles, winograd_tiles
@@ -109,8 +110,8 @@ class WinogradGradient(Algorithm):
         _define_result(gradient, plan, _define_partial(gradient, plan))
 
         sch = rewrites.start(gradient.run)
-        *sets, vector, block, column, lane = rewrites.loops_of(sch, "result")
-        strip, column = rewrites.split(sch, column, plan.tile.lanes)
+        *sets, vector, block, column, lane = loops_of(sch, "result")
+        strip, column = split(sch, column, plan.tile.lanes)
         rewrites.parallelize(sch, *sets, *[vector, block] * (plan.splits > 1))
         _transform_back(sch, block, rank)
         if plan.splits == 1:  # a set is finished while it is still in cache
@@ -231,7 +232,7 @@ def _define_result(gradient: WeightGradient, plan: Plan, partial: te.Tensor) -> 
 def _transform_back(sch: Schedule, block: Loop, rank: int) -> None:
     last = f"taps{rank - 1}"
     unroll_stage(sch, last, block, rank, rank - 1, rolls_one=rank == 3)
-    input = rewrites.loops_of(sch, last)[-rank - 2]
+    input = loops_of(sch, last)[-rank - 2]
     for axis in reversed(range(rank - 1)):
         unroll_stage(sch, f"taps{axis}", input, rank, axis, rolls_one=rank == 3)
     *points, lane, split = rewrites.compute_at(sch, "total", input, local=True)[-rank - 2 :]
@@ -242,10 +243,10 @@ def _transform_back(sch: Schedule, block: Loop, rank: int) -> None:
 
 
 def _sum_chunks(sch: Schedule, plan: Plan, rank: int) -> None:
-    loops, tile = rewrites.loops_of(sch, "partial"), plan.tile
+    loops, tile = loops_of(sch, "partial"), plan.tile
     tasks, (*points, input, output, chunk) = loops[: -rank - 3], loops[-rank - 3 :]
-    strip, pixel = rewrites.split(sch, input, tile.pixels)
-    block, vector, lane = rewrites.split(sch, output, tile.vectors, tile.lanes)
+    strip, pixel = split(sch, input, tile.pixels)
+    block, vector, lane = split(sch, output, tile.vectors, tile.lanes)
     sch.reorder(chunk, *points, block, strip, pixel, vector, lane)
     if plan.splits > 1:
         rewrites.parallelize(sch, *tasks)
@@ -253,6 +254,6 @@ def _sum_chunks(sch: Schedule, plan: Plan, rank: int) -> None:
     tiles.multiply_tile(sch, "sums", [], rewrites.compute_at(sch, "sums", strip, local=True)[-4:], tile, 2)
     for name in ("x_spectra", "dy_spectra"):
         schedule_spectra(sch, name, chunk, rank, tile.lanes)
-    rewrites.unroll(sch, pixel, vector)
+    unroll(sch, pixel, vector)
     sch.vectorize(lane)
     sch.decompose_reduction(sch.get_sblock("partial"), chunk)

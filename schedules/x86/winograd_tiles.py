@@ -16,7 +16,8 @@ from convsmith.ops import winograd
 from convsmith.ops.geometry import Axis, Geometry
 from convsmith.ops.signature import Expr
 from convsmith.schedules.algorithm import Config, Job, Knobs
-from convsmith.targets.cpu import hints
+from convsmith.schedules.loops import split, unroll
+from convsmith.targets import hints
 
 from . import rewrites
 from .bands import Bands, Reach
@@ -128,7 +129,7 @@ def define_spectra(
 def schedule_spectra(sch: Schedule, name: str, at: Loop, rank: int, lanes: int) -> None:
     """One vector of channels of one tile at a time, in registers."""
     *points, item, channel = rewrites.compute_at(sch, name, at)[-rank - 2 :]
-    vector, lane = rewrites.split(sch, channel, lanes)
+    vector, lane = split(sch, channel, lanes)
     sch.reorder(item, vector, *points[1:], points[0], lane)
     if rank == 3:  # plane by plane; the transform across the planes ends in the store
         sch.compute_inline(sch.get_sblock(f"{name}0"))
@@ -140,7 +141,7 @@ def schedule_spectra(sch: Schedule, name: str, at: Loop, rank: int, lanes: int) 
     if rank > 1:
         unroll_stage(sch, f"{name}{rank - 1}", plane, rank, rank - 1)
     unroll_stage(sch, f"{name}_patch", plane, rank, rank - 1)
-    rewrites.unroll(sch, *points)
+    unroll(sch, *points)
     sch.vectorize(lane)
     rewrites.specialize(sch, plane, on=hints.INTERIOR)
     rewrites.avoid_set_conflicts(sch, name, -3)
@@ -153,7 +154,7 @@ def unroll_stage(
     *points, lane = rewrites.compute_at(sch, stage, at, local=True)[-rank - 1 :]
     ordered = [*points[:axis], *points[axis + 1 :], points[axis]]
     sch.reorder(*ordered, lane)
-    rewrites.unroll(sch, *ordered[rolls_one:])
+    unroll(sch, *ordered[rolls_one:])
     sch.vectorize(lane)
     return ordered
 

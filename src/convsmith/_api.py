@@ -33,10 +33,11 @@ def compile(
     """Build a kernel, or fetch it from the cache.
 
     It uses `algorithm` if one is named, else the best tuning record, else the best default whose workspace
-    fits `workspace_limit` bytes. `fast_math=False` rules out floating-point Winograd. CPU kernels repeat
-    their results bit for bit whatever `reproducible` is.
+    fits `workspace_limit` bytes. `fast_math=False` rules out floating-point Winograd. `reproducible=False`
+    lets a GPU add up a weight gradient atomically, in any order.
     """
-    return kernels.kernel_for(make_request(problem, target, algorithm, workspace_limit, records, fast_math))
+    request = make_request(problem, target, algorithm, workspace_limit, records, fast_math, reproducible)
+    return kernels.kernel_for(request)
 
 
 def algorithms(problem: Problem, *, target: str = "host", fast_math: bool = True) -> list[AlgorithmInfo]:
@@ -54,6 +55,7 @@ def tune(
     algorithm: str | None = None,
     workspace_limit: int | None = None,
     fast_math: bool = True,
+    reproducible: bool = True,
 ) -> list[Tuned]:
     """Search for each problem's fastest kernel, and add what is measured to the records.
 
@@ -66,7 +68,9 @@ def tune(
     if seconds is not None and not 0 < seconds < math.inf:
         raise ArgumentError(f"seconds is {seconds}; expected a positive number")
     distinct = dict.fromkeys(_listed(problems))
-    requests = [make_request(p, target, algorithm, workspace_limit, False, fast_math) for p in distinct]
+    requests = [
+        make_request(p, target, algorithm, workspace_limit, False, fast_math, reproducible) for p in distinct
+    ]
     return list(tune_all(requests, Budget(trials, seconds), records_path(records)))
 
 
@@ -79,17 +83,22 @@ def export(
     algorithm: str | None = None,
     workspace_limit: int | None = None,
     fast_math: bool = True,
+    reproducible: bool = True,
 ) -> Path:
-    """Write the kernels that `compile` would give as one library, each checked if this CPU can run it."""
+    """Write the kernels that `compile` would give as one library, each checked if this machine can run it."""
     requests = [
-        make_request(p, target, algorithm, workspace_limit, records, fast_math) for p in _listed(problems)
+        make_request(p, target, algorithm, workspace_limit, records, fast_math, reproducible)
+        for p in _listed(problems)
     ]
     return write(requests, as_path("folder", folder))
 
 
-def load(folder: str | os.PathLike[str]) -> Library:
-    """Open an export. It maps problems, and their names, to kernels, and needs no TVM and no compiler."""
-    return Library(as_path("folder", folder))
+def load(folder: str | os.PathLike[str], *, target: str | None = None) -> Library:
+    """Open an export. It maps problems, and their names, to kernels, and needs no TVM and no compiler.
+
+    `target` picks one of its builds, or an OpenCL device; by default it is the best that runs here.
+    """
+    return Library(as_path("folder", folder), target)
 
 
 def _listed(problems: Iterable[Problem]) -> list[Problem]:

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from .compiler import kernels
 from .compiler.records import Records
 from .compiler.request import make_request
@@ -15,6 +13,7 @@ from .core.layout import Layout
 from .core.problem import BYTE_TYPES, Problem, operand_shapes
 from .core.quant import Quant, require_quant, result_type
 from .runtime import arrays
+from .runtime.arrays import Array
 from .runtime.kernel import checked_constants, parameters_for
 
 
@@ -41,7 +40,7 @@ def conv(
     reproducible: bool = True,
 ) -> Any:
     """`activation(correlate(x, w) + bias + residual)`, in 1-D, 2-D or 3-D. The options are `compile`'s."""
-    image, weights = arrays.as_numpy("x", x), arrays.as_numpy("w", w)
+    image, weights = arrays.view("x", x), arrays.view("w", w)
     settings: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     settings |= {
         "flip": flip,
@@ -49,7 +48,7 @@ def conv(
         "residual": residual is not None,
         **_types(image, weights, quant),
     }
-    options = (target, algorithm, workspace_limit, records, fast_math)
+    options = (target, algorithm, workspace_limit, records, fast_math, reproducible)
     call = _Call(image, image.shape, weights.shape, layout, settings, options)
     addend = None if residual is None else call.image("residual", residual, call.problem.y_shape)
     result = call.run(call.inward(image), weights, bias, quant, residual=addend, out=call.out(out))
@@ -78,7 +77,7 @@ def conv_backward_data(
 ) -> Any:
     """The gradient of `conv` with respect to an input of shape `x_shape`."""
     settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups, "flip": flip}
-    options = (target, algorithm, workspace_limit, records, fast_math)
+    options = (target, algorithm, workspace_limit, records, fast_math, reproducible)
     return _backward_data(
         "dy", dy, w, None, geometry.shape_of("x_shape", x_shape), layout, quant, out, settings, options
     )
@@ -108,8 +107,8 @@ def conv_transpose(
 ) -> Any:
     """Transposed convolution, with `w` as `(IC, OC / groups, *kernel)`."""
     shape, w_shape, arrangement = (
-        arrays.as_numpy("x", x).shape,
-        arrays.as_numpy("w", w).shape,
+        arrays.view("x", x).shape,
+        arrays.view("w", w).shape,
         Layout.named(layout),
     )
     sizes = arrangement.sizes(shape)
@@ -127,7 +126,7 @@ def conv_transpose(
     }
     settings |= {"groups": groups, "flip": flip, "activation": activation}
     result_shape = arrangement.shape(shape[0], channels, [axis.size for axis in axes])
-    options = (target, algorithm, workspace_limit, records, fast_math)
+    options = (target, algorithm, workspace_limit, records, fast_math, reproducible)
     return _backward_data("x", x, w, bias, result_shape, layout, quant, out, settings, options)
 
 
@@ -154,10 +153,10 @@ def conv_backward_weight(
     reproducible: bool = True,
 ) -> Any:
     """`alpha * gradient + beta * out`, for the weights; `with_bias` makes the result and `out` `(dw, db)`."""
-    image = arrays.as_numpy("x", x)
+    image = arrays.view("x", x)
     settings: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     settings |= {"flip": flip, "dtype": image.dtype, "direction": "backward_weight"}
-    options = (target, algorithm, workspace_limit, records, fast_math)
+    options = (target, algorithm, workspace_limit, records, fast_math, reproducible)
     call = _Call(image, image.shape, w_shape, layout, settings, options)
     gradient = call.image("dy", dy, call.problem.y_shape)
     first = arrays.like(x, arrays.plain(call.inward(image)))  # the kernel answers in this one's kind
@@ -176,14 +175,14 @@ def _backward_data(
     settings: dict[str, Any],
     options: tuple[Any, ...],
 ) -> Any:
-    image, weights = arrays.as_numpy(name, dy), arrays.as_numpy("w", w)
+    image, weights = arrays.view(name, dy), arrays.view("w", w)
     settings = settings | {"direction": "backward_data", **_types(image, weights, quant)}
     call = _Call(image, x_shape, weights.shape, layout, settings, options)
     result = call.run(call.image(name, image, call.problem.y_shape), weights, bias, quant, out=call.out(out))
     return arrays.like(dy, result) if out is None else out
 
 
-def _types(image: np.ndarray, weights: np.ndarray, quant: Quant | None) -> dict[str, Any]:
+def _types(image: Array, weights: Array, quant: Quant | None) -> dict[str, Any]:
     require_quant(quant)
     dtype = image.dtype.name
     out_dtype = result_type(quant, dtype) if dtype in BYTE_TYPES else dtype
@@ -195,7 +194,7 @@ class _Call:
 
     def __init__(
         self,
-        image: np.ndarray,
+        image: Array,
         x_shape: tuple[int, ...],
         w_shape: Sequence[int],
         layout: str,
@@ -206,8 +205,8 @@ class _Call:
         self._is_view = (
             layout == "channels_first"
             and image.ndim == len(x_shape)
-            and not image.flags.c_contiguous
-            and np.moveaxis(image, 1, -1).flags.c_contiguous
+            and not arrays.is_contiguous(image)
+            and arrays.is_contiguous(arrays.move_axis(image, 1, -1))
         )
         if self._is_view:
             built = Problem(
@@ -215,21 +214,18 @@ class _Call:
             )
         self._request = make_request(built, *options)
 
-    def run(
-        self, first: np.ndarray, w: np.ndarray, bias: Any, quant: Quant | None, **images: Any
-    ) -> np.ndarray:
-        parameters_for(
-            self.problem, checked_constants(self.problem, w, bias)["bias"], quant
-        )  # before a build
+    def run(self, first: Array, w: Array, bias: Any, quant: Quant | None, **images: Any) -> Array:
+        constants = checked_constants(self.problem, w, bias)  # bad input is refused before a build
+        parameters_for(self.problem, constants["bias"], quant)
         return self.outward(self.kernel(first, w, bias, quant=quant, **images))
 
     def kernel(self, *operands: Any, **keywords: Any) -> Any:
         return kernels.kernel_for(self._request)(*operands, **keywords)
 
-    def image(self, name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    def image(self, name: str, value: Any, shape: tuple[int, ...]) -> Array:
         return self.inward(arrays.checked(name, value, shape, self.problem.dtype))
 
-    def out(self, value: Any) -> np.ndarray | None:
+    def out(self, value: Any) -> Array | None:
         shape = operand_shapes(self.problem)["out"]
         return (
             None
@@ -237,8 +233,8 @@ class _Call:
             else self.inward(arrays.checked_out(value, shape, self.problem.out_dtype, {}))
         )
 
-    def inward(self, array: np.ndarray) -> np.ndarray:
-        return np.moveaxis(array, 1, -1) if self._is_view else array
+    def inward(self, array: Array) -> Array:
+        return arrays.move_axis(array, 1, -1) if self._is_view else array
 
-    def outward(self, array: np.ndarray) -> np.ndarray:
-        return np.moveaxis(array, -1, 1) if self._is_view else array
+    def outward(self, array: Array) -> Array:
+        return arrays.move_axis(array, -1, 1) if self._is_view else array

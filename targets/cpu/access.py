@@ -7,9 +7,9 @@ from tvm import tirx
 
 from convsmith.core.hardware import Target
 
-from . import index as ix
-from .index import Atom, Index
-from .nest import Memory, Tests
+from .. import index as ix
+from ..index import Atom, Index
+from ..nest import Memory, Tests
 from .scope import Lane, Mask
 from .vectors import Value, booleans, int64, integers, literal, named, shuffle, vector_type
 

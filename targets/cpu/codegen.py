@@ -8,9 +8,9 @@ from tvm import tirx
 from convsmith.core.hardware import Target
 from convsmith.ops.signature import Slot
 
+from ..nest import BATCH, Nest
 from .access import Accessor
 from .expand import Expander, sequence
-from .nest import BATCH, Nest
 from .vectors import int64
 
 # The schedule has unrolled and ordered the instructions to fit the registers. LLVM's own unrolling and

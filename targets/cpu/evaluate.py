@@ -7,11 +7,11 @@ from tvm import tirx
 
 from convsmith.ops.arithmetic import SHORT_PRODUCT
 
-from . import index as ix
+from .. import index as ix
+from ..index import Index
+from ..nest import Choice, Constant, Expression, Let, Load, Memory, Name, Operation
 from .access import Accessor
-from .index import Index
 from .intrinsics import dot_instruction, multiply_add, operate
-from .nest import Choice, Constant, Expression, Let, Load, Memory, Name, Operation
 from .scope import Lane, Mask, Scope
 from .vectors import Value, literal, named, transposed
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from . import hints
-from . import index as ix
+from .. import hints
+from .. import index as ix
+from ..nest import Loop, Memory, Statement, Store
 from .access import Accessor
 from .evaluate import CACHE_LINE, Evaluator
-from .nest import Loop, Memory, Statement, Store
 from .scope import Lane, Scope, Splitter, Transposition, Undecided, negated, tightest
 from .vectors import Value, int64
 

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from . import hints
-from . import index as ix
-from .index import Index, Terms
-from .nest import Loop, Tests
+from .. import hints
+from .. import index as ix
+from ..index import Index, Terms
+from ..nest import Loop, Tests
 
 MAX_CASES = 8  # for one loop; further conditions are tested at run time
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from convsmith.compiler.request import Request
 from convsmith.core.errors import Error
 from convsmith.core.problem import Problem
+from convsmith.runtime import threads
 from convsmith.tuning.timing import in_turns
 from convsmith.tuning.worker import Worker
 
@@ -34,7 +35,7 @@ class Comparison:
 
 def compare(requests: Sequence[Request], peers: Sequence[str], rounds: int) -> Iterator[Comparison]:
     with contextlib.ExitStack() as stack:
-        environment = {"OMP_NUM_THREADS": str(requests[0].machine.threads)}
+        environment = {"OMP_NUM_THREADS": str(threads.count)}
         ours = stack.enter_context(Worker(environment))
         others = [stack.enter_context(Worker(environment | environment_for(peer))) for peer in peers]
         ours.call("convsmith.tuning.worker:import_tvm_quickly")
@@ -43,9 +44,7 @@ def compare(requests: Sequence[Request], peers: Sequence[str], rounds: int) -> I
             ready, errors = {"ours": ours}, {}
             for peer, worker in zip(peers, others, strict=True):
                 try:
-                    worker.call(
-                        "convsmith.bench.sides:prepare_peer", peer, request.problem, request.machine.threads
-                    )
+                    worker.call("convsmith.bench.sides:prepare_peer", peer, request)
                     ready[peer] = worker
                 except Error as error:
                     errors[peer] = str(error)

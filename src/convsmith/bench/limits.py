@@ -1,6 +1,5 @@
 """Runs in a worker: the least time that this machine's arithmetic, or its memory, allows a problem."""
 
-import functools
 import math
 import tempfile
 from pathlib import Path
@@ -11,31 +10,38 @@ from convsmith.compiler import cache
 from convsmith.compiler.build import lower
 from convsmith.compiler.choice import job_of
 from convsmith.compiler.request import Request
+from convsmith.core.hardware import Machine
 from convsmith.core.problem import operand_shapes
 from convsmith.runtime import arrays
-from convsmith.schedules.x86.probes import ArithmeticProbe, MemoryProbe, Probe
-from convsmith.tuning.timing import burst
+from convsmith.schedules.algorithm import Probe
+from convsmith.schedules.gpu import probes as gpu_probes
+from convsmith.schedules.x86 import probes as x86_probes
+from convsmith.tuning.timing import Stopwatch, burst
 
 
 def least_seconds(request: Request) -> dict[str, float]:
-    problem, job, arithmetic = request.problem, job_of(request), ArithmeticProbe()
-    types = (problem.dtype, problem.w_dtype, problem.out_dtype)
-    first, second, out = (
-        arrays.empty((max(math.prod(shape), 1 << 16),), dtype)
-        for shape, dtype in zip(operand_shapes(problem).values(), types, strict=True)
-    )
-    for operand in (first, second):
-        operand.fill(1)
-    seconds = functools.partial(_seconds, request, (first, second, None, out))
+    probes = x86_probes if isinstance(request.machine, Machine) else gpu_probes
+    arithmetic = probes.ArithmeticProbe()
     return {
-        "compute": problem.flops / arithmetic.operations(job) * seconds(arithmetic),
-        "memory": seconds(MemoryProbe()),
+        "compute": request.problem.flops
+        / arithmetic.operations(job_of(request))
+        * _seconds(request, arithmetic),
+        "memory": _seconds(request, probes.MemoryProbe()),
     }
 
 
-def _seconds(request: Request, operands: tuple[np.ndarray | None, ...], probe: Probe) -> float:
-    lowered = lower(job_of(request), probe, {})
+def probe_stopwatch(request: Request, probe: Probe) -> Stopwatch:
+    problem, lowered = request.problem, lower(job_of(request), probe, {})
     with tempfile.TemporaryDirectory() as folder:
-        module = cache.store(Path(folder) / "probe", lowered.artefact, lowered.write_object).load()
-    run = module.prepared("run", operands)
-    return min(burst(run, 0.01) for _ in range(5))
+        module = cache.store(Path(folder) / "probe", lowered.artefact, lowered.code()).load()
+    types, shapes = (problem.dtype, problem.w_dtype, problem.out_dtype), operand_shapes(problem).values()
+    size = max(math.prod(shape) * np.dtype(kind).itemsize for shape, kind in zip(shapes, types, strict=True))
+    first, second, out = (arrays.empty((size // 2 + (1 << 16),), "float32") for _ in range(3))
+    for operand in (first, second):
+        operand.fill(1)
+    return module.stopwatch((first, second, None, out))
+
+
+def _seconds(request: Request, probe: Probe) -> float:
+    timed = probe_stopwatch(request, probe)
+    return min(burst(timed, 0.01) for _ in range(5))

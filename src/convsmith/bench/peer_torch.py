@@ -3,18 +3,47 @@
 import torch
 
 from convsmith.core.errors import UnsupportedError
-from convsmith.core.problem import Problem
-from convsmith.tuning.timing import Run
+from convsmith.core.problem import Problem, is_quantized
+from convsmith.tuning.timing import Run, Stopwatch
+
+GRAPH_CALLS = 20
 
 
 def ways(problem: Problem, threads: int) -> list[Run]:
-    if problem.dtype != "float32":
-        raise UnsupportedError("PyTorch has no plain integer convolution")
     torch.set_num_threads(threads)
+    return [convolution(problem, "cpu")]
+
+
+def cuda_stopwatch(run: Run) -> Stopwatch:
+    """Replays a CUDA graph of several calls, so that Python's time between them is not counted."""
+    for _ in range(3):  # cuDNN picks its algorithm, and modules load
+        run()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="relaxed"):
+        for _ in range(GRAPH_CALLS):
+            run()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+    def timed(_alive: object = run) -> float:
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3 / GRAPH_CALLS
+
+    return timed
+
+
+def convolution(problem: Problem, device: str) -> Run:
+    """On "cuda" that is cuDNN's fastest algorithm, in true float32 like ours."""
+    if is_quantized(problem):
+        raise UnsupportedError("PyTorch has no plain integer convolution")
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
 
     def random(batch: int, channels: int, sizes: list[int]) -> torch.Tensor:
-        last = torch.randn(batch, *sizes, channels).movedim(-1, 1)
-        return last.contiguous() if problem.layout == "channels_first" else last
+        last = torch.randn(batch, *sizes, channels, dtype=getattr(torch, problem.dtype), device=device)
+        return last.movedim(-1, 1).contiguous() if problem.layout == "channels_first" else last.movedim(-1, 1)
 
     # PyTorch pads both ends alike; what is left over is added to the input ahead of time.
     even = [max(min(pair), 0) for pair in problem.padding]
@@ -23,7 +52,7 @@ def ways(problem: Problem, threads: int) -> list[Run]:
     x, w = random(problem.batch, inputs * problem.groups, sizes), random(outputs, inputs, kernel)
     settings = (problem.stride, even, problem.dilation, False, [0] * len(sizes), problem.groups)
     if problem.direction == "forward":
-        return [lambda: torch.ops.aten.convolution(x, w, None, *settings)]
+        return lambda: torch.ops.aten.convolution(x, w, None, *settings)
     dy = random(problem.batch, outputs, [axis.out for axis in problem._axes])
     wanted = [problem.direction == "backward_data", problem.direction == "backward_weight", False]
-    return [lambda: torch.ops.aten.convolution_backward(dy, x, w, None, *settings, wanted)]
+    return lambda: torch.ops.aten.convolution_backward(dy, x, w, None, *settings, wanted)

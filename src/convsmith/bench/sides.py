@@ -1,36 +1,34 @@
 """Runs in a worker, one for each library, so that their thread pools and runtimes never meet."""
 
 import importlib
-from collections.abc import Callable
 
 import numpy as np
 
 from convsmith.compiler import kernels
 from convsmith.compiler.checking import random_case
 from convsmith.compiler.request import Request
-from convsmith.core.problem import Problem
-from convsmith.runtime.threads import set_num_threads
+from convsmith.runtime import threads
 from convsmith.tuning import timing
 
 BURST_SECONDS = 0.025
-_current: list[timing.Run] = []
+_current: list[timing.Stopwatch] = []
 
 
 def prepare_ours(request: Request) -> str:
     """Returns the algorithm. The result is checked before it is timed."""
-    set_num_threads(request.machine.threads)
     kernel, case = kernels.kernel_for(request), random_case(request.problem)
     case.check(kernel, request.fast_math)
-    _current[:] = [timing.prepared(kernel, case.first, case.second, case.options, case.empty_result())]
+    _current[:] = [timing.stopwatch(kernel, case, case.empty_result())]
     return kernel.algorithm
 
 
-def prepare_peer(name: str, problem: Problem, threads: int) -> None:
+def prepare_peer(name: str, request: Request) -> None:
     """A peer runs the bare convolution, and is timed in the fastest of the ways that its adapter offers."""
-    ways: Callable[[Problem, int], list[timing.Run]] = importlib.import_module(
-        f"convsmith.bench.peer_{name}"
-    ).ways
-    _current[:] = ways(problem, threads)
+    peer = importlib.import_module(f"convsmith.bench.peer_{name}")
+    if name == "torch" and request.machine.target.architecture == "cuda":
+        _current[:] = [peer.cuda_stopwatch(peer.convolution(request.problem, "cuda"))]
+    else:
+        _current[:] = map(timing.wall_clock, peer.ways(request.problem, threads.count))
     if len(_current) > 1:
         times = np.array([[timing.burst(run, BURST_SECONDS) for run in _current] for _ in range(3)])
         _current[:] = [_current[times.min(axis=0).argmin()]]

@@ -23,7 +23,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         commands[name] = sub = subparsers.add_parser(
             name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
         )
-        sub.set_defaults(run=run, records=False, algorithm=None, workspace_limit=None, fast_math=True)
+        sub.set_defaults(
+            run=run, records=False, algorithm=None, workspace_limit=None, fast_math=True, reproducible=True
+        )
         for add_group in (_common, *groups):
             add_group(sub.add_argument)
         return sub.add_argument
@@ -42,7 +44,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--plot", type=Path, metavar="FILE", help="draw the speed-ups, as .png, .svg or .pdf")
     command("verify", inspecting.verify, _sources, _choice, _records)
     add = command("explain", inspecting.explain, _sources, _choice, _records)
-    add("--source", action="store_true", help="print the chosen kernel's assembly")
+    add("--source", action="store_true", help="print the chosen kernel's assembly, or GPU source")
     command("list", inspecting.list_problems, _sources)
     command("targets", inspecting.targets)
 
@@ -88,6 +90,7 @@ def _choice(add: Callable) -> None:
     add("--algorithm", metavar="NAME", help="use only this one")
     add("--workspace-limit", type=int, metavar="BYTES", help="rule out kernels that need more")
     add("--no-fast-math", dest="fast_math", action="store_false", help="rule out floating-point Winograd")
+    add("--not-reproducible", dest="reproducible", action="store_false", help="allow atomic sums on a GPU")
 
 
 def _records(add: Callable) -> None:

@@ -9,7 +9,7 @@ from convsmith.bench.compare import Comparison, compare
 from convsmith.bench.peers import HOW_TO_INSTALL, is_installed
 from convsmith.compiler.installation import require_tvm
 from convsmith.core.errors import ArgumentError, SetupError
-from convsmith.core.hardware import find_target
+from convsmith.runtime.targets import find_target
 
 from . import output
 from .inputs import read_workload, requests_for

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from convsmith.compiler.request import Request, make_request
 from convsmith.core.errors import ArgumentError, UnsupportedError
-from convsmith.core.hardware import find_target
 from convsmith.core.layout import Layout
 from convsmith.core.problem import Problem
+from convsmith.runtime.targets import find_target
 from convsmith.sources.batch import read_sources
 from convsmith.sources.workload import Workload
 
@@ -29,7 +29,13 @@ def requests_for(problems: Iterable[Problem], args: Namespace, with_records: boo
         try:
             requests.append(
                 make_request(
-                    problem, args.target, args.algorithm, args.workspace_limit, records, args.fast_math
+                    problem,
+                    args.target,
+                    args.algorithm,
+                    args.workspace_limit,
+                    records,
+                    args.fast_math,
+                    args.reproducible,
                 )
             )
         except UnsupportedError as error:

@@ -9,9 +9,12 @@ from convsmith.compiler.checking import random_case
 from convsmith.compiler.installation import require_tvm
 from convsmith.compiler.request import Request
 from convsmith.core.errors import BuildError, CheckError, SetupError, UnsupportedError
-from convsmith.core.hardware import TARGETS, cpu_name, find_target
+from convsmith.core.hardware import TARGETS, cpu_name
 from convsmith.core.text import printable
 from convsmith.runtime import threads
+from convsmith.runtime.gpu import opencl
+from convsmith.runtime.gpu.plan import Plan
+from convsmith.runtime.targets import find_target, hardware_for
 from convsmith.runtime.toolchain import c_compiler
 
 from . import output
@@ -52,24 +55,29 @@ def list_problems(args: Namespace) -> int:
 def targets(args: Namespace) -> int:
     """Show what this machine can run, and what it lacks for the rest."""
     host = find_target("host")
-    rows = [
-        {"name": t.name, "runs": not t.missing(), "missing": t.missing(), "host": t == host}
+    rows: list[dict[str, Any]] = [
+        {"name": t.name, "missing": t.missing(), "device": f"{t.registers} registers of {t.lanes} lanes"}
         for t in TARGETS.values()
     ]
+    numbered = [] if find_target("opencl").missing() else range(len(opencl.devices()))
+    for name in [*([f"opencl:{number}" for number in numbered] or ["opencl"]), find_target("cuda").name]:
+        target = find_target(name)
+        rows.append({"name": name, "missing": target.missing(), "device": hardware_for(target, 1).name})
     for requirement in (require_tvm, c_compiler):
         try:
             requirement()
         except SetupError as error:
             output.note(str(error))
     if args.json:
-        output.print_json(rows)
+        output.print_json(
+            [row | {"runs": not row["missing"], "host": row["name"] == host.name} for row in rows]
+        )
         return 0
     print(f"{printable(cpu_name())}, {threads.count} threads; host is {host.name}")
     states = [
-        (t.name, t.lanes, t.registers, f"lacks {', '.join(t.missing())}" if t.missing() else "yes")
-        for t in TARGETS.values()
+        (r["name"], r["device"], f"lacks {', '.join(r['missing'])}" if r["missing"] else "yes") for r in rows
     ]
-    output.print_table(("target", ">lanes", ">registers", "runs here"), states)
+    output.print_table(("target", "hardware", "runs here"), states)
     return 0
 
 
@@ -88,6 +96,11 @@ def explain(args: Namespace) -> int:
                 row.update(status="chosen", workspace_bytes=kernel.workspace_bytes)
         report = {**output.identity(request.problem), "target": kernel.target, "algorithm": kernel.algorithm}
         report |= {"config": kernel.config, "tuned": is_tuned, "algorithms": rows}
+        if isinstance(plan := kernel._artefact.entries["run"], Plan):
+            report["launches"] = [
+                {"grid": each.grid, "block": each.block, "local_bytes": each.local_bytes}
+                for each in plan.launches
+            ]
         reports.append(report | ({"source": kernel.source()} if args.source else {}))
         if not args.json:
             _print_explanation(reports[-1])
@@ -113,6 +126,9 @@ def _print_explanation(report: dict[str, Any]) -> None:
         for a in report["algorithms"]
     ]
     output.print_table(("algorithm", "status", ">workspace", ""), rows)
+    for launch in report.get("launches", ()):
+        block = "x".join(map(str, launch["block"]))
+        print(f"launch: grid {launch['grid']}, block {block}, {launch['local_bytes']} bytes of local memory")
     print(report.get("source", ""))
 
 

@@ -12,6 +12,7 @@ from convsmith.compiler.request import Request
 from convsmith.core.problem import Problem
 from convsmith.core.text import printable
 from convsmith.export import writer
+from convsmith.export.folder import require_usable
 from convsmith.export.manifest import Manifest
 from convsmith.sources.workload import Workload
 from convsmith.tuning.session import USUAL_TRIALS, Budget, Tuned, tune_all
@@ -25,7 +26,7 @@ def tune(args: Namespace) -> int:
     workload = read_workload(args)
     requests = requests_for(workload.counts, args, with_records=False)
     if args.out:
-        writer.require_usable(args.out)
+        require_usable(args.out)
     with tempfile.TemporaryDirectory() as scratch:
         kept = records_path(args.records)
         args.records = kept or Path(scratch) / "records.jsonl"  # the export finds the winners there
@@ -60,12 +61,12 @@ def export(args: Namespace) -> int:
 
 
 def _export(workload: Workload, args: Namespace) -> None:
-    writer.require_usable(args.out)
+    require_usable(args.out)
     requests = requests_for([*workload.counts, *workload.aliases], args)
     output.with_progress("building", map(kernels.build, requests), len(requests))
     writer.write(requests, args.out)
     if missing := requests[0].machine.target.missing():
-        output.note(f"the kernels were not run or checked, since this CPU lacks {', '.join(missing)}")
+        output.note(f"the kernels were not run or checked, since this machine lacks {', '.join(missing)}")
     output.note(f"the library is in {args.out}")
 
 

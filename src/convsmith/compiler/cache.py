@@ -8,7 +8,6 @@ import os
 import platform
 import shutil
 import threading
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -18,13 +17,16 @@ import convsmith.targets
 from convsmith.core.storage import cache_folder, draft_beside
 from convsmith.runtime import shim, toolchain
 from convsmith.runtime.artefact import Artefact
+from convsmith.runtime.cpu_module import CpuModule
+from convsmith.runtime.gpu.module import GpuModule
+from convsmith.runtime.gpu.target import GpuTarget
 from convsmith.runtime.module import Module
 
 from .installation import PINS
 from .request import Request
 
 FORMAT = 1
-OBJECT, LIBRARY, DESCRIPTION = "kernel.o", "kernel.so", "kernel.json"
+CODE, LIBRARY, DESCRIPTION = "kernel.o", "kernel.so", "kernel.json"
 
 # TVM builds one kernel at a time, and a fork waits for it so that no child inherits half a build.
 BUILD_LOCK = threading.RLock()
@@ -39,12 +41,14 @@ class Built:
     folder: Path
 
     def load(self) -> Module:
-        return Module(self.artefact, ctypes.CDLL(str(self.folder / LIBRARY)), shim.own_shim())
+        if isinstance(self.artefact.target, GpuTarget):
+            return GpuModule(self.artefact, (self.folder / CODE).read_bytes())
+        return CpuModule(self.artefact, ctypes.CDLL(str(self.folder / LIBRARY)), shim.own_shim())
 
 
 def folder_for(request: Request) -> Path:
     records = [(r.algorithm, r.algorithm_version, r.config) for r in request.records]
-    choices = [request.algorithm, request.workspace_limit, request.fast_math, records]
+    choices = [request.algorithm, request.workspace_limit, request.fast_math, request.reproducible, records]
     key = json.dumps([FORMAT, _source_digest(), str(request.problem), asdict(request.machine), choices])
     return cache_folder() / "kernels" / hashlib.sha256(key.encode()).hexdigest()[:32]
 
@@ -61,12 +65,12 @@ def find(folder: Path) -> Built | None:
     return None
 
 
-def store(folder: Path, artefact: Artefact, write_object: Callable[[Path], None]) -> Built:
+def store(folder: Path, artefact: Artefact, code: bytes) -> Built:
     """The entry appears whole or not at all. If two processes build it at once, the first one's stays."""
     with draft_beside(folder) as draft:
-        write_object(draft / OBJECT)
+        (draft / CODE).write_bytes(code)
         if artefact.target.architecture == platform.machine():  # the linker knows no other
-            toolchain.link([draft / OBJECT], draft / LIBRARY, "-nostdlib", "-Wl,-z,noexecstack")
+            toolchain.link([draft / CODE], draft / LIBRARY, "-nostdlib", "-Wl,-z,noexecstack")
         files = {path.name: shim.file_digest(path) for path in draft.iterdir()}
         (draft / DESCRIPTION).write_text(json.dumps({"format": FORMAT, **artefact.to_json(), "files": files}))
         if folder.exists() and not find(folder):

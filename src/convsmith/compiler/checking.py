@@ -13,7 +13,7 @@ from convsmith.ops import reference
 from convsmith.runtime import arrays
 from convsmith.runtime.kernel import Kernel
 
-FAST_MATH_BOUND, STRICT_BOUND = 1e-4, 2e-5
+FAST_MATH_BOUND, STRICT_BOUND, HALF_BOUND = 1e-4, 2e-5, 2e-3
 TIE_MARGIN = 2.0**-21  # a few float32 roundings
 
 
@@ -44,7 +44,8 @@ class Case:
 
     def check(self, kernel: Kernel, fast_math: bool = True) -> float:
         error = self.error(kernel(self.first, self.second, **self.options, out=self.empty_result()))
-        allowed = 0 if is_quantized(self.problem) else FAST_MATH_BOUND if fast_math else STRICT_BOUND
+        bounds = {"float32": FAST_MATH_BOUND if fast_math else STRICT_BOUND, "float16": HALF_BOUND}
+        allowed = bounds.get(self.problem.dtype, 0)
         if error > allowed:
             raise CheckError(
                 f"{kernel.algorithm} is off by {error:.3g} on {self.problem}; allowed is {allowed:g}"
@@ -55,7 +56,7 @@ class Case:
 def random_array(rng: np.random.Generator, shape: tuple[int, ...], dtype: str) -> np.ndarray:
     """Integers cover their whole range."""
     array = arrays.empty(shape, dtype)
-    if dtype == "float32":
+    if dtype.startswith("float"):
         array[...] = rng.standard_normal(shape, np.float32)
     else:
         array[...] = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)

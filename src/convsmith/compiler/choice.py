@@ -4,19 +4,21 @@ import warnings
 from collections.abc import Iterator
 
 from convsmith.core.errors import ArgumentError, UnsupportedError
+from convsmith.core.hardware import Machine
+from convsmith.schedules import gpu, x86
 from convsmith.schedules.algorithm import Algorithm, Config, Job
-from convsmith.schedules.x86 import ALGORITHMS
 
 from .build import Lowered, lower
 from .request import Request
 
 
 def job_of(request: Request) -> Job:
-    return Job(request.problem, request.machine, request.fast_math)
+    return Job(request.problem, request.machine, request.fast_math, request.reproducible)
 
 
 def algorithms_for(job: Job) -> list[Algorithm]:
-    return [algorithm for algorithm in ALGORITHMS if job.problem.direction in algorithm.directions]
+    listed = x86.ALGORITHMS if isinstance(job.hardware, Machine) else gpu.ALGORITHMS
+    return [algorithm for algorithm in listed if job.problem.direction in algorithm.directions]
 
 
 def find_algorithm(job: Job, name: str) -> Algorithm:

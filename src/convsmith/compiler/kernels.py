@@ -6,7 +6,6 @@ import os
 from typing import NamedTuple
 
 from convsmith.runtime.kernel import Kernel, make_kernel
-from convsmith.runtime.toolchain import c_compiler
 
 from . import cache
 from .installation import import_tvm
@@ -26,12 +25,11 @@ def build(request: Request) -> cache.Built:
     if built := cache.find(folder):
         return built
     import_tvm()
-    c_compiler()
     with cache.BUILD_LOCK:
         from .choice import choose
 
         lowered = choose(request)
-        return cache.store(folder, lowered.artefact, lowered.write_object)
+        return cache.store(folder, lowered.artefact, lowered.code())
 
 
 def kernel_for(request: Request) -> Kernel:
@@ -43,7 +41,7 @@ def _remembered(request: Request, *also_keyed_by: str | None) -> Kernel:
     built = build(request)
     # A stored problem has no name.
     artefact = dataclasses.replace(built.artefact, problem=request.problem)
-    return make_kernel(artefact, lambda: build(request).load(), lambda: _assembly(request))
+    return make_kernel(artefact, lambda: build(request).load(), lambda: _source(request))
 
 
 def survey(request: Request) -> list[AlgorithmInfo]:
@@ -55,14 +53,14 @@ def survey(request: Request) -> list[AlgorithmInfo]:
         refusal, workspace = algorithm.refusal(job), None
         if refusal is None:
             workspace = lower(job, algorithm, algorithm.default(job)).artefact.workspace_bytes(
-                job.machine.threads
+                request.machine.threads
             )
         found.append(AlgorithmInfo(algorithm.name, refusal, workspace))
     return found
 
 
-def _assembly(request: Request) -> str:
+def _source(request: Request) -> str:
     import_tvm()
     from .choice import choose
 
-    return choose(request).assembly()
+    return choose(request).source()

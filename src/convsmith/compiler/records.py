@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from convsmith.core.errors import ArgumentError
-from convsmith.core.hardware import Machine, cpu_name
 from convsmith.core.problem import Problem
 from convsmith.core.storage import as_path, user_folder, writing
+from convsmith.runtime.targets import Hardware
 
 FORMAT = 1
 Records = str | os.PathLike[str] | bool | None
@@ -34,8 +34,8 @@ class Record:
     error: str | None = None
     final: bool = False
 
-    def is_from(self, machine: Machine) -> bool:
-        return (self.cpu, self.threads) == (cpu_name(), machine.threads)
+    def is_from(self, machine: Hardware) -> bool:
+        return (self.cpu, self.threads) == (machine.name, machine.threads)
 
 
 def records_path(records: Records) -> Path | None:
@@ -64,7 +64,7 @@ def read(path: Path | None, problem: Problem, target: str) -> list[Record]:
     return _read_all(path, stamp).get((str(problem), target), []) if stamp else []
 
 
-def best(path: Path | None, problem: Problem, machine: Machine) -> tuple[Record, ...]:
+def best(path: Path | None, problem: Problem, machine: Hardware) -> tuple[Record, ...]:
     """Each algorithm's best record, the best first. Other machines' serve only if this one has none."""
     timed = [record for record in read(path, problem, machine.target.name) if record.seconds is not None]
     own = [record for record in timed if record.is_from(machine)]
@@ -74,7 +74,7 @@ def best(path: Path | None, problem: Problem, machine: Machine) -> tuple[Record,
     if ranked and not own:
         warnings.warn(
             f"the record for {problem} was tuned for {ranked[0].threads} threads of {ranked[0].cpu!r}, "
-            f"not for {machine.threads} of this CPU; tune again for the best speed",
+            f"not for {machine.threads} of {machine.name!r}; tune again for the best speed",
             stacklevel=4,
         )
     first_of_each: dict[tuple[str, int], Record] = {}

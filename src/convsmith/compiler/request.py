@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from convsmith.core.errors import ArgumentTypeError, UnsupportedError
 from convsmith.core.geometry import integer
-from convsmith.core.hardware import Machine, find_target, this_machine
+from convsmith.core.hardware import Machine
 from convsmith.core.problem import Problem, is_quantized
 from convsmith.runtime import threads
+from convsmith.runtime.targets import Hardware, find_target, hardware_for
 
 from .records import Record, Records, best, records_path
 
@@ -14,20 +15,23 @@ from .records import Record, Records, best, records_path
 @dataclass(frozen=True)
 class Request:
     problem: Problem
-    machine: Machine
+    machine: Hardware
     algorithm: str | None = None
     workspace_limit: int | None = None
     fast_math: bool = True
+    reproducible: bool = True
     records: tuple[Record, ...] = ()  # for this problem and target, the best first
 
     def __post_init__(self) -> None:
-        problem = self.problem
-        if problem.dtype == "float16":
-            raise UnsupportedError("no target takes float16; expected float32, uint8 or int8")
+        problem, on_cpu = self.problem, isinstance(self.machine, Machine)
+        if problem.dtype == "float16" and on_cpu:
+            raise UnsupportedError("only the targets opencl and cuda take float16; a CPU expects float32")
         if is_quantized(problem) and problem.direction == "backward_weight":
             raise UnsupportedError("no target takes an 8-bit weight gradient; expected float32")
         if problem.direction == "backward_data" and problem.out_dtype in ("uint8", "int8"):
             raise UnsupportedError("no target requantizes a data gradient; expected an int32 result")
+        if is_quantized(problem) and problem.direction == "backward_data" and not on_cpu:
+            raise UnsupportedError("only CPU targets, such as host, take an 8-bit data gradient")
 
 
 def make_request(
@@ -37,6 +41,7 @@ def make_request(
     workspace_limit: int | None = None,
     records: Records = False,
     fast_math: bool = True,
+    reproducible: bool = True,
 ) -> Request:
     """Check a user's arguments, and look up the records."""
     if not isinstance(problem, Problem):
@@ -45,6 +50,6 @@ def make_request(
         raise ArgumentTypeError(f"algorithm is {algorithm!r}; expected a name")
     if workspace_limit is not None:
         workspace_limit = integer("workspace_limit", workspace_limit, 0)
-    machine = this_machine(find_target(target), threads.count)
+    machine = hardware_for(find_target(target), threads.count)
     found = best(records_path(records), problem, machine)
-    return Request(problem, machine, algorithm, workspace_limit, bool(fast_math), found)
+    return Request(problem, machine, algorithm, workspace_limit, bool(fast_math), bool(reproducible), found)

@@ -31,6 +31,10 @@ class BuildError(Error):
     """A kernel could not be built."""
 
 
+class DeviceError(Error):
+    """A GPU or its driver reported a failure."""
+
+
 class CheckError(Error):
     """A kernel's result differs from the reference."""
 

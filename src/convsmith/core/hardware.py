@@ -1,13 +1,13 @@
-"""Targets, and what the CPU under this process is."""
+"""CPU targets, and what the CPU under this process is."""
 
 import functools
 import math
 import os
 import platform
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from .errors import ArgumentError, SetupError
+from .errors import SetupError
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Target:
         if missing := self.missing():
             raise SetupError(
                 f"this CPU can't run target {self.name}: it lacks {', '.join(missing)}. "
-                f"Its best target is {find_target('host').name}"
+                f"Its best target is {host_target().name}"
             )
 
 
@@ -48,6 +48,7 @@ class Machine:
     """What default configs are worked out from. Caches are in bytes, for one core."""
 
     target: Target
+    name: str
     threads: int
     l1: int
     l2: int
@@ -76,25 +77,12 @@ TARGETS = {  # best first
 
 
 @functools.cache
-def _host() -> Target:
+def host_target() -> Target:
     return next(target for target in TARGETS.values() if not target.missing())
 
 
-def find_target(name: object) -> Target:
-    if name == "host":
-        return _host()
-    if not isinstance(name, str) or name not in TARGETS:
-        raise ArgumentError(f"target is {name!r}; expected host, {', '.join(TARGETS)}")
-    return TARGETS[name]
-
-
-def stored_target(name: str, architecture: str) -> Target:
-    """The target of a kernel that may have been built on another kind of machine."""
-    return replace(find_target(name), architecture=architecture)
-
-
 def this_machine(target: Target, threads: int) -> Machine:
-    return Machine(target, threads, _cache_bytes(1, 32 << 10), _cache_bytes(2, 512 << 10))
+    return Machine(target, cpu_name(), threads, _cache_bytes(1, 32 << 10), _cache_bytes(2, 512 << 10))
 
 
 def cpu_name() -> str:

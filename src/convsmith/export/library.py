@@ -7,12 +7,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from convsmith.core.errors import ArgumentError, MissingKernelError, SetupError
+from convsmith.core.hardware import Target
 from convsmith.core.problem import Problem
+from convsmith.runtime.artefact import Artefact
+from convsmith.runtime.cpu_module import CpuModule
+from convsmith.runtime.gpu.module import GpuModule
 from convsmith.runtime.kernel import Kernel, make_kernel
-from convsmith.runtime.module import Module
-from convsmith.runtime.shim import Shim, file_digest
+from convsmith.runtime.shim import Shim
+from convsmith.runtime.targets import AnyTarget, find_target
 
-from .manifest import LIBRARY, Exported, Manifest
+from .manifest import Exported, Manifest
 
 _opened: dict[str, Shim] = {}  # by checksum
 
@@ -20,17 +24,15 @@ _opened: dict[str, Shim] = {}  # by checksum
 class Library(Mapping[Problem, Kernel]):
     """Maps each problem to its kernel. A problem's name, or its descriptor, finds it too."""
 
-    def __init__(self, folder: Path) -> None:
-        manifest, path = Manifest.read(folder), folder.absolute() / LIBRARY
-        if not path.is_file() or file_digest(path) != manifest.library_sha256:
-            raise ArgumentError(f"{path} is missing, or is not the library that its manifest describes")
-        self._shim = None
-        if any(not kernel.artefact.target.missing() for kernel in manifest.kernels):
-            self._shim = _open(path, manifest.library_sha256)
+    def __init__(self, folder: Path, target: str | None = None) -> None:
+        manifest = Manifest.read(folder)
+        chosen = _choose_target(manifest, target)
+        listed = [kernel for kernel in manifest.kernels if kernel.artefact.target.name == chosen.name]
+        paths = {name: manifest.intact(folder, name) for name in {kernel.code for kernel in listed}}
         self._kernels: dict[Problem, Kernel] = {}
         self._named: dict[str, list[Kernel]] = {}
-        for exported in manifest.kernels:
-            kernel = self._kernel(exported)
+        for exported in listed:
+            kernel = _kernel(exported, chosen, paths[exported.code], manifest.files[exported.code])
             self._kernels[kernel.problem] = kernel
             for name in exported.names:
                 self._named.setdefault(name, []).append(kernel)
@@ -54,14 +56,35 @@ class Library(Mapping[Problem, Kernel]):
     def __len__(self) -> int:
         return len(self._kernels)
 
-    def _kernel(self, exported: Exported) -> Kernel:
-        problem = exported.artefact.problem._named(next(iter(exported.names), None))
-        artefact = dataclasses.replace(exported.artefact, problem=problem)
-        return make_kernel(artefact, functools.partial(self._module, exported), _no_source)
 
-    def _module(self, exported: Exported) -> Module:
-        assert self._shim  # a kernel checks its target before it asks
-        return Module(exported.artefact, self._shim.library, self._shim)
+def _choose_target(manifest: Manifest, name: str | None) -> AnyTarget:
+    """The best that runs here; if none does, its kernels say why when they are called."""
+    held = {kernel.artefact.target.name: kernel.artefact.target for kernel in manifest.kernels}
+    if not held:
+        raise ArgumentError("the manifest lists no kernels; export it again")
+    if name is None:
+        return next((target for target in held.values() if not target.missing()), [*held.values()][-1])
+    asked = find_target(name)
+    if asked.name not in held:
+        raise ArgumentError(f"target is {name!r}, but the library holds {', '.join(held)}")
+    return held[asked.name] if isinstance(asked, Target) else asked
+
+
+def _kernel(exported: Exported, target: AnyTarget, path: Path, checksum: str) -> Kernel:
+    """The code is read now, so that a later export to the same folder can't change it."""
+    problem = exported.artefact.problem._named(next(iter(exported.names), None))
+    artefact = dataclasses.replace(exported.artefact, problem=problem, target=target)
+    if isinstance(target, Target):
+        shim = None if target.missing() else _open(path, checksum)
+        return make_kernel(artefact, functools.partial(_cpu_module, artefact, shim), _no_source)
+    code = path.read_bytes()
+    source = code.decode if target.api == "opencl" else _no_source
+    return make_kernel(artefact, functools.partial(GpuModule, artefact, code), source)
+
+
+def _cpu_module(artefact: Artefact, shim: Shim | None) -> CpuModule:
+    assert shim  # a kernel checks its target before it asks
+    return CpuModule(artefact, shim.library, shim)
 
 
 def _open(path: Path, checksum: str) -> Shim:
@@ -76,4 +99,4 @@ def _open(path: Path, checksum: str) -> Shim:
 
 
 def _no_source() -> str:
-    raise ArgumentError("an export holds no assembly; use compile(kernel.problem).source()")
+    raise ArgumentError("an export holds only compiled code; use compile(kernel.problem).source()")

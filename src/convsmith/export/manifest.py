@@ -6,9 +6,9 @@ from pathlib import Path
 
 from convsmith.core.errors import ArgumentError
 from convsmith.runtime.artefact import Artefact
+from convsmith.runtime.shim import file_digest
 
-FORMAT, KIND = 1, "convsmith-export"
-MANIFEST, LIBRARY = "manifest.json", "libkernels.so"
+FORMAT, KIND, MANIFEST = 1, "convsmith-export", "manifest.json"
 
 
 @dataclass(frozen=True)
@@ -16,16 +16,20 @@ class Exported:
     artefact: Artefact
     names: list[str]
     checked: bool  # False if the machine that built it could not run it
+    code: str  # the file that holds it
 
 
 @dataclass(frozen=True)
 class Manifest:
-    library_sha256: str
-    kernels: list[Exported]
+    files: dict[str, str]  # the SHA-256 of each of the export's other files
+    kernels: list[Exported]  # a problem has one for each target, the best first
 
     def write(self, folder: Path) -> None:
-        kernels = [{"names": k.names, "checked": k.checked, **k.artefact.to_json()} for k in self.kernels]
-        stored = {"kind": KIND, "format": FORMAT, "library_sha256": self.library_sha256, "kernels": kernels}
+        kernels = [
+            {"names": k.names, "checked": k.checked, "code": k.code, **k.artefact.to_json()}
+            for k in self.kernels
+        ]
+        stored = {"kind": KIND, "format": FORMAT, "files": self.files, "kernels": kernels}
         (folder / MANIFEST).write_text(json.dumps(stored, indent=2) + "\n")
 
     @staticmethod
@@ -41,11 +45,18 @@ class Manifest:
             )
         try:
             kernels = [
-                Exported(Artefact.from_json(k), list(k["names"]), k["checked"]) for k in stored["kernels"]
+                Exported(Artefact.from_json(k), list(k["names"]), k["checked"], str(k["code"]))
+                for k in stored["kernels"]
             ]
-            return Manifest(stored["library_sha256"], kernels)
+            return Manifest(dict(stored["files"]), kernels)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ArgumentError(f"{folder / MANIFEST} is damaged ({error}); export it again") from error
+
+    def intact(self, folder: Path, name: str) -> Path:
+        path = folder.absolute() / name
+        if Path(name).name != name or not path.is_file() or file_digest(path) != self.files.get(name):
+            raise ArgumentError(f"{path} is missing, or is not the library that its manifest describes")
+        return path
 
 
 def stored_manifest(folder: Path) -> dict | None:

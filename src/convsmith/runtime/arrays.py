@@ -7,9 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from convsmith.core.errors import ArgumentError, ArgumentTypeError
+from ..core.errors import ArgumentError, ArgumentTypeError
+from .gpu.cuda_arrays import CupyArray, TorchArray
+from .gpu.opencl import OpenclArray
+from .gpu.queue import DeviceArray
 
 CACHE_LINE = 64
+Array = np.ndarray | DeviceArray
 
 
 def address(array: np.ndarray) -> int:
@@ -25,22 +29,55 @@ def empty(shape: tuple[int, ...], dtype: str) -> np.ndarray:
     return np.ndarray(shape, dtype, raw, -address(raw) % CACHE_LINE)
 
 
-def as_numpy(name: str, value: Any) -> np.ndarray:
+def empty_beside(array: Array, shape: tuple[int, ...], dtype: str) -> Array:
+    return array.new(shape, dtype) if isinstance(array, DeviceArray) else empty(shape, dtype)
+
+
+def view(name: str, value: Any) -> Array:
     """A view of `value`'s memory."""
     if isinstance(value, np.ndarray):
         return np.asarray(value)
+    if isinstance(value, DeviceArray):
+        return value
+    if _is_instance(value, "pyopencl.array", "Array"):
+        return OpenclArray(value)
     if not hasattr(value, "__dlpack__"):
         raise ArgumentTypeError(
             f"{name} is of type {type(value).__name__}; expected a NumPy, PyTorch or other DLPack array"
         )
     try:
-        return value.detach().resolve_neg().numpy() if _is_torch(value) else np.from_dlpack(value)
+        if _is_instance(value, "torch", "Tensor"):
+            return TorchArray(value) if value.is_cuda else value.detach().resolve_neg().numpy()
+        return CupyArray(value) if _is_instance(value, "cupy", "ndarray") else np.from_dlpack(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise ArgumentTypeError(f"{name} can't be read as an array in CPU memory: {error}") from error
+        raise ArgumentTypeError(
+            f"{name} can't be read as an array in CPU memory, or as PyTorch's or CuPy's on a GPU: {error}"
+        ) from error
 
 
-def checked(name: str, value: Any, shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    array = as_numpy(name, value)
+def on_host(array: Array) -> np.ndarray:
+    return array.to_numpy() if isinstance(array, DeviceArray) else array
+
+
+def is_contiguous(array: Array) -> bool:
+    return array.is_contiguous if isinstance(array, DeviceArray) else array.flags.c_contiguous
+
+
+def move_axis(array: Array, source: int, destination: int) -> Array:
+    axes = list(range(array.ndim))
+    axes.insert(destination % array.ndim, axes.pop(source))
+    return array.transposed(axes) if isinstance(array, DeviceArray) else array.transpose(axes)
+
+
+def assign(array: Array, values: Array) -> None:
+    if isinstance(array, DeviceArray):
+        array.assign(values)
+    else:
+        array[...] = values
+
+
+def checked(name: str, value: Any, shape: tuple[int, ...], dtype: str) -> Array:
+    array = view(name, value)
     if array.dtype != dtype and array.dtype.name != dtype:  # the name also matches the other byte order
         raise ArgumentTypeError(f"{name} holds {array.dtype}; expected {dtype}")
     if array.shape != shape:
@@ -48,21 +85,20 @@ def checked(name: str, value: Any, shape: tuple[int, ...], dtype: str) -> np.nda
     return array
 
 
-def is_plain(array: np.ndarray) -> bool:
-    return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
-
-
-def plain(array: np.ndarray) -> np.ndarray:
-    if is_plain(array):
+def plain(array: Any) -> Any:
+    """The array, or a copy of it if a kernel can't take it where it lies."""
+    if isinstance(array, DeviceArray):
+        return array.plain()
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
         return array
     copy = empty(array.shape, array.dtype.name)
     copy[...] = array
     return copy
 
 
-def checked_out(value: Any, shape: tuple[int, ...], dtype: str, inputs: dict[str, np.ndarray]) -> np.ndarray:
+def checked_out(value: Any, shape: tuple[int, ...], dtype: str, inputs: dict[str, Array]) -> Array:
     out = checked("out", value, shape, dtype)
-    if not out.flags.writeable:
+    if isinstance(out, np.ndarray) and not out.flags.writeable:
         raise ArgumentError("out is read-only; expected a writable array")
     if out.size and any(step == 0 and size > 1 for step, size in zip(out.strides, shape, strict=True)):
         raise ArgumentError("out is a broadcast view; expected an array whose elements are distinct")
@@ -72,11 +108,15 @@ def checked_out(value: Any, shape: tuple[int, ...], dtype: str, inputs: dict[str
     return out
 
 
-def like(model: Any, array: np.ndarray) -> Any:
+def like(model: Any, array: Array) -> Any:
     """`array`, without a copy, as the same kind of array as `model`."""
+    if isinstance(model, DeviceArray):
+        return array
+    if isinstance(array, DeviceArray):
+        return array.value
     if isinstance(model, np.ndarray):
         return array
-    if _is_torch(model):
+    if _is_instance(model, "torch", "Tensor"):
         return sys.modules["torch"].from_numpy(array)
     if hasattr(model, "__array_namespace__"):
         return model.__array_namespace__().from_dlpack(array)
@@ -84,12 +124,14 @@ def like(model: Any, array: np.ndarray) -> Any:
     return getattr(home, "from_dlpack", np.asarray)(array)
 
 
-def _is_torch(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+def _is_instance(value: Any, module: str, kind: str) -> bool:
+    """Without importing the module."""
+    return isinstance(value, getattr(sys.modules.get(module), kind, ()))
 
 
-def _overlap(a: np.ndarray, b: np.ndarray) -> bool:
+def _overlap(a: Array, b: Array) -> bool:
+    if isinstance(a, DeviceArray) or isinstance(b, DeviceArray):
+        return isinstance(a, DeviceArray) and isinstance(b, DeviceArray) and a.may_overlap(b)
     try:
         return np.shares_memory(a, b, max_work=100_000)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

@@ -3,8 +3,9 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from convsmith.core.hardware import Target, stored_target
-from convsmith.core.problem import Problem
+from ..core.problem import Problem
+from .gpu.plan import Plan
+from .targets import AnyTarget, stored_target
 
 Config = dict[str, int | str]
 
@@ -25,11 +26,11 @@ class Entry:
 @dataclass(frozen=True)
 class Artefact:
     problem: Problem
-    target: Target
+    target: AnyTarget
     algorithm: str
     config: Config
     packed_bytes: int
-    entries: dict[str, Entry]  # "run", and either "pack" or, for a weight gradient, "bias"
+    entries: dict[str, Entry | Plan]  # "run", and either "pack" or, for a weight gradient, "bias"
 
     def workspace_bytes(self, threads: int) -> int:
         return max(entry.workspace_bytes(threads) for entry in self.entries.values())
@@ -53,5 +54,8 @@ class Artefact:
             stored["algorithm"],
             stored["config"],
             stored["packed_bytes"],
-            {role: Entry(**entry) for role, entry in stored["entries"].items()},
+            {
+                role: Plan.from_json(entry) if "launches" in entry else Entry(**entry)
+                for role, entry in stored["entries"].items()
+            },
         )

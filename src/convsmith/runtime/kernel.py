@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from convsmith.core.errors import ArgumentError, ArgumentTypeError
-from convsmith.core.problem import Problem, is_quantized, operand_shapes, result_channels
-from convsmith.core.quant import Quant, parameter_table
-
+from ..core.errors import ArgumentError, ArgumentTypeError
+from ..core.problem import Problem, is_quantized, operand_shapes, result_channels
+from ..core.quant import Quant, parameter_table
 from . import arrays, threads
+from .arrays import Array
 from .artefact import Artefact, Config
 from .module import Module, QuickCall
 
@@ -47,7 +47,7 @@ class Kernel:
         return self._artefact.workspace_bytes(threads.count)
 
     def source(self) -> str:
-        """The kernel's assembly."""
+        """The kernel's assembly; on a GPU target, a .cl or .cu file that compiles on its own."""
         return self._source()
 
     def __repr__(self) -> str:
@@ -55,7 +55,7 @@ class Kernel:
 
     def bind(self, w: Any, bias: Any = None, *, quant: Quant | None = None) -> "BoundKernel":
         """Pack a copy of the weights, bias and quantization once, for many calls."""
-        return BoundKernel(self, self._pack(checked_constants(self.problem, w, bias), quant))
+        return BoundKernel(self, self._pack(checked_constants(self.problem, w, bias), quant, keep=True))
 
     def __call__(
         self,
@@ -69,20 +69,19 @@ class Kernel:
     ) -> Any:
         """Pack the weights and run. For backward data the operands are `(dy, w)`."""
         constants = checked_constants(self.problem, w, bias)
-        return self._run(x, self._pack(constants, quant), residual, out, constants)
+        return self._run(x, self._pack(constants, quant, keep=False), residual, out, constants)
 
     @functools.cached_property
     def _module(self) -> Module:
         self._artefact.target.require_runnable()
         return self._load()
 
-    def _pack(self, constants: dict[str, np.ndarray], quant: Quant | None) -> np.ndarray:
-        parameters = parameters_for(self.problem, constants["bias"], quant)
-        packed = arrays.empty((self._artefact.packed_bytes,), "uint8")
-        self._module.run("pack", (arrays.plain(constants["w"]), parameters, None, packed))
-        return packed
+    def _pack(self, constants: dict[str, Array], quant: Quant | None, *, keep: bool) -> Any:
+        return self._module.pack(
+            constants["w"], parameters_for(self.problem, constants["bias"], quant), keep=keep
+        )
 
-    def _run(self, x: Any, packed: np.ndarray, residual: Any, out: Any, others: dict[str, np.ndarray]) -> Any:
+    def _run(self, x: Any, packed: Any, residual: Any, out: Any, others: dict[str, Array]) -> Any:
         problem = self.problem
         name, shape = next(iter(self._shapes.items()))
         inputs = {name: arrays.checked(name, x, shape, problem.dtype)}
@@ -92,27 +91,21 @@ class Kernel:
             raise ArgumentError("residual was given, but the kernel's Problem was made without residual=True")
         if residual is not None:
             inputs["residual"] = arrays.checked("residual", residual, problem.y_shape, problem.out_dtype)
-        result = self._result(out, inputs | others)
+        result = self._result(out, self._shapes["out"], inputs | others)
         if result.size:
-            addend = arrays.plain(inputs["residual"]) if problem.residual else None
-            self._run_into(result, arrays.plain(inputs[name]), packed, addend)
+            self._module.run("run", (inputs[name], packed, inputs.get("residual"), result))
         return arrays.like(x, result) if out is None else out
 
-    def _result(self, out: Any, inputs: dict[str, np.ndarray]) -> np.ndarray:
-        shape, dtype = self._shapes["out"], self.problem.out_dtype
-        return arrays.empty(shape, dtype) if out is None else arrays.checked_out(out, shape, dtype, inputs)
-
-    def _run_into(self, result: np.ndarray, *operands: np.ndarray | None) -> None:
-        memory = arrays.plain(result)
-        self._module.run("run", (*operands, memory))
-        if memory is not result:
-            result[...] = memory
+    def _result(self, out: Any, shape: tuple[int, ...], inputs: dict[str, Array]) -> Array:
+        if out is None:
+            return arrays.empty_beside(next(iter(inputs.values())), shape, self.problem.out_dtype)
+        return arrays.checked_out(out, shape, self.problem.out_dtype, inputs)
 
 
 class BoundKernel:
     """A kernel with its weights packed. Given contiguous NumPy arrays and `out`, a call allocates nothing."""
 
-    def __init__(self, kernel: Kernel, packed: np.ndarray) -> None:
+    def __init__(self, kernel: Kernel, packed: Any) -> None:
         problem = kernel.problem
         first, _, result = kernel._shapes.values()
         out = (result, problem.out_dtype)
@@ -134,9 +127,13 @@ class WeightGradientKernel(Kernel):
         raise ArgumentError("a backward-weight kernel has no weights to bind; call it with (x, dy)")
 
     @functools.cached_property
+    def _usual_factors(self) -> Any:
+        return self._module.constant(np.array([_ONE, _ZERO], "float32"))
+
+    @functools.cached_property
     def _quick(self) -> QuickCall:
-        x, dy, out = ((shape, "float32") for shape in self._shapes.values())
-        return self._module.quick_call((x, dy, np.array([_ONE, _ZERO], "float32"), out))
+        x, dy, out = ((shape, self.problem.dtype) for shape in self._shapes.values())
+        return self._module.quick_call((x, dy, self._usual_factors, out))
 
     def __call__(  # type: ignore[override]
         self,
@@ -156,31 +153,30 @@ class WeightGradientKernel(Kernel):
         for name, factor in (("alpha", alpha), ("beta", beta)):
             if not isinstance(factor, numbers.Real):
                 raise ArgumentTypeError(f"{name} is {factor!r}; expected a number")
-        pair = isinstance(out, tuple | list)
-        if pair and not (with_bias and len(out) == 2):
+        is_pair = isinstance(out, tuple | list)
+        if is_pair and not (with_bias and len(out) == 2):
             raise ArgumentTypeError("out is a sequence; expected an array, or (dw, db) with with_bias=True")
-        dw_out, db_out = out if pair else (out, None)
+        dw_out, db_out = out if is_pair else (out, None)
         if beta and dw_out is None:
             raise ArgumentError(f"beta is {beta}, but there is no out to add to")
         inputs = {
             "x": arrays.checked("x", x, problem.x_shape, problem.dtype),
             "dy": arrays.checked("dy", dy, problem.y_shape, problem.dtype),
         }
-        dw, db = self._result(dw_out, inputs), np.zeros(problem.w_shape[:1], problem.out_dtype)
-        if db_out is not None:
-            db = arrays.checked_out(db_out, db.shape, problem.out_dtype, inputs | {"dw": dw})
-        operands = (*map(arrays.plain, inputs.values()), np.array([alpha, beta], "float32"))
-        self._run_into(dw, *operands)
-        dw_out = arrays.like(x, dw) if dw_out is None else dw_out
-        if not with_bias:
-            return dw_out
-        memory = arrays.plain(db)
-        self._module.run("bias", (*operands, memory))
-        db[...] = memory
-        return dw_out, arrays.like(x, db) if db_out is None else db_out
+        wanted = {"run": (dw_out, self._result(dw_out, problem.w_shape, inputs))}
+        if with_bias:
+            others = inputs | {"dw": wanted["run"][1]}
+            wanted["bias"] = (db_out, self._result(db_out, problem.w_shape[:1], others))
+        results = []
+        for role, (given, result) in wanted.items():
+            pair = (alpha, _ZERO if given is None else beta)
+            factors = self._usual_factors if pair == (_ONE, _ZERO) else np.array(pair, "float32")
+            self._module.run(role, (*inputs.values(), factors, result))
+            results.append(arrays.like(x, result) if given is None else given)
+        return tuple(results) if with_bias else results[0]
 
 
-def checked_constants(problem: Problem, w: Any, bias: Any) -> dict[str, np.ndarray]:
+def checked_constants(problem: Problem, w: Any, bias: Any) -> dict[str, Array]:
     shape, dtype = (result_channels(problem),), "int32" if is_quantized(problem) else problem.dtype
     return {
         "w": arrays.checked("w", w, problem.w_shape, problem.w_dtype),
@@ -188,13 +184,13 @@ def checked_constants(problem: Problem, w: Any, bias: Any) -> dict[str, np.ndarr
     }
 
 
-def parameters_for(problem: Problem, bias: np.ndarray, quant: Quant | None) -> np.ndarray:
+def parameters_for(problem: Problem, bias: Array, quant: Quant | None) -> Array:
     """The second operand of a pack function."""
     if is_quantized(problem):
-        return parameter_table(problem, quant, bias)
+        return parameter_table(problem, quant, arrays.on_host(bias))
     if quant is not None:
         raise ArgumentError(f"quant was given, but x holds {problem.dtype}; expected uint8 or int8")
-    return arrays.plain(bias)
+    return bias
 
 
 def make_kernel(artefact: Artefact, load: Callable[[], Module], source: Callable[[], str]) -> Kernel:

@@ -8,9 +8,8 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from convsmith.core.errors import BuildError, Error
-from convsmith.core.storage import cache_folder, draft_beside
-
+from ..core.errors import BuildError, Error
+from ..core.storage import cache_folder, draft_beside
 from .toolchain import link
 
 SOURCE = Path(__file__).with_name("shim.c")

@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from convsmith.core.errors import BuildError, SetupError
+from ..core.errors import BuildError, SetupError
 
 
 def c_compiler() -> list[str]:

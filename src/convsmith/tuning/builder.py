@@ -17,4 +17,4 @@ def build(request: Request, candidate: Candidate, folder: Path) -> cache.Built:
     needed = lowered.artefact.workspace_bytes(request.machine.threads)
     if request.workspace_limit is not None and needed > request.workspace_limit:
         raise UnsupportedError(f"it needs {needed} bytes of workspace")
-    return cache.store(folder, lowered.artefact, lowered.write_object)
+    return cache.store(folder, lowered.artefact, lowered.code())

@@ -2,24 +2,28 @@
 
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
 from convsmith.compiler.cache import Built
 from convsmith.compiler.checking import Case, random_case
 from convsmith.compiler.request import Request
+from convsmith.core.hardware import Machine
 from convsmith.core.problem import Problem
 from convsmith.runtime.kernel import Kernel, make_kernel
 from convsmith.runtime.threads import set_num_threads
 
-from .timing import Run, burst, in_turns, prepared
+from .timing import Stopwatch, burst, in_turns, stopwatch
 
 HOPELESS = 1.5  # times the best so far; one burst is enough to tell
+_loaded: dict[Path, Kernel] = {}
 
 
 def prepare(request: Request) -> None:
     """Compute the reference, which may take longer than any kernel is allowed to."""
-    set_num_threads(request.machine.threads)
+    if isinstance(request.machine, Machine):
+        set_num_threads(request.machine.threads)
     _case(request.problem)
 
 
@@ -47,9 +51,13 @@ def _case(problem: Problem) -> tuple[Case, np.ndarray]:
 
 
 def _kernel(built: Built) -> Kernel:
-    return make_kernel(built.artefact, built.load, str)
+    """The latest few stay loaded, since an OpenCL device compiles a kernel as it loads it."""
+    kernel = _loaded.pop(built.folder, None) or make_kernel(built.artefact, built.load, str)
+    _loaded[built.folder] = kernel
+    if len(_loaded) > 16:
+        del _loaded[next(iter(_loaded))]
+    return kernel
 
 
-def _run(built: Built) -> Run:
-    case, out = _case(built.artefact.problem)
-    return prepared(_kernel(built), case.first, case.second, case.options, out)
+def _run(built: Built) -> Stopwatch:
+    return stopwatch(_kernel(built), *_case(built.artefact.problem))

@@ -12,7 +12,6 @@ from tvm.s_tir import meta_schedule as ms
 from convsmith.compiler.choice import accepting, choose, job_of
 from convsmith.compiler.request import Request
 from convsmith.schedules.algorithm import Algorithm, Job
-from convsmith.targets.cpu.codegen import llvm_target
 
 from .candidate import Candidate
 from .space import KnobFeatures, Space
@@ -52,7 +51,7 @@ class _Search:
         self.database = ms.database.MemoryDatabase()
         self.context = ms.TuneContext(
             self.space.module,
-            target=llvm_target(job.target),
+            target="llvm",  # of the stand-in function; the builder knows the real one
             space_generator=self.space.generator(_rng()),
             search_strategy=ms.search_strategy.EvolutionarySearch(
                 population_size=POPULATION,

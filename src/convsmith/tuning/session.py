@@ -15,10 +15,9 @@ from convsmith.compiler.cache import Built
 from convsmith.compiler.installation import require_tvm
 from convsmith.compiler.request import Request
 from convsmith.core.errors import BuildError, Error, SetupError, StorageError, UnsupportedError
-from convsmith.core.hardware import cpu_name, usable_cpus
+from convsmith.core.hardware import Machine, usable_cpus
 from convsmith.core.problem import Problem
 from convsmith.runtime.shim import own_shim
-from convsmith.runtime.toolchain import c_compiler
 
 from .candidate import Candidate
 from .worker import Worker, WorkerError
@@ -57,12 +56,12 @@ def tune_all(
     end = time.monotonic() + (budget.seconds or math.inf)
     trials = budget.trials or (math.inf if budget.seconds else USUAL_TRIALS)
     require_tvm()
-    c_compiler()
     for request in requests:
         request.machine.target.require_runnable()
     if path:
         records.append(path)
-    own_shim()
+    if any(isinstance(request.machine, Machine) for request in requests):
+        own_shim()
     with contextlib.ExitStack() as stack:
         crew = _Crew(stack, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="convsmith-"))))
         for done, request in enumerate(requests):
@@ -215,7 +214,7 @@ class _Contest:
 
     def _record(self, candidate: Candidate, seconds: float | None, **outcome: Any) -> None:
         machine = self.request.machine
-        where = (str(self.request.problem), machine.target.name, cpu_name(), machine.threads)
+        where = (str(self.request.problem), machine.target.name, machine.name, machine.threads)
         if self.path:
             what = (candidate.algorithm, candidate.version, candidate.config)
             records.append(self.path, records.Record(*where, *what, seconds, **outcome))

@@ -16,8 +16,10 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 
+from convsmith.compiler.choice import algorithms_for
+from convsmith.core.hardware import Machine
+from convsmith.core.problem import DIRECTIONS
 from convsmith.schedules.algorithm import Algorithm, Config, Job
-from convsmith.schedules.x86 import ALGORITHMS
 
 FEATURE_SLOTS = 12  # more than any algorithm has knobs
 
@@ -53,16 +55,26 @@ class Space:
             value if isinstance(value, int) else self.knobs[name].index(value)
             for name, value in config.items()
         ]
-        pixels, vectors = config.get("pixels", 1), config.get("vectors", 1)
+        derived = self.algorithm.features(self.job, config) or self._tile_features(config)
         return [
-            ALGORITHMS.index(self.algorithm),
-            *knobs,
-            *[0] * (FEATURE_SLOTS - len(knobs)),
+            algorithms_for(self.job).index(self.algorithm),
+            DIRECTIONS.index(self.job.problem.direction),
+            shape.quantized,
+            *(*knobs, *[0] * FEATURE_SLOTS)[:FEATURE_SLOTS],
+            *(*derived, *[0] * FEATURE_SLOTS)[:FEATURE_SLOTS],
+            *(math.prod(shape.out), shape.inputs, shape.outputs, shape.groups, shape.taps),
+        ]
+
+    def _tile_features(self, config: Config) -> list[float]:
+        """The CPU algorithms share these knobs."""
+        if not isinstance(self.job.hardware, Machine):
+            return []
+        shape, pixels, vectors = self.job.geometry, config.get("pixels", 1), config.get("vectors", 1)
+        return [
             pixels * vectors,
             -shape.out[-1] % pixels / shape.out[-1],
             -shape.outputs % (vectors * self.job.target.lanes) / shape.outputs,
             config.get("bands", 1) * config.get("parts", 1),
-            *(math.prod(shape.out), shape.inputs, shape.outputs, shape.groups, shape.taps),
         ]
 
     def generator(self, rng: random.Random) -> Any:

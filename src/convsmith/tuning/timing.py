@@ -3,36 +3,46 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from convsmith.runtime.kernel import Kernel
+from convsmith.compiler.checking import Case
+from convsmith.core.hardware import Target
+from convsmith.runtime.kernel import Kernel, WeightGradientKernel
 
 Run = Callable[[], object]
+Stopwatch = Callable[[], float]  # runs something once, and returns its seconds
 
 
-def prepared(
-    kernel: Kernel, first: np.ndarray, second: np.ndarray, options: dict[str, Any], out: np.ndarray
-) -> Run:
-    """The call that is timed: weights are packed ahead, and nothing is allocated."""
-    if kernel.problem.direction == "backward_weight":
-        return lambda: kernel(first, second, out=out)
-    bound, residual = (
-        kernel.bind(second, options.get("bias"), quant=options.get("quant")),
-        options.get("residual"),
-    )
-    return lambda: bound(first, residual=residual, out=out)
-
-
-def burst(run: Run, seconds: float) -> float:
-    """The median time of a call, after one that warms the caches."""
-    run()
-    times: list[float] = []
-    end = time.perf_counter() + seconds
-    while (start := time.perf_counter()) < end or not times:
+def wall_clock(run: Run) -> Stopwatch:
+    def timed() -> float:
+        start = time.perf_counter()
         run()
-        times.append(time.perf_counter() - start)
+        return time.perf_counter() - start
+
+    return timed
+
+
+def stopwatch(kernel: Kernel, case: Case, out: np.ndarray) -> Stopwatch:
+    """Weights are packed ahead, and nothing is allocated. A GPU's operands stay on the device."""
+    first, second, residual = case.first, case.second, case.options.get("residual")
+    on_cpu = isinstance(kernel._artefact.target, Target)
+    if isinstance(kernel, WeightGradientKernel):
+        if on_cpu:
+            return wall_clock(lambda: kernel(first, second, out=out))
+        return kernel._module.stopwatch((first, second, kernel._usual_factors, out))
+    bound = kernel.bind(second, case.options.get("bias"), quant=case.options.get("quant"))
+    if on_cpu:
+        return wall_clock(lambda: bound(first, residual=residual, out=out))
+    return kernel._module.stopwatch((first, bound._packed, residual, out))
+
+
+def burst(timed: Stopwatch, seconds: float) -> float:
+    """The median time of a call, after one that warms the caches."""
+    timed()
+    end, times = time.perf_counter() + seconds, [timed()]
+    while time.perf_counter() < end:
+        times.append(timed())
     return statistics.median(times)
 
 

@@ -21,9 +21,10 @@ Tests = tuple[Index, ...]  # holds if each index is at least 0
 class Memory(NamedTuple):
     name: str
     dtype: str
-    slot: Slot | None  # None: on the stack, and so in registers if all its indices are constant
+    slot: Slot | None  # None: a variable of the kernel, and in registers if all its indices are constant
     start: int  # in elements
     size: int
+    scope: str = "global"  # TVM's name for it
 
 
 @dataclass(eq=False)
@@ -78,6 +79,7 @@ class Store:
     offset: Index
     value: Expression
     tests: Tests
+    adds: bool = False  # atomically
 
 
 @dataclass(eq=False)
@@ -118,7 +120,9 @@ def read(module: tvm.IRModule, signature: Signature) -> Nest:
     for buffer in module["main"].params:
         if buffer.name in signature.homes:
             slot, start = signature.homes[buffer.name]
-            reader.declare(buffer, slot, start)
+            end = start + reader.declare(buffer, slot, start)
+            if slot in reader.workspace:
+                reader.workspace[slot] = max(reader.workspace[slot], -(-end // 64) * 64)
     return Nest(reader.statements(module["main"].body, 1, ()), reader.memories, reader.workspace)
 
 
@@ -153,14 +157,16 @@ class _Reader:
         dtype, size = str(buffer.dtype), shape[0] * strides[0]
         itemsize = np.dtype(dtype).itemsize
         self.strides[buffer.name] = strides
-        self.memories[buffer.name] = Memory(buffer.name, dtype, slot, start_byte // itemsize, size)
+        self.memories[buffer.name] = Memory(
+            buffer.name.replace(".", "_"), dtype, slot, start_byte // itemsize, size, buffer.scope()
+        )
         return size * itemsize
 
     def allocate(self, buffer: Any, depth: int) -> None:
         assert all(isinstance(size, tirx.IntImm) for size in buffer.shape), (
             f"{buffer.name} grows with the batch"
         )
-        if buffer.scope() == "local":
+        if buffer.scope() != "global":
             self.declare(buffer, None)
         else:
             slot = Slot.SCRATCH if depth > 1 else Slot.SHARED
@@ -176,6 +182,8 @@ class _Reader:
             return self.statements(node.then_case, depth, tests + self.tests(node.condition))
         if isinstance(node, tirx.For):
             return [self.loop(node, depth, tests)]
+        if isinstance(node, tirx.AttrStmt) and node.attr_key == "thread_extent":
+            return [self.threads(node, depth, tests)]
         if isinstance(node, tirx.BufferStore):
             return [self.store(node, tests)]
         raise NotImplementedError(f"can't lower a {type(node).__name__}")
@@ -189,6 +197,11 @@ class _Reader:
         assert (kind == tirx.ForKind.PARALLEL) == (hints.TASK in notes)
         return Loop(depth, extent, kind, notes, self.statements(node.body, depth + 1, tests))
 
+    def threads(self, node: Any, depth: int, tests: Tests) -> Loop:
+        self.variables[node.node.var.__chandle__()] = ix.variable(depth, int(node.value))
+        notes, body = {hints.THREAD: str(node.node.thread_tag)}, self.statements(node.body, depth + 1, tests)
+        return Loop(depth, ix.constant(int(node.value)), tirx.ForKind.THREAD_BINDING, notes, body)
+
     def store(self, node: Any, tests: Tests) -> Store:
         name, indices = node.buffer.name, node.indices
         if scatter := self.scatters.get(name):
@@ -196,7 +209,8 @@ class _Reader:
                 self.variables[placeholder.__chandle__()] = self.index(value)
             name, indices = scatter.destination, scatter.indices
             tests += tuple(test for condition in scatter.conditions for test in self.tests(condition))
-        return Store(self.memories[name], self.offset(name, indices), self.expression(node.value), tests)
+        offset, value = self.offset(name, indices), self.expression(node.value)
+        return Store(self.memories[name], offset, value, tests, bool(scatter and scatter.adds))
 
     def offset(self, name: str, indices: Any) -> Index:
         offset = ix.constant(self.memories[name].start)

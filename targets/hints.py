@@ -1,4 +1,4 @@
-"""Loop annotations through which a schedule directs `expand`."""
+"""Loop annotations through which a schedule directs its lowering."""
 
 # A parallel loop. Nested ones are shared out among the threads as one range.
 TASK = "convsmith.task"
@@ -33,3 +33,18 @@ STREAM = "convsmith.stream."
 
 # The name of a one-element operand that holds the loop's trip count at run time.
 TRIPS = "convsmith.trips"
+
+# The rest are for GPUs.
+
+# What `nest` calls the axis that a loop is bound to, such as "threadIdx.x".
+THREAD = "convsmith.thread"
+
+# On a loop that fills tiles in local memory and then uses them: fill the next while these are used.
+DOUBLE_BUFFER = "convsmith.double_buffer"
+
+# On the outermost of the loops over one 16x16 fragment: a warp clears, multiplies or stores it at once.
+FRAGMENT = "convsmith.fragment"
+
+# On any unbound loop of a kernel; the value names the operand to read as an image, or from constant memory.
+IMAGE = "convsmith.image"
+CONSTANT = "convsmith.constant"

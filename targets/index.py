@@ -70,6 +70,8 @@ def _divide_exactly(index: Index, divisor: int) -> tuple[Index, Index]:
 @_cached
 def quotient(index: Index, divisor: int) -> Index:
     """Floor division."""
+    if divisor < 0:  # TVM's simplifier moves a dividend's sign there
+        return quotient(index.times(-1), -divisor)
     whole, rest = _divide_exactly(index, divisor)
     least, most = bounds(rest)
     if least // divisor == most // divisor:

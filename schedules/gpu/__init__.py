@@ -1,0 +1,26 @@
+"""GPU algorithms, shared by OpenCL and CUDA wherever the hardware allows."""
+
+from convsmith.schedules.algorithm import Algorithm
+
+from .depthwise import Depthwise, LocalDepthwise
+from .depthwise_gradient import AtomicDepthwiseGradient, DepthwiseGradient
+from .gemm import Gemm, Pointwise, TensorCoreGemm
+from .gemm_gradient import AtomicGemmGradient, AtomicTensorCoreGradient, GemmGradient, TensorCoreGradient
+from .general import General, GeneralGradient
+
+# In order of preference. Each direction's last one accepts every problem and needs no workspace.
+ALGORITHMS: tuple[Algorithm, ...] = (
+    Depthwise(),
+    LocalDepthwise(),
+    TensorCoreGemm(),
+    Pointwise(),
+    Gemm(),
+    General(),
+    AtomicDepthwiseGradient(),
+    DepthwiseGradient(),
+    AtomicTensorCoreGradient(),
+    TensorCoreGradient(),
+    AtomicGemmGradient(),
+    GemmGradient(),
+    GeneralGradient(),
+)

@@ -1,0 +1,270 @@
+"""Depthwise: an item computes a few rows and columns of one vector of channels."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tvm import te
+from tvm.s_tir import Schedule
+
+from convsmith.ops.phases import Phases
+from convsmith.ops.signature import Expr, opaque, reduce_axes, unravel, where
+from convsmith.schedules.algorithm import Algorithm, Config, Job, Knobs, Scheduled
+from convsmith.schedules.loops import Loop, loops_of, unroll
+from convsmith.schedules.sizes import ceil_div, power_of_two_at_least
+from convsmith.targets import hints
+
+from . import rewrites
+from .windows import Windows, plain_arithmetic
+
+MOST_UNROLLED = 400  # products; beyond that, the outer taps stay loops
+MOST_GPU_SUMS, MOST_CPU_VECTORS = 64, 16
+
+
+class Depthwise(Algorithm):
+    """Reads straight from global memory; what an item's outputs share is loaded once."""
+
+    name = "depthwise"
+
+    def refusal(self, job: Job) -> str | None:
+        return super().refusal(job) if job.geometry.inputs == 1 else "each output reads more than one channel"
+
+    def knobs(self, job: Job) -> Knobs:
+        items, is_opencl = (1, 2, 4, 8, 16, 32, 64), job.device.target.api == "opencl"
+        return {
+            "rows": (1, 2, 3, 4) if job.geometry.rank > 1 else (1,),
+            "columns": (1, 2, 3, 4, 7, 8),
+            "lanes": rewrites.lane_counts(job),
+            "items_rows": items[:5] if job.geometry.rank > 1 else (1,),
+            "items_columns": items,
+            "items_channels": items,
+            "input": ("buffer", "image")[: 1 + is_opencl],
+            "filter": ("global", "constant")[: 1 + is_opencl],
+        }
+
+    def default(self, job: Job) -> Config:
+        shape, out = job.geometry, Phases(job.geometry).out
+        by_columns = shape.layout.channels_first
+        lanes = 1 if by_columns else rewrites.usual_lanes(job, shape.groups * shape.outputs)
+        vectors = shape.groups * shape.outputs // lanes
+        channels = 1 if by_columns else max(math.gcd(vectors, 32), min(power_of_two_at_least(vectors), 4))
+        height = out[-2] if shape.rank > 1 else 1
+        plain = {name: values[0] for name, values in self.knobs(job).items()}
+        for each, items in ((2, rewrites.usual_items(job)), (1, 32), (1, 8)):
+            columns = min(1 if by_columns else each, out[-1])
+            across = min(
+                max(items // channels, 1),
+                32 if by_columns else 8,
+                power_of_two_at_least(ceil_div(out[-1], columns)),
+            )
+            down = min(max(items // channels // across, 1), 16, power_of_two_at_least(ceil_div(height, each)))
+            config = plain | {"rows": min(each, height), "columns": columns, "lanes": lanes}
+            config |= {"items_rows": down, "items_columns": across, "items_channels": channels}
+            if not self.conflict(job, config):
+                return config
+        return plain
+
+    def conflict(self, job: Job, config: Config) -> str | None:
+        tiles, limits, shape = _Tiles(job, config), job.device.limits, job.geometry
+        vectors = config["rows"] * config["columns"]
+        if vectors > MOST_CPU_VECTORS if limits.cpu_lanes else vectors * config["lanes"] > MOST_GPU_SUMS:
+            return f"{vectors * config['lanes']} sums don't fit an item's registers"
+        if config["input"] == "image":
+            whole = config["lanes"] % 4 == 0 and shape.groups % config["lanes"] == 0 and shape.outputs == 1
+            if shape.quantized or not shape.layout.channels_last or not whole:
+                return "an image needs floating-point channels-last vectors of whole four-channel pixels"
+            if max(math.prod(job.problem.x_shape), math.prod(job.problem.y_shape)) > 4 * limits.image_pixels:
+                return f"the input is over the device's limit of {limits.image_pixels} pixels for an image"
+        if config["filter"] == "constant" and tiles.most_packed_bytes > limits.constant_bytes:
+            return f"the filter is over the device's {limits.constant_bytes} bytes of constant memory"
+        return rewrites.over_limits(job, tiles.block, self._local_bytes(tiles))
+
+    def features(self, job: Job, config: Config) -> list[float]:
+        tiles = _Tiles(job, config)
+        computed = math.prod((*tiles.grid[2:], *tiles.outputs, tiles.channels))
+        useful = math.prod(tiles.phases.out) * job.geometry.groups * job.geometry.outputs / computed
+        return [
+            config["rows"] * config["columns"],
+            useful,
+            tiles.channels,
+            math.prod(tiles.grid),
+            math.prod(tiles.block),
+        ]
+
+    def schedule(self, job: Job, config: Config) -> Scheduled:
+        tiles, windows = _Tiles(job, config), Windows(job, plain_arithmetic(job))
+        conv, phases, multiplier = windows.conv, windows.phases, job.geometry.outputs
+
+        def pack(phase: Expr, *index: Expr) -> Expr:
+            *taps, channel = index
+            exists = channel < conv.y.channels
+            weight = windows.weight(channel // multiplier, channel % multiplier, 0, phase, taps, exists)
+            return conv.arithmetic.stored_weight(weight)
+
+        packed = (phases.count, *phases.kernel, tiles.grid[-1] * tiles.channels)
+        weights = conv.packed(te.compute(packed, lambda *i: pack(*i), "weights"))
+        taps, read = reduce_axes("tap", phases.kernel), self._reader(tiles, windows)
+
+        def add_up(group: Expr, *index: Expr) -> Expr:
+            within, channel = tiles.within(*index)
+            _, phase, _, first = tiles.corner(group)
+            x = read(group, within, taps, channel)
+            return te.sum(conv.arithmetic.product(x, weights(phase, *taps, first + channel)), taps)
+
+        def element(group: Expr, *index: Expr) -> Expr:
+            image, phase, at, channel = tiles.locate(group, *tiles.within(*index))
+            return windows.element(image, channel, phase, at)
+
+        conv.write_tiles(tiles.shape, te.compute(tiles.shape, lambda *i: add_up(*i), "sums"), element)
+        sch = rewrites.start(job, conv)
+        self._stage(sch, tiles, _slide(sch, tiles))
+        return rewrites.scheduled(job, conv, sch)
+
+    def _local_bytes(self, tiles: "_Tiles") -> int:
+        return 0
+
+    def _reader(self, tiles: "_Tiles", windows: Windows) -> Expr:
+        def read(group: Expr, within: Sequence[Expr], taps: Sequence[Expr], channel: Expr) -> Expr:
+            image, phase, at, channel = tiles.locate(group, within, channel)
+            return windows.input(image, channel // tiles.job.geometry.outputs, phase, at, taps)
+
+        return read
+
+    def _stage(self, sch: Schedule, tiles: "_Tiles", item: Loop) -> None:
+        pass
+
+
+class LocalDepthwise(Depthwise):
+    """A work-group first loads the patch of input under all its outputs, together, into local memory."""
+
+    name = "depthwise_local"
+
+    def refusal(self, job: Job) -> str | None:
+        return super().refusal(job) or self.conflict(job, self.default(job))
+
+    def _local_bytes(self, tiles: "_Tiles") -> int:
+        return math.prod(tiles.patch) * tiles.channels * plain_arithmetic(tiles.job).x_bytes
+
+    def _reader(self, tiles: "_Tiles", windows: Windows) -> Expr:
+        phases = windows.phases
+
+        def copy(group: Expr, *index: Expr) -> Expr:
+            image, phase, at, channel = tiles.locate(group, [0] * len(tiles.patch), index[-1])
+            corner = phases.input(phase, at, [0] * len(at))
+            position = [start + step for start, step in zip(corner, index[:-1], strict=True)]
+            return windows.padded(image, channel // tiles.job.geometry.outputs, position)
+
+        patch = te.compute((tiles.shape[0], *tiles.patch, tiles.channels), lambda *i: copy(*i), "patch")
+
+        def read(group: Expr, within: Sequence[Expr], taps: Sequence[Expr], channel: Expr) -> Expr:
+            value = patch(group, *map(opaque, (*phases.reach(within, taps), channel)))
+            return where(phases.has_taps(tiles.corner(group)[1], taps), value)
+
+        return read
+
+    def _stage(self, sch: Schedule, tiles: "_Tiles", item: Loop) -> None:
+        _, *loops = rewrites.compute_at(sch, "patch", item, "shared")
+        rewrites.share_out(sch, loops, tiles.block, tiles.config["lanes"])
+
+
+@dataclass(frozen=True)
+class _Tiles:
+    """How outputs are shared out. An index is a group, an item's z, y and x, a row, a column and a lane."""
+
+    job: Job
+    config: Config
+
+    @property
+    def phases(self) -> Phases:
+        return Phases(self.job.geometry)
+
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        """Of a work-group, along each spatial axis."""
+        sizes = (1, *(self.config[axis] * self.config[f"items_{axis}"] for axis in ("rows", "columns")))
+        return sizes[-self.job.geometry.rank :]
+
+    @property
+    def channels(self) -> int:
+        return self.config["items_channels"] * self.config["lanes"]
+
+    @property
+    def patch(self) -> list[int]:
+        last = self.phases.reach(
+            [size - 1 for size in self.outputs], [size - 1 for size in self.phases.kernel]
+        )
+        return [at + 1 for at in last]
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        shape = self.job.geometry
+        spatial = map(ceil_div, self.phases.out, self.outputs)
+        return (
+            rewrites.images(self.job),
+            self.phases.count,
+            *spatial,
+            ceil_div(shape.groups * shape.outputs, self.channels),
+        )
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """What x, y and z run over. Items along x should be neighbours in memory."""
+        first = self.job.geometry.layout.channels_first
+        return ("columns", "rows", "channels") if first else ("channels", "columns", "rows")
+
+    @property
+    def block(self) -> list[int]:
+        return [self.config[f"items_{axis}"] for axis in self.axes]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        each = (self.config[knob] for knob in ("rows", "columns", "lanes"))
+        return math.prod(self.grid), *reversed(self.block), *each
+
+    @property
+    def most_packed_bytes(self) -> int:
+        return (
+            4 * (self.phases.count * math.prod(self.phases.kernel) + 2) * self.grid[-1] * self.channels + 256
+        )
+
+    def corner(self, group: Expr) -> tuple[Expr, Expr, list[Expr], Expr]:
+        image, phase, *tiles, channels = unravel(group, self.grid)
+        return (
+            image,
+            phase,
+            [i * size for i, size in zip(tiles, self.outputs, strict=True)],
+            channels * self.channels,
+        )
+
+    def within(
+        self, z: Expr, y: Expr, x: Expr, row: Expr, column: Expr, lane: Expr
+    ) -> tuple[list[Expr], Expr]:
+        item, knobs = dict(zip(self.axes, (x, y, z), strict=True)), self.config
+        at = [0, item["rows"] * knobs["rows"] + row, item["columns"] * knobs["columns"] + column]
+        return at[-self.job.geometry.rank :], item["channels"] * knobs["lanes"] + lane
+
+    def locate(
+        self, group: Expr, within: Sequence[Expr], channel: Expr
+    ) -> tuple[Expr, Expr, list[Expr], Expr]:
+        image, phase, at, first = self.corner(group)
+        return image, phase, [start + step for start, step in zip(at, within, strict=True)], first + channel
+
+
+def _slide(sch: Schedule, tiles: _Tiles) -> Loop:
+    """Hold an item's outputs in registers while the taps pass. Returns the innermost loop over items."""
+    group, z, y, x, row, column, lane = loops_of(sch, "result")
+    rewrites.launch(sch, group, x=x, y=y, z=z)
+    unroll(sch, row, column)
+    sch.vectorize(lane)
+    row, column, lane, *taps = rewrites.compute_at(sch, "sums", x)[4:]
+    sch.reorder(*taps, row, column, lane)
+    kernel, outputs = tiles.phases.kernel, tiles.config["rows"] * tiles.config["columns"]
+    short = [loop for i, loop in enumerate(taps) if outputs * math.prod(kernel[i:]) <= MOST_UNROLLED]
+    unroll(sch, *short, row, column)
+    sch.vectorize(lane)
+    sch.decompose_reduction(sch.get_sblock("sums"), taps[0])
+    if tiles.config["input"] == "image":
+        sch.annotate(row, hints.IMAGE, "x")
+    if tiles.config["filter"] == "constant":
+        sch.annotate(row, hints.CONSTANT, "weights")
+    return x

@@ -1,0 +1,163 @@
+"""Forward and backward-data as an implicit matrix product for each group and phase.
+
+One factor is the windows, gathered from x on their way into local memory. The other is the packed weights.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+from tvm import te
+
+from convsmith.core.problem import Problem
+from convsmith.ops.arithmetic import BYTE_QUADS, HALVES, Arithmetic
+from convsmith.ops.convolution import Element
+from convsmith.ops.phases import Phases
+from convsmith.ops.signature import Expr, unravel
+from convsmith.ops.weight_gradient import is_plain_product
+from convsmith.schedules.algorithm import Algorithm, Config, Job, Knobs, Scheduled
+from convsmith.schedules.sizes import ceil_div
+
+from . import rewrites, tensor_cores
+from .product import Engine, Factor, Locate, Product, default_config
+from .register_tiles import RegisterTiles
+from .windows import Windows, plain_arithmetic
+
+GROUPS_A_UNIT = 2
+
+
+class Gemm(Algorithm):
+    name = "gemm"
+    engine: ClassVar[type[Engine]] = RegisterTiles
+
+    def arithmetic(self, job: Job) -> Arithmetic:
+        return (
+            BYTE_QUADS
+            if job.geometry.quantized and job.device.target.api == "cuda"
+            else plain_arithmetic(job)
+        )
+
+    def is_preferred(self, job: Job) -> bool:
+        return job.geometry.outputs > 1 or job.geometry.groups == 1
+
+    def knobs(self, job: Job) -> Knobs:
+        return self.engine.knobs(job, self.arithmetic(job))
+
+    def default(self, job: Job) -> Config:
+        groups = GROUPS_A_UNIT * job.device.limits.units
+        return default_config(self.engine, job, self.arithmetic(job), self._product(job), groups)
+
+    def conflict(self, job: Job, config: Config) -> str | None:
+        return self._engine(job, config).conflict()
+
+    def features(self, job: Job, config: Config) -> list[float]:
+        return self._engine(job, config).features()
+
+    def schedule(self, job: Job, config: Config) -> Scheduled:
+        engine, shape = self._engine(job, config), job.geometry
+        windows = Windows(job, engine.arithmetic)
+        conv, phases, order = windows.conv, windows.phases, _order(job)
+        pixels, window = (rewrites.images(job), *phases.out), (*phases.kernel, shape.inputs)
+
+        def gathered(product: Expr, pixel: Expr, k: Expr, _: Expr) -> Expr:
+            (group, phase), (image, *at) = (
+                unravel(product, (shape.groups, phases.count)),
+                unravel(pixel, pixels),
+            )
+            *taps, input = unravel(k, window)
+            return windows.input(image, group * shape.inputs + input, phase, at, taps, k < math.prod(window))
+
+        def write(extents: Sequence[int], sums: Callable[..., Expr], locate: Locate) -> None:
+            def element(*index: Expr) -> Element:
+                product, *place = locate(*index)
+                pixel, output = place[::order]
+                (group, phase), (image, *at) = (
+                    unravel(product, (shape.groups, phases.count)),
+                    unravel(pixel, pixels),
+                )
+                return windows.element(
+                    image, group * shape.outputs + output, phase, at, output < shape.outputs
+                )
+
+            conv.write_tiles(extents, sums, element)
+
+        left, right = (gathered, _packed_weights(job, windows, engine))[::order]
+        engine.define(left, right, write)
+        sch = rewrites.start(job, conv)
+        engine.schedule(sch, "result")
+        return rewrites.scheduled(job, conv, sch)
+
+    def _product(self, job: Job) -> Product:
+        shape, phases, order = job.geometry, Phases(job.geometry), _order(job)
+        rows, columns = (rewrites.images(job) * math.prod(phases.out), shape.outputs)[::order]
+        left, right = (not shape.layout.channels_first, self.arithmetic(job).depth > 1)[::order]
+        depth = math.prod(phases.kernel) * shape.inputs
+        return Product(shape.groups * phases.count, rows, columns, depth, (left, right))
+
+    def _engine(self, job: Job, config: Config) -> Engine:
+        return self.engine(job, self.arithmetic(job), self._product(job), config)
+
+
+class Pointwise(Gemm):
+    """With an image's positions as one axis, nothing is unravelled or tested, and vectors span its rows."""
+
+    name = "pointwise"
+
+    def refusal(self, job: Job) -> str | None:
+        return (
+            super().refusal(job) if is_plain_product(job.problem) else "it is for 1x1 at stride 1, unpadded"
+        )
+
+    def schedule(self, job: Job, config: Config) -> Scheduled:
+        return super().schedule(_with_one_axis(job), config)
+
+
+class TensorCoreGemm(Gemm):
+    name, engine = "tensor_cores", tensor_cores.TensorCores
+
+    def refusal(self, job: Job) -> str | None:
+        return tensor_cores.refusal(job) or super().refusal(job)
+
+    def arithmetic(self, job: Job) -> Arithmetic:
+        return HALVES
+
+    def schedule(self, job: Job, config: Config) -> Scheduled:
+        return super().schedule(_with_one_axis(job) if is_plain_product(job.problem) else job, config)
+
+
+def _order(job: Job) -> int:
+    """1 if pixels are the rows and output channels the columns, and -1 if it is the other way."""
+    return -1 if job.geometry.layout.channels_first else 1
+
+
+def _packed_weights(job: Job, windows: Windows, engine: Engine) -> Factor:
+    """One tile after the other, each as it will be copied."""
+    shape, phases, kind, side = job.geometry, windows.phases, engine.arithmetic, _order(job) > 0
+    tile, window = engine.tiles[side], (*phases.kernel, shape.inputs)
+    order = 1 if engine.product.along_depth[side] else -1
+
+    def pack(product: Expr, piece: Expr, summand: Expr, step: Expr, *within: Expr) -> Expr:
+        (group, phase), (line, k) = unravel(product, (shape.groups, phases.count)), within[::order]
+        *taps, input = unravel(step * tile.depth + k, window)
+        weight = windows.weight(group, piece * tile.lines + line, input, phase, taps, taps[0] < window[0])
+        return kind.stored_weight(weight, summand)
+
+    tiles = (engine.product.products, ceil_div(shape.outputs, tile.lines), kind.passes, engine.steps)
+    stage = te.compute((*tiles, *(tile.lines, tile.depth)[::order]), lambda *i: pack(*i), "weights")
+    packed = windows.conv.packed(stage)
+    return lambda product, output, k, summand: packed(
+        product,
+        output // tile.lines,
+        summand,
+        k // tile.depth,
+        *(output % tile.lines, k % tile.depth)[::order],
+    )
+
+
+def _with_one_axis(job: Job) -> Job:
+    problem, shape = job.problem, job.geometry
+    x_shape = shape.layout.shape(problem.batch, problem.w_shape[1] * problem.groups, [math.prod(shape.out)])
+    kept = ("groups", "direction", "layout", "dtype", "w_dtype", "out_dtype", "activation", "residual")
+    flat = Problem(x_shape, (*problem.w_shape[:2], 1), **{name: getattr(problem, name) for name in kept})
+    return replace(job, problem=flat)

@@ -1,0 +1,133 @@
+"""The weight gradient as an implicit matrix product for each split of the positions and each group.
+
+Rows are output channels, and columns taps times input channels. Narrow groups are merged into one product,
+of which only the blocks on the diagonal are kept: that wastes arithmetic, but fills vectors and tiles.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+from convsmith.ops.arithmetic import FLOAT, HALVES, Arithmetic
+from convsmith.ops.signature import Expr, Place, unravel
+from convsmith.ops.weight_gradient import WeightGradient, gradient_geometry, gradient_images
+from convsmith.schedules.algorithm import Algorithm, Config, Function, Job, Knobs, Scheduled
+from convsmith.schedules.sizes import ceil_div
+
+from . import split_k, tensor_cores
+from .pooled_sums import bias_gradient
+from .product import Engine, Locate, Product, default_config
+from .register_tiles import RegisterTiles
+
+MERGED_CHANNELS = 16  # a fragment's side
+LEAST_STEPS = 4  # for each split
+
+
+class GemmGradient(Algorithm):
+    name = "gemm"
+    directions = ("backward_weight",)
+    engine: ClassVar[type[Engine]] = RegisterTiles
+    arithmetic: ClassVar[Arithmetic] = FLOAT
+    is_atomic = False
+
+    def refusal(self, job: Job) -> str | None:
+        return split_k.atomic_refusal(job) if self.is_atomic else None
+
+    def knobs(self, job: Job) -> Knobs:
+        merges = tuple(count for count in (1, 2, 4, 8, 16) if count <= job.geometry.groups)
+        return self.engine.knobs(job, self.arithmetic) | {"merge": merges, "splits": split_k.SPLITS}
+
+    def default(self, job: Job) -> Config:
+        width = max(job.geometry.inputs, job.geometry.outputs)
+        merge = max(
+            count for count in self.knobs(job)["merge"] if count == 1 or count * width <= MERGED_CHANNELS
+        )
+        config = default_config(self.engine, job, self.arithmetic, _whole_product(job, merge), 1)
+        unsplit = self.engine(job, self.arithmetic, _whole_product(job, merge), config)
+        splits = split_k.usual_splits(job, math.prod(unsplit.grid), unsplit.steps // LEAST_STEPS)
+        return config | {"merge": merge, "splits": splits}
+
+    def conflict(self, job: Job, config: Config) -> str | None:
+        return self._engine(job, config).conflict()
+
+    def features(self, job: Job, config: Config) -> list[float]:
+        return self._engine(job, config).features()
+
+    def schedule(self, job: Job, config: Config) -> Scheduled:
+        engine, gradient, merge = self._engine(job, config), WeightGradient(job.problem), config["merge"]
+        shape, product = gradient.geometry, engine.product
+        sets = ceil_div(shape.groups, merge)
+        products, window = (product.products // sets, sets), (shape.taps, merge * shape.inputs)
+
+        def position(number: Expr, k: Expr) -> list[Expr]:
+            return unravel(number // sets * product.depth + k, _positions(job))
+
+        def dy(number: Expr, row: Expr, k: Expr, _: Expr) -> Expr:
+            image, *at = position(number, k)
+            value = gradient.padded(gradient.dy, image, number % sets * product.rows + row, at)
+            return value.astype(self.arithmetic.x)
+
+        def x(number: Expr, column: Expr, k: Expr, _: Expr) -> Expr:
+            (image, *at), (tap, input) = position(number, k), unravel(column, window)
+            at = gradient.input_position(at, unravel(tap, shape.kernel))
+            return gradient.padded(gradient.x, image, number % sets * window[1] + input, at).astype(
+                self.arithmetic.x
+            )
+
+        joined = split_k.SplitSums(
+            job,
+            gradient,
+            (job.problem.w_shape[0], shape.taps, shape.inputs),
+            lambda output, tap, input: (output, input * shape.taps + tap),
+            products[0],
+            self.is_atomic,
+        )
+
+        def write(extents: Sequence[int], sums: Callable[..., Expr], locate: Locate) -> None:
+            def place(*index: Expr) -> Place:
+                number, row, column = locate(*index)
+                output, (tap, input) = number % sets * product.rows + row, unravel(column, window)
+                input -= row // shape.outputs * shape.inputs
+                inside = [row < product.rows, output < joined.shape[0], tap < shape.taps]
+                return (number // sets, output, tap, input), [*inside, input >= 0, input < shape.inputs]
+
+            joined.write(extents, sums, place)
+
+        engine.define(dy, x, write)
+        sch = joined.start()
+        engine.schedule(sch, joined.stage)
+        return Scheduled({"run": Function(gradient.run, sch), "bias": bias_gradient(job)})
+
+    def _engine(self, job: Job, config: Config) -> Engine:
+        whole, depth = _whole_product(job, config["merge"]), config["depth"]
+        splits, steps = split_k.share(ceil_div(whole.depth, depth), depth, config["splits"])
+        product = whole._replace(products=splits * whole.products, depth=steps * depth)
+        return self.engine(job, self.arithmetic, product, config)
+
+
+class AtomicGemmGradient(GemmGradient):
+    name, is_atomic = "gemm_atomic", True
+
+
+class TensorCoreGradient(GemmGradient):
+    name, engine, arithmetic = "tensor_cores", tensor_cores.TensorCores, HALVES
+
+    def refusal(self, job: Job) -> str | None:
+        return tensor_cores.refusal(job) or super().refusal(job)
+
+
+class AtomicTensorCoreGradient(TensorCoreGradient):
+    name, is_atomic = "tensor_cores_atomic", True
+
+
+def _positions(job: Job) -> tuple[int, ...]:
+    return max(gradient_images(job.problem), 1), *gradient_geometry(job.problem).out
+
+
+def _whole_product(job: Job, merge: int) -> Product:
+    shape = job.geometry
+    along_depth = shape.layout.channels_first
+    rows, columns = merge * shape.outputs, merge * shape.inputs * shape.taps
+    return Product(
+        ceil_div(shape.groups, merge), rows, columns, math.prod(_positions(job)), (along_depth,) * 2
+    )

@@ -1,0 +1,172 @@
+"""Gradients that sum each channel on its own: a depthwise filter's, and the bias's.
+
+An item sums strips of positions for one vector of channels and a few taps. A work-group then pools its
+items' sums in local memory, and `split_k` joins the groups'.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tvm import te
+
+from convsmith.ops.signature import Expr, Place, opaque, reduce_axes, unravel, where
+from convsmith.ops.weight_gradient import BiasGradient, Gradient
+from convsmith.schedules.algorithm import Config, Function, Job, Knobs
+from convsmith.schedules.loops import loops_of, unroll
+from convsmith.schedules.sizes import ceil_div, power_of_two_at_least
+
+from . import rewrites, split_k
+
+MOST_TAPS = 9  # that an item holds sums for
+LEAST_STEPS = 4  # for each split
+
+Term = Callable[[Expr, Expr, Sequence[Expr], Sequence[Expr]], Expr]  # (image, channel, position, taps)
+
+
+def knobs(job: Job) -> Knobs:
+    items = (1, 2, 4, 8, 16, 32, 64, 128)
+    return {
+        "columns": (1, 2, 4, 7, 8),
+        "lanes": rewrites.lane_counts(job),
+        "items_channels": items,
+        "items_strips": items,
+        "splits": split_k.SPLITS,
+    }
+
+
+@dataclass(frozen=True)
+class PooledSums:
+    job: Job
+    positions: tuple[int, ...]  # images, and outputs along each axis
+    kernel: tuple[int, ...]
+
+    @property
+    def channels(self) -> int:
+        return self.job.problem.w_shape[0]
+
+    @property
+    def held_taps(self) -> int:
+        """Whole rows of the kernel if they fit, since neighbouring taps share their inputs."""
+        whole = (math.prod(self.kernel[axis:]) for axis in range(len(self.kernel)))
+        return next(
+            (count for count in whole if count <= MOST_TAPS),
+            ceil_div(self.kernel[-1], ceil_div(self.kernel[-1], MOST_TAPS)),
+        )
+
+    def default(self) -> Config:
+        job, by_strips = self.job, self.job.geometry.layout.channels_first
+        lanes = 1 if by_strips else rewrites.usual_lanes(job, self.channels)
+        vectors = self.channels // lanes
+        channels = 1 if by_strips else max(math.gcd(vectors, 16), min(power_of_two_at_least(vectors), 4))
+        config = {
+            "columns": 1 if by_strips or self.positions[-1] < 4 else 4,
+            "lanes": lanes,
+            "items_channels": channels,
+        }
+        config |= {
+            "items_strips": 2
+            if job.device.limits.cpu_lanes
+            else max(rewrites.usual_items(job) // channels, 1)
+        }
+        if self.conflict(config):
+            config |= {"items_strips": 1, "items_channels": 1}
+        steps = ceil_div(math.prod(self._strips(config)), config["items_strips"])
+        return config | {
+            "splits": split_k.usual_splits(job, math.prod(self._grid(config)), steps // LEAST_STEPS)
+        }
+
+    def conflict(self, config: Config) -> str | None:
+        local_bytes = 4 * math.prod(self._block(config)) * self.held_taps * config["lanes"]
+        return rewrites.over_limits(self.job, self._block(config), local_bytes)
+
+    def schedule(self, gradient: Gradient, term: Term, config: Config, is_atomic: bool) -> Function:
+        down, across, lanes = config["items_strips"], config["items_channels"], config["lanes"]
+        strips, held, taps = self._strips(config), self.held_taps, math.prod(self.kernel)
+        splits, steps = split_k.share(ceil_div(math.prod(strips), down), config["columns"], config["splits"])
+        grid, k = (splits, *self._grid(config)), reduce_axes("k", (steps, config["columns"]))
+
+        def add_up(group: Expr, y: Expr, x: Expr, tap: Expr, lane: Expr) -> Expr:
+            split, chunk, tile = unravel(group, grid)
+            image, *at, strip = unravel((split * steps + k[0]) * down + y, strips)
+            position = [*at, strip * config["columns"] + k[1]]
+            channel = (tile * across + x) * lanes + lane
+            return te.sum(term(image, channel, position, unravel(chunk * held + tap, self.kernel)), k)
+
+        sums = te.compute((math.prod(grid), down, across, held, lanes), add_up, "sums")
+        pool = te.compute(
+            (math.prod(grid), down, held, across, lanes), lambda g, y, t, x, i: sums[g, y, x, t, i], "pool"
+        )
+        # The items then take one tap of one channel each, for as many turns as that needs.
+        extents, (row,) = (
+            (math.prod(grid), ceil_div(held * lanes, down), down, across),
+            reduce_axes("row", [down]),
+        )
+
+        def own(turn: Expr, y: Expr, x: Expr) -> list[Expr]:
+            return unravel((turn * down + y) * across + x, (held, across, lanes))
+
+        def pooled(group: Expr, *index: Expr) -> Expr:
+            return te.sum(where([own(*index)[0] < held], pool(group, *map(opaque, (row, *own(*index))))), row)
+
+        def locate(group: Expr, *index: Expr) -> Place:
+            (split, chunk, tile), (tap, x, lane) = unravel(group, grid), own(*index)
+            channel = (tile * across + x) * lanes + lane
+            return (split, chunk * held + tap, channel), [
+                tap < held,
+                chunk * held + tap < taps,
+                channel < self.channels,
+            ]
+
+        rank = len(gradient.out_shape)
+        joined = split_k.SplitSums(
+            self.job,
+            gradient,
+            (taps, self.channels),
+            lambda tap, channel: (channel, tap)[:rank],
+            splits,
+            is_atomic,
+        )
+        joined.write(extents, te.compute(extents, lambda *i: pooled(*i), "pooled"), locate)
+
+        sch = joined.start()
+        axes = ("x", "y") if self.job.geometry.layout.channels_first else ("y", "x")
+        group, turn, *items = loops_of(sch, joined.stage)
+        sch.reorder(*items, turn)
+        rewrites.launch(sch, group, **dict(zip(axes, items, strict=True)))
+        rewrites.compute_at(sch, "pooled", turn)
+        _, y, tap, x, lane = rewrites.compute_at(sch, "pool", items[-1], "shared")
+        sch.reorder(y, x, tap, lane)
+        for axis, loop in zip(axes, (y, x), strict=True):
+            sch.bind(loop, f"threadIdx.{axis}")
+        sch.unroll(tap)
+        sch.vectorize(lane)
+        tap, lane, step, column = rewrites.compute_at(sch, "sums", x)[3:]
+        sch.reorder(step, column, tap, lane)
+        unroll(sch, column, tap)
+        sch.vectorize(lane)
+        sch.decompose_reduction(sch.get_sblock("sums"), step)
+        return Function(gradient.run, sch)
+
+    def _strips(self, config: Config) -> tuple[int, ...]:
+        return *self.positions[:-1], ceil_div(self.positions[-1], config["columns"])
+
+    def _grid(self, config: Config) -> tuple[int, int]:
+        width = config["items_channels"] * config["lanes"]
+        return ceil_div(math.prod(self.kernel), self.held_taps), ceil_div(self.channels, width)
+
+    def _block(self, config: Config) -> list[int]:
+        """Items along x should be neighbours in memory."""
+        order = -1 if self.job.geometry.layout.channels_first else 1
+        return [config["items_channels"], config["items_strips"]][::order]
+
+
+def bias_gradient(job: Job) -> Function:
+    gradient = BiasGradient(job.problem)
+    sums, dy = PooledSums(job, (rewrites.images(job), *gradient.geometry.out), (1,)), gradient.dy
+
+    def term(image: Expr, channel: Expr, position: Sequence[Expr], _: Sequence[Expr]) -> Expr:
+        inside = [image < job.problem.batch, channel < dy.channels, *dy.holds(position)]
+        return where(inside, dy.at(image, channel, position)).astype("float32")
+
+    return sums.schedule(gradient, term, sums.default(), is_atomic=False)

@@ -1,0 +1,135 @@
+"""Each item multiplies its own rows and columns of the tiles, into registers."""
+
+import functools
+import math
+from collections.abc import Iterator
+
+from tvm import te
+from tvm.s_tir import Schedule
+
+from convsmith.ops.arithmetic import Arithmetic
+from convsmith.ops.signature import Expr, reduce_axes
+from convsmith.schedules.algorithm import Config, Job, Knobs
+from convsmith.schedules.loops import loops_of, repeat_for_weight_passes, split, unroll
+from convsmith.schedules.sizes import ceil_div, power_of_two_at_least
+from convsmith.targets import hints
+
+from . import rewrites
+from .product import Engine, Factor, Product, Tile, Write
+
+MOST_GPU_SUMS, MOST_CPU_VECTORS = 128, 32  # for one item
+MOST_UNROLLED = 1024  # statements in a step
+
+
+class RegisterTiles(Engine):
+    @staticmethod
+    def knobs(job: Job, arithmetic: Arithmetic) -> Knobs:
+        return {
+            "items_x": (1, 2, 4, 8, 16, 32),
+            "items_y": (1, 2, 4, 8, 16, 32, 64),
+            "rows": (1, 2, 3, 4, 6, 8),
+            "vectors": (1, 2, 3, 4, 8),
+            "lanes": (1,) if arithmetic.depth > 1 else rewrites.lane_counts(job),
+            "depth": (4, 8, 16, 32, 64),
+            "unroll": (1, 4, 16, 64),
+            "buffers": (1, 2),
+        }
+
+    @staticmethod
+    def suggestions(job: Job, arithmetic: Arithmetic, product: Product) -> Iterator[Config]:
+        on_cpu, columns = job.device.limits.cpu_lanes, power_of_two_at_least(product.columns)
+        lanes = 1 if arithmetic.depth > 1 else rewrites.usual_lanes(job, columns)
+        most_vectors = 2 if on_cpu else arithmetic.depth
+        vectors = min(most_vectors, columns // lanes)
+        items_x = min(4 if on_cpu else 16, columns // (lanes * vectors))
+        deepest = min(
+            32 if on_cpu else 16 * min(arithmetic.depth, 2), max(power_of_two_at_least(product.depth), 4)
+        )
+        for rows in (4, 2, 1) if on_cpu else (8, 4, 2, 1):
+            wanted = power_of_two_at_least(ceil_div(product.rows, rows))
+            items_y = min(8 if on_cpu else min(256 // items_x, 64), wanted)
+            for depth in (deepest, max(deepest // 2, 4), 4):
+                if rows <= product.rows:
+                    yield {
+                        "items_x": items_x,
+                        "items_y": items_y,
+                        "rows": rows,
+                        "vectors": vectors,
+                        "lanes": lanes,
+                        "depth": depth,
+                        "unroll": 64 if on_cpu else 16,
+                        "buffers": 1 if on_cpu else 2,
+                    }
+        yield {name: values[0] for name, values in RegisterTiles.knobs(job, arithmetic).items()}
+
+    @property
+    def block(self) -> tuple[int, ...]:
+        return self.config["items_x"], self.config["items_y"]
+
+    @functools.cached_property
+    def tiles(self) -> tuple[Tile, Tile]:
+        """Vectors of sums need the right tile along its columns; dp4a needs both along the depth."""
+        knobs, in_quads = self.config, self.arithmetic.depth > 1
+        widest = min(self.job.device.limits.cpu_lanes, 16) or 4
+
+        def tile(name: str, lines: int, along_depth: bool, depth_is_inner: bool) -> Tile:
+            is_transposed = along_depth != depth_is_inner
+            lanes = 1 if is_transposed else math.gcd(widest, knobs["depth"] if along_depth else lines)
+            padding = 4 * ((depth_is_inner or is_transposed) and not self.job.device.limits.cpu_lanes)
+            return Tile(name, lines, knobs["depth"], depth_is_inner, is_transposed, lanes, padding)
+
+        left, right = self.product.along_depth
+        return (
+            tile("left", knobs["items_y"] * knobs["rows"], left, left or in_quads),
+            tile("right", knobs["items_x"] * knobs["vectors"] * knobs["lanes"], right, in_quads),
+        )
+
+    def conflict(self) -> str | None:
+        vectors, lanes = self.config["rows"] * self.config["vectors"], self.config["lanes"]
+        if (
+            vectors > MOST_CPU_VECTORS
+            if self.job.device.limits.cpu_lanes
+            else vectors * lanes > MOST_GPU_SUMS
+        ):
+            return f"{vectors * lanes} sums don't fit an item's registers"
+        if vectors * self._unrolled > MOST_UNROLLED:
+            return f"it would unroll more than {MOST_UNROLLED} products"
+        return super().conflict()
+
+    def define(self, left: Factor, right: Factor, write: Write) -> None:
+        knobs, kind, (across, down) = self.config, self.arithmetic, self.block
+        a, b = self._staged(left, right)
+        k = reduce_axes("k", (kind.passes, self.steps, knobs["depth"] // kind.depth, kind.depth))
+
+        def place(y: Expr, x: Expr, row: Expr, vector: Expr, lane: Expr) -> tuple[Expr, Expr]:
+            """Neighbouring items read neighbouring banks."""
+            row = row * down + y if self.tiles[0].depth_is_inner else y * knobs["rows"] + row
+            return row, (vector * across + x) * knobs["lanes"] + lane
+
+        def add_up(group: Expr, *index: Expr) -> Expr:
+            (row, column), depth = place(*index), k[2] * kind.depth + k[3]
+            return te.sum(kind.product(a(group, *k[:2], row, depth), b(group, *k[:2], column, depth)), k)
+
+        shape = (math.prod(self.grid), down, across, knobs["rows"], knobs["vectors"], knobs["lanes"])
+        sums = te.compute(shape, lambda *i: add_up(*i), "sums")
+        write(shape, sums, lambda group, *index: self._locate(group, *place(*index)))
+
+    def schedule(self, sch: Schedule, stage: str) -> None:
+        group, y, x, row, vector, lane = loops_of(sch, stage)
+        rewrites.launch(sch, group, x=x, y=y)
+        unroll(sch, row, vector)
+        sch.vectorize(lane)
+        row, vector, lane, summand, step, k, quad = rewrites.compute_at(sch, "sums", x)[3:]
+        rolled, k = split(sch, k, self._unrolled)
+        sch.reorder(summand, step, rolled, k, row, vector, lane, quad)
+        unroll(sch, k, row, vector)
+        sch.vectorize(lane)
+        if self.arithmetic.depth > 1:
+            sch.annotate(quad, hints.DOT, 1)
+        repeat_for_weight_passes(sch, summand, self.arithmetic)
+        self._fill_tiles(sch, step)
+        sch.decompose_reduction(sch.get_sblock("sums"), summand)
+
+    @property
+    def _unrolled(self) -> int:
+        return min(self.config["unroll"], self.config["depth"] // self.arithmetic.depth)

@@ -1,0 +1,114 @@
+"""The rewrites that GPU schedules are made of."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tvm.s_tir import Schedule
+
+from convsmith.ops.convolution import Convolution
+from convsmith.ops.image import zero_spare_lanes
+from convsmith.schedules.algorithm import Function, Job, Scheduled
+from convsmith.schedules.loops import Loop, loops_of, split
+from convsmith.schedules.sizes import ceil_div
+
+USUAL_ITEMS = 128
+
+
+def usual_items(job: Job) -> int:
+    return min(USUAL_ITEMS, job.device.limits.items, job.device.limits.block[0])
+
+
+def flat_items(job: Job, count: int) -> tuple[int, int]:
+    """Work-groups and items, for one item an element."""
+    return ceil_div(count, usual_items(job)), usual_items(job)
+
+
+def launch(sch: Schedule, group: Loop, **items: Loop) -> None:
+    """`items` holds the loop to bind to each of x, y and z."""
+    sch.bind(group, "blockIdx.x")
+    for axis, loop in items.items():
+        sch.bind(loop, f"threadIdx.{axis}")
+
+
+def compute_at(sch: Schedule, stage: str, loop: Loop, scope: str = "local") -> list[Loop]:
+    """TVM's "local" is an item's registers, and its "shared" a group's local memory."""
+    block = sch.get_sblock(stage)
+    sch.set_scope(block, 0, scope)
+    sch.compute_at(block, loop, preserve_unit_loops=True)
+    return list(sch.get_loops(block))[-len(sch.get(block).iter_vars) :]
+
+
+def share_out(sch: Schedule, loops: Sequence[Loop], block: Sequence[int], lanes: int = 1) -> Loop:
+    """A group's items do the loops together, neighbours on neighbouring vectors. Returns their rounds."""
+    vectors, lane = split(sch, loops[-1], lanes)
+    rounds, *items = split(sch, sch.fuse(*loops[:-1], vectors), *reversed(block))
+    for axis, loop in zip("xyz", reversed(items), strict=False):
+        sch.bind(loop, f"threadIdx.{axis}")
+    sch.vectorize(lane)
+    return rounds
+
+
+def one_item_each(sch: Schedule, job: Job, block: Any) -> None:
+    """A launch of its own for a stage that takes little of the time."""
+    spatial = sum(axis.iter_type == axis.DataPar for axis in sch.get(block).iter_vars)
+    group, item = split(sch, sch.fuse(*sch.get_loops(block)[:spatial]), usual_items(job))
+    launch(sch, group, x=item)
+
+
+def launch_flat(sch: Schedule, stage: str, *private: str) -> None:
+    """For a stage of the shape `flat_items`. Each of `private` is computed inside the one before."""
+    group, at = loops_of(sch, stage)
+    launch(sch, group, x=at)
+    outermost = {}
+    for name in private:
+        outermost[name] = compute_at(sch, name, at)[-_reduction_rank(sch, name)]
+        at = loops_of(sch, name)[-1]
+    for name, loop in outermost.items():
+        sch.decompose_reduction(sch.get_sblock(name), loop)
+
+
+def _reduction_rank(sch: Schedule, stage: str) -> int:
+    return sum(axis.iter_type == axis.CommReduce for axis in sch.get(sch.get_sblock(stage)).iter_vars)
+
+
+def start(job: Job, conv: Convolution) -> Schedule:
+    spare = zero_spare_lanes(conv.run, conv.y, images(job))
+    sch = Schedule(conv.run.function())
+    if spare is not None:
+        one_item_each(sch, job, sch.get_sblock(spare.op.name))
+    return sch
+
+
+def scheduled(job: Job, conv: Convolution, run: Schedule) -> Scheduled:
+    pack = Schedule(conv.pack.function())
+    for block in pack.get_child_blocks(pack.get_sblock("root")):
+        one_item_each(pack, job, block)
+    return Scheduled({"run": Function(conv.run, run), "pack": Function(conv.pack, pack)}, conv.packed_bytes)
+
+
+def images(job: Job) -> int:
+    """A kernel for an empty batch is never launched, but it must build."""
+    return max(job.problem.batch, 1)
+
+
+def over_limits(job: Job, block: Sequence[int], local_bytes: int) -> str | None:
+    limits = job.device.limits
+    if math.prod(block) > limits.items:
+        return f"a work-group of {math.prod(block)} items is over the device's limit of {limits.items}"
+    for axis, size, most in zip("xyz", block, limits.block, strict=False):
+        if size > most:
+            return f"{size} items along {axis} are over the device's limit of {most}"
+    if local_bytes > limits.local_bytes:
+        return f"{local_bytes} bytes of local memory are over the device's limit of {limits.local_bytes}"
+    return None
+
+
+def lane_counts(job: Job) -> tuple[int, ...]:
+    """CUDA moves at most 16 bytes at once."""
+    return (1, 2, 4) if job.device.target.api == "cuda" else (1, 2, 4, 8, 16)
+
+
+def usual_lanes(job: Job, count: int) -> int:
+    """The device's vector width, or less where that would leave a ragged vector."""
+    return math.gcd(min(job.device.limits.cpu_lanes, 16) or 4, count)

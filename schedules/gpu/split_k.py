@@ -1,0 +1,92 @@
+"""Joins the partial sums of a gradient whose reduction is split among work-groups."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tvm import te
+from tvm.s_tir import Schedule
+
+from convsmith.ops.geometry import LONGEST_FLOAT_SUM
+from convsmith.ops.signature import Expr, Place, Slot, ravel, reduce_axes, unravel, where
+from convsmith.ops.weight_gradient import Gradient
+from convsmith.schedules.algorithm import Counts, Job
+from convsmith.schedules.sizes import ceil_div, ladder
+
+from . import rewrites
+
+SPLITS = Counts(ladder(1, 512))
+GROUPS_A_UNIT = 4
+
+
+def atomic_refusal(job: Job) -> str | None:
+    return "atomic sums come in any order; it needs reproducible=False" if job.reproducible else None
+
+
+def usual_splits(job: Job, groups: int, most: int) -> int:
+    """Enough to fill the device, when each split has `groups` work-groups."""
+    wanted = min(ceil_div(GROUPS_A_UNIT * job.device.limits.units, groups), max(most, 1))
+    return max(count for count in SPLITS if count <= wanted)
+
+
+def share(steps: int, terms_a_step: int, splits: int) -> tuple[int, int]:
+    """The splits, and the steps of each. Very long sums get more splits than asked, for their accuracy."""
+    each = min(ceil_div(steps, splits), max(LONGEST_FLOAT_SUM // terms_a_step, 1))
+    return ceil_div(steps, each), each
+
+
+@dataclass(frozen=True)
+class SplitSums:
+    """In float32: each split's in a slice of the workspace, or all added atomically to a single one."""
+
+    job: Job
+    gradient: Gradient
+    shape: tuple[int, ...]  # of one split's sums, in the order that suits their producer
+    place: Callable[..., Sequence[Expr]]  # from there to the result's indices
+    splits: int
+    is_atomic: bool
+
+    @property
+    def stage(self) -> str:
+        """The one that `write` defines for the producer."""
+        return "result" if self.splits == 1 else "partial"
+
+    def write(self, extents: Sequence[int], sums: Callable[..., Expr], locate: Callable[..., Place]) -> None:
+        """`locate` gives a split, followed by indices into `shape`."""
+
+        def in_result(*index: Expr) -> Place:
+            (_, *at), conditions = locate(*index)
+            return self.place(*at), conditions
+
+        def in_workspace(*index: Expr) -> Place:
+            (split, *at), conditions = locate(*index)
+            return (0 if self.is_atomic else split, ravel(at, self.shape)), conditions
+
+        if self.splits == 1:
+            self.gradient.write(extents, sums, in_result)
+            return
+        run, size, slices = self.gradient.run, math.prod(self.shape), 1 if self.is_atomic else self.splits
+        partials = run.operand("partials", (slices, size), "float32", Slot.SHARED)
+        if self.is_atomic:
+            run.scatter(te.compute((size,), lambda _: 0.0, "cleared"), partials, lambda i: ((0, i), []))
+        stage = te.compute(tuple(extents), lambda *i: sums(*i), self.stage)
+        run.scatter(stage, partials, in_workspace, adds=self.is_atomic)
+        items, (split,) = rewrites.flat_items(self.job, size), reduce_axes("split", [slices])
+
+        def add_up(*item: Expr) -> Expr:
+            return te.sum(where([ravel(item, items) < size], partials[split, ravel(item, items)]), split)
+
+        self.gradient.write(
+            items,
+            te.compute(items, add_up, "total"),
+            lambda *item: (self.place(*unravel(ravel(item, items), self.shape)), [ravel(item, items) < size]),
+        )
+
+    def start(self) -> Schedule:
+        """All but the producer is scheduled."""
+        sch = Schedule(self.gradient.run.function())
+        if self.splits > 1:
+            rewrites.launch_flat(sch, "result", "total")
+            if self.is_atomic:
+                rewrites.one_item_each(sch, self.job, sch.get_sblock("cleared"))
+        return sch

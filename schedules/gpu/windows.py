@@ -1,0 +1,45 @@
+"""A forward or backward-data convolution's terms, by phase, for the GPU algorithms to sum."""
+
+from collections.abc import Sequence
+
+from convsmith.ops.arithmetic import FLOAT, SHORTS, Arithmetic
+from convsmith.ops.convolution import Convolution, Element
+from convsmith.ops.phases import Phases
+from convsmith.ops.signature import Expr, where
+from convsmith.schedules.algorithm import Job
+
+
+def plain_arithmetic(job: Job) -> Arithmetic:
+    return SHORTS if job.geometry.quantized else FLOAT
+
+
+class Windows:
+    """Positions count outputs of one phase, and taps those that the phase uses."""
+
+    def __init__(self, job: Job, arithmetic: Arithmetic) -> None:
+        self.conv, self.phases = Convolution(job.problem, arithmetic), Phases(job.geometry)
+        self._batch = max(job.problem.batch, 1)
+
+    def input(
+        self, image: Expr, channel: Expr, phase: Expr, at: Sequence[Expr], taps: Sequence[Expr], *exists: Expr
+    ) -> Expr:
+        """Padding also for a tap that the phase lacks, so that a NaN there is not multiplied by 0."""
+        position = self.phases.input(phase, at, taps)
+        return self.padded(image, channel, position, *exists, *self.phases.has_taps(phase, taps))
+
+    def padded(self, image: Expr, channel: Expr, position: Sequence[Expr], *exists: Expr) -> Expr:
+        x = self.conv.x
+        inside = [image < self._batch, channel < x.channels, *x.holds(position), *exists]
+        return self.conv.input(image, channel, position, inside)
+
+    def weight(
+        self, group: Expr, output: Expr, input: Expr, phase: Expr, taps: Sequence[Expr], *exists: Expr
+    ) -> Expr:
+        value = self.conv.weight(group, output, input, self.phases.taps(phase, taps))
+        return where([*exists, *self.phases.has_taps(phase, taps)], value)
+
+    def element(self, image: Expr, channel: Expr, phase: Expr, at: Sequence[Expr], *exists: Expr) -> Element:
+        y, position = self.conv.y, self.phases.output(phase, at)
+        return Element(
+            image, channel, position, [image < self._batch, channel < y.channels, *y.holds(position), *exists]
+        )

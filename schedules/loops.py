@@ -1,0 +1,33 @@
+"""Small schedule steps that every target uses."""
+
+from typing import Any
+
+from tvm.s_tir import Schedule
+
+from convsmith.ops.arithmetic import Arithmetic
+from convsmith.targets import hints
+
+Loop = Any
+
+
+def loops_of(sch: Schedule, stage: str) -> list[Loop]:
+    return list(sch.get_loops(sch.get_sblock(stage)))
+
+
+def extent(sch: Schedule, loop: Loop) -> int:
+    return int(sch.get(loop).extent)
+
+
+def split(sch: Schedule, loop: Loop, *inner: int) -> list[Loop]:
+    return list(sch.split(loop, [None, *inner]))
+
+
+def unroll(sch: Schedule, *loops: Loop) -> None:
+    for loop in loops:
+        sch.unroll(loop)
+
+
+def repeat_for_weight_passes(sch: Schedule, loop: Loop, arithmetic: Arithmetic) -> None:
+    """Symmetric weights need only the first pass; `pack` says how many these do."""
+    if arithmetic.passes > 1:
+        sch.annotate(loop, hints.TRIPS, "passes")

@@ -1,0 +1,81 @@
+"""A built CPU kernel's code, loaded into this process."""
+
+import ctypes
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core.errors import ArgumentTypeError
+from . import arrays, shim, threads
+from .arrays import Array
+from .artefact import Artefact, Entry
+from .module import ArraySpec, Module, QuickCall
+
+WORTH_THREADS = 50_000  # operations; fewer take less time than it does to start the threads
+
+
+class CpuModule(Module):
+    def __init__(self, artefact: Artefact, library: ctypes.CDLL, runner: shim.Shim) -> None:
+        self.shim, self._packed_bytes = runner, artefact.packed_bytes
+        self._most_threads = threads.MAX_THREADS if artefact.problem.flops > WORTH_THREADS else 1
+        self.programs = {
+            role: shim.Program(
+                ctypes.cast(library[entry.symbol], ctypes.c_void_p),
+                entry.phases,
+                entry.shared_bytes,
+                entry.thread_bytes,
+                artefact.problem.batch,
+            )
+            for role, entry in artefact.entries.items()
+            if isinstance(entry, Entry)
+        }
+
+    def pack(self, w: Array, parameters: Array, *, keep: bool) -> np.ndarray:
+        packed = arrays.empty((self._packed_bytes,), "uint8")
+        self.run("pack", (w, parameters, None, packed))
+        return packed
+
+    def run(self, role: str, operands: Sequence[Any]) -> None:
+        if not all(each is None or isinstance(each, np.ndarray) for each in operands):
+            raise ArgumentTypeError("an array is on a GPU, but the target is a CPU; pass a GPU's as target=")
+        plain = [None if each is None else arrays.plain(each) for each in operands]
+        self._prepared(role, plain, threads.count)()
+        if plain[-1] is not operands[-1]:
+            operands[-1][...] = plain[-1]
+
+    def stopwatch(self, operands: Sequence[Any]) -> Callable[[], float]:
+        run = self._prepared("run", operands, min(threads.count, self._most_threads))
+
+        def timed(_alive: object = operands) -> float:
+            start = time.perf_counter()
+            run()
+            return time.perf_counter() - start
+
+        return timed
+
+    def _prepared(self, role: str, operands: Sequence[Any], count: int) -> Callable[[], None]:
+        data = [0 if array is None else arrays.address(array) for array in operands]
+        return functools.partial(self.shim.run, self.programs[role], data, count)
+
+    def quick_call(self, operands: Sequence[ArraySpec | np.ndarray | None]) -> QuickCall:
+        call = shim.Call(
+            self.programs["run"], id(np.ndarray), id(None), object.__basicsize__, self._most_threads
+        )
+        for slot, operand in zip(call.operands, operands, strict=True):
+            if isinstance(operand, np.ndarray):
+                slot.bound = arrays.address(operand)
+            elif operand is not None:
+                shape, dtype = operand[0], np.dtype(operand[1])
+                slot.dtype, slot.bytes, slot.rank = (
+                    id(dtype),
+                    int(np.prod(shape)) * dtype.itemsize,
+                    len(shape),
+                )
+                slot.shape[: len(shape)] = shape
+        self.shim.reserve(call.program, threads.count)
+        quick = functools.partial(self.shim.call, ctypes.addressof(call))
+        vars(quick)["keeps_alive"] = call, operands
+        return quick

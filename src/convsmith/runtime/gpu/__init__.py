@@ -1,0 +1,1 @@
+"""Runs launch plans: OpenCL's through pyopencl, and CUDA's through the driver."""

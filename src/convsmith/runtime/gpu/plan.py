@@ -1,0 +1,44 @@
+"""A launch plan: all that a runner needs to know of a GPU function, beside its code."""
+
+from dataclasses import dataclass
+from typing import Any
+
+WORKSPACE = 4  # the operands are numbered first, second, extra and out, and this follows them
+
+
+@dataclass(frozen=True)
+class Argument:
+    operand: int
+    image_of: str | None = None  # the element type, if it is passed as an image of four-channel pixels
+
+
+@dataclass(frozen=True)
+class Launch:
+    symbol: str
+    grid: int  # work-groups, along x
+    block: tuple[int, ...]  # work-items of a group, along x, y and z
+    local_bytes: int
+    arguments: tuple[Argument, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    launches: tuple[Launch, ...]  # in order
+    shared_bytes: int
+
+    def workspace_bytes(self, threads: int) -> int:
+        return self.shared_bytes
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> "Plan":
+        launches = (
+            Launch(
+                each["symbol"],
+                each["grid"],
+                tuple(each["block"]),
+                each["local_bytes"],
+                tuple(Argument(**argument) for argument in each["arguments"]),
+            )
+            for each in stored["launches"]
+        )
+        return Plan(tuple(launches), stored["shared_bytes"])

@@ -1,0 +1,131 @@
+"""What OpenCL and CUDA have in common: queues of work, and users' arrays in device memory."""
+
+import abc
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .plan import Launch
+
+Memory = Any  # the queue's own handle, which frees the memory when it is dropped
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a device allows, and what default configs are worked out from."""
+
+    name: str
+    units: int  # compute units, or multiprocessors
+    items: int  # in a work-group
+    block: tuple[int, ...]  # the most items along x, y and z
+    local_bytes: int
+    constant_bytes: int = 0  # 0: no constant memory for arguments
+    image_pixels: int = 0  # 0: no images
+    cpu_lanes: int = 0  # the vector width, if the device is a CPU
+
+
+class Queue(abc.ABC):
+    """Work runs in the order it is given."""
+
+    api: str
+    home: Hashable  # queues with the same home share memory and programs
+
+    @abc.abstractmethod
+    def allocate(self, size: int) -> Memory: ...
+
+    @abc.abstractmethod
+    def upload(self, array: np.ndarray) -> Memory:
+        """`array` is contiguous, and may change as soon as this returns."""
+
+    @abc.abstractmethod
+    def download(self, memory: Memory, array: np.ndarray) -> None:
+        """Waits for the data."""
+
+    @abc.abstractmethod
+    def load(self, code: bytes) -> Any:
+        """A program, from OpenCL source or a CUDA fat binary."""
+
+    @abc.abstractmethod
+    def launch(self, program: Any, launch: Launch, operands: Sequence[Memory]) -> None: ...
+
+    @abc.abstractmethod
+    def finish(self) -> None: ...
+
+    @abc.abstractmethod
+    def seconds(self, run: Callable[[], None]) -> float:
+        """The time that the device takes for the launches of `run`, by its own events."""
+
+
+class DeviceArray(abc.ABC):
+    """A user's array on a device, with as much of NumPy's interface as the checks need."""
+
+    def __init__(self, value: Any, dtype: Any, queue: Queue) -> None:
+        self.value, self.queue = value, queue
+        self.shape: tuple[int, ...] = tuple(value.shape)
+        self.dtype = np.dtype(dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_contiguous(self) -> bool:
+        steps = (self.dtype.itemsize * math.prod(self.shape[i + 1 :]) for i in range(self.ndim))
+        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, steps, strict=True))
+
+    def may_overlap(self, other: "DeviceArray") -> bool:
+        (block, low, high), (other_block, other_low, other_high) = self._span(), other._span()
+        return (
+            bool(self.size and other.size) and block == other_block and low < other_high and other_low < high
+        )
+
+    def _span(self) -> tuple[Hashable, int, int]:
+        block, start = self.start
+        reaches = [(n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)]
+        low, high = (start + sum(side(reach, 0) for reach in reaches) for side in (min, max))
+        return block, low, high + self.dtype.itemsize
+
+    @property
+    @abc.abstractmethod
+    def strides(self) -> tuple[int, ...]:
+        """In bytes."""
+
+    @property
+    @abc.abstractmethod
+    def start(self) -> tuple[Hashable, int]:
+        """An address space, and the first element's address in it."""
+
+    @property
+    @abc.abstractmethod
+    def memory(self) -> Memory | None:
+        """None if a kernel can't take the array where it lies."""
+
+    @abc.abstractmethod
+    def new(self, shape: tuple[int, ...], dtype: str) -> "DeviceArray":
+        """An array of the same kind that a kernel can take."""
+
+    @abc.abstractmethod
+    def assign(self, other: Any) -> None:
+        """Copy the values of an array of the same kind and shape."""
+
+    @abc.abstractmethod
+    def transposed(self, axes: Sequence[int]) -> "DeviceArray": ...
+
+    def plain(self) -> "DeviceArray":
+        if self.memory is not None:
+            return self
+        copy = self.new(self.shape, self.dtype.name)
+        copy.assign(self)
+        return copy
+
+    def to_numpy(self) -> np.ndarray:
+        array = np.empty(self.shape, self.dtype)
+        self.queue.download(self.plain().memory, array)
+        return array

@@ -1,0 +1,78 @@
+"""The targets `opencl[:device]` and `cuda[:sm_NN]`, and the devices behind them."""
+
+import contextlib
+import re
+from dataclasses import dataclass
+
+from ...core.errors import ArgumentError, SetupError
+from . import cuda, opencl
+from .queue import Limits, Queue
+
+OLDEST_SM = 75
+
+
+@dataclass(frozen=True)
+class GpuTarget:
+    api: str  # "opencl" or "cuda"
+    sm: int = 0  # CUDA's compute capability; newer devices run the code too
+    device: str = ""  # which OpenCL device
+
+    @staticmethod
+    def named(name: str) -> "GpuTarget":
+        api, _, detail = name.partition(":")
+        if api == "opencl":
+            return GpuTarget(api, device=detail)
+        if not detail:
+            with contextlib.suppress(SetupError):
+                return GpuTarget(api, max(cuda.capability(), OLDEST_SM))
+            return GpuTarget(api, OLDEST_SM)
+        if not re.fullmatch("sm_[0-9]{2,3}", detail) or int(detail[3:]) < OLDEST_SM:
+            raise ArgumentError(f"target is {name!r}; expected cuda, or cuda:sm_{OLDEST_SM} or later")
+        return GpuTarget(api, int(detail[3:]))
+
+    @property
+    def name(self) -> str:
+        return f"cuda:sm_{self.sm}" if self.api == "cuda" else self.api
+
+    @property
+    def architecture(self) -> str:
+        return self.api
+
+    def missing(self) -> list[str]:
+        try:
+            self.require_runnable()
+        except SetupError as error:
+            return [f"a device: {error}"]
+        return []
+
+    def require_runnable(self) -> None:
+        if self.api == "opencl":
+            opencl.find_device(self.device)
+        elif cuda.capability() < self.sm:
+            raise SetupError(f"this GPU is sm_{cuda.capability()}, and can't run target {self.name}")
+
+    def own_queue(self) -> Queue:
+        """For callers whose arrays are all on the host."""
+        return opencl.own_queue(self.device) if self.api == "opencl" else cuda.CudaQueue()
+
+
+@dataclass(frozen=True)
+class Device:
+    """To a GPU target what a `Machine` is to a CPU's."""
+
+    target: GpuTarget
+    limits: Limits
+
+    @staticmethod
+    def of(target: GpuTarget) -> "Device":
+        if target.api == "opencl":
+            return Device(target, opencl.PORTABLE if target.missing() else opencl.limits(target.device))
+        return Device(target, cuda.PORTABLE if target.missing() else cuda.limits())
+
+    @property
+    def name(self) -> str:
+        return self.limits.name
+
+    @property
+    def threads(self) -> int:
+        return self.limits.units

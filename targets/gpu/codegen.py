@@ -1,0 +1,93 @@
+"""Loop nests to launch plans and source. Each phase of a nest is one launch."""
+
+import numpy as np
+
+from convsmith.ops.signature import Slot
+from convsmith.runtime.gpu.plan import Argument, Launch, Plan
+from convsmith.runtime.gpu.target import GpuTarget
+
+from .. import hints
+from .. import index as ix
+from ..nest import Memory, Nest, Statement
+from .accesses import GROUP_SCOPES, group_memories, loops_in, memories_of
+from .cuda import Cuda
+from .dialect import Dialect
+from .opencl import Opencl
+from .scope import Scope
+from .statements import Statements
+from .writer import THREAD_DEPTHS, Writer, variable_name
+
+FIRST_ASYNCHRONOUS_SM = 80
+
+
+def plan(symbol: str, nest: Nest) -> Plan:
+    assert not nest.workspace[Slot.SCRATCH], "a GPU has no workspace for each thread"
+    return Plan(tuple(kernel.launch for kernel in _kernels(symbol, nest)), nest.workspace[Slot.SHARED])
+
+
+def source(nests: dict[str, Nest], target: GpuTarget) -> str:
+    kind = Cuda if target.api == "cuda" else Opencl
+    kernels = [kernel for symbol, nest in nests.items() for kernel in _kernels(symbol, nest)]
+    asynchronous = target.sm >= FIRST_ASYNCHRONOUS_SM
+    return "\n".join([kind.prelude, *(kernel.source(kind(Writer()), asynchronous) for kernel in kernels)])
+
+
+def _kernels(symbol: str, nest: Nest) -> list["_Kernel"]:
+    return [_Kernel(f"{symbol}_{number}", root, nest.memories) for number, root in enumerate(nest.phases)]
+
+
+class _Kernel:
+    def __init__(self, symbol: str, root: Statement, memories: dict[str, Memory]) -> None:
+        self.root, self.memories, loops = root, memories, list(loops_in(root))
+        self.hints = {key: value for loop in loops for key, value in loop.hints.items()}
+        bound = {
+            (loop.hints[hints.THREAD], loop.extent.constant) for loop in loops if hints.THREAD in loop.hints
+        }
+        assert len(dict(bound)) == len(bound), "loops bound to one axis differ in extent"
+        self.extents = dict.fromkeys(THREAD_DEPTHS, 1) | dict(bound)
+        reads, writes = memories_of(root)
+        reads |= {memories[self.hints[hints.TRIPS]]} if hints.TRIPS in self.hints else set()
+        self.written = {memory.name for memory in writes}
+        doubled = {
+            tile
+            for loop in loops
+            if hints.DOUBLE_BUFFER in loop.hints and loop.extent.constant > 1
+            for tile in group_memories(loop)[1]
+        }
+        warps = self.extents["threadIdx.y"] * self.extents["threadIdx.z"]
+        self.declared = [
+            m._replace(size=m.size * (2 if m in doubled else warps if m.scope == "warp" else 1))
+            for m in sorted(reads | writes, key=lambda memory: memory.name)
+        ]
+        # One memory stands for each parameter: a written one, if there is any.
+        by_slot = {m.slot: m for m in sorted(self.declared, key=lambda m: m.name in self.written)}
+        self.operands = [by_slot[slot] for slot in Slot if slot in by_slot]
+        self.launch = Launch(
+            symbol,
+            self.extents["blockIdx.x"],
+            tuple(self.extents[f"threadIdx.{axis}"] for axis in "xyz"),
+            sum(m.size * np.dtype(m.dtype).itemsize for m in self.declared if m.scope in GROUP_SCOPES),
+            tuple(
+                Argument(int(m.slot or 0), m.dtype if m.name == self.hints.get(hints.IMAGE) else None)
+                for m in self.operands
+            ),
+        )
+
+    def source(self, dialect: Dialect, asynchronous: bool) -> str:
+        dialect.image = self.hints.get(hints.IMAGE)
+        if constant := self.hints.get(hints.CONSTANT):
+            dialect.constant = self.memories[constant].slot
+        y, z = (
+            ix.variable(THREAD_DEPTHS[axis], self.extents[axis]) for axis in ("threadIdx.y", "threadIdx.z")
+        )
+        warp = y.plus(z, self.extents["threadIdx.y"])
+        own = {name: warp.times(m.size) for name, m in self.memories.items() if m.scope == "warp"}
+        Statements(dialect, self.memories, asynchronous).sequence([self.root], Scope(shifts=own))
+        declarations = [dialect.declare(memory, memory.name in self.written) for memory in self.declared]
+        declarations += [
+            f"const int {variable_name(depth)} = {dialect.thread_indices[axis]};"
+            for axis, depth in THREAD_DEPTHS.items()
+            if self.extents[axis] > 1
+        ]
+        head = dialect.head(self.launch, self.operands, self.written)
+        return "\n".join([f"{head} {{", *(f"    {d}" for d in declarations if d), *dialect.out.lines, "}\n"])

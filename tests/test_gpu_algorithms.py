@@ -1,0 +1,243 @@
+"""Every GPU algorithm, on drawn problems and configs: on OpenCL devices, and CUDA's in an emulator."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from drawn import GPU_KINDS, OPENCL_KINDS, SEEDS, check_gpu_kernel, draw_gpu_trial, kind_name
+from helpers import ROOT, kernel_of, kernel_with, lowered, python, random, reworded, workload
+
+import convsmith as cs
+from convsmith.compiler.build import lower
+from convsmith.compiler.checking import random_case
+from convsmith.compiler.choice import choose, find_algorithm, job_of
+from convsmith.compiler.request import make_request
+from convsmith.runtime.gpu.module import GpuModule
+from convsmith.runtime.kernel import make_kernel
+
+GPU_SEEDS = SEEDS[::6]  # a build takes far longer than on the CPU
+TESTS = {"PYTHONPATH": str(ROOT / "tests")}
+
+
+@pytest.mark.parametrize("seed", GPU_SEEDS)
+@pytest.mark.parametrize(("algorithm", "direction", "dtype"), OPENCL_KINDS, ids=kind_name)
+def test_drawn_case_on_opencl(opencl, algorithm, direction, dtype, seed):
+    job, config, case = draw_gpu_trial("opencl", algorithm, direction, dtype, seed)
+    check_gpu_kernel(kernel_of(lower(job, algorithm, config)), case)
+
+
+@pytest.mark.parametrize("seed", GPU_SEEDS)
+@pytest.mark.parametrize(("algorithm", "direction", "dtype"), GPU_KINDS, ids=kind_name)
+def test_drawn_case_on_emulated_cuda(double, algorithm, direction, dtype, seed):
+    target = "cuda:sm_75" if (seed + len(dtype + direction)) % 3 == 0 else "cuda:sm_80"
+    job, config, case = draw_gpu_trial(target, algorithm, direction, dtype, seed, 3e6)
+    kernel = kernel_of(lower(job, algorithm, config))
+    for double["backwards"] in (0, 1):
+        check_gpu_kernel(kernel, case)
+
+
+@pytest.mark.parametrize("sm", [75, 80])
+@pytest.mark.parametrize(
+    "flags", ["--dt=f16", "--dt=f16 --dir=BWD_W", "--dt=f32 --dir=BWD_W", "--dt=u8:s8:s32"]
+)
+def test_emulated_double_buffers_with_whole_vectors(double, flags, sm):
+    problem = cs.Problem.parse(f"{flags} mb3ic32ih9oc48kh3ph1")
+    kernel = cs.compile(problem, target=f"cuda:sm_{sm}")
+    assert kernel.config["buffers"] == 2
+    assert (kernel.algorithm == "tensor_cores") == ("f16" in flags)
+    assert ("__pipeline_memcpy_async" in kernel.source()) == (sm == 80)
+    for double["backwards"] in (0, 1):
+        check_gpu_kernel(kernel, random_case(problem))
+
+
+@pytest.mark.parametrize("needed", ["__syncthreads();", "__syncwarp();", "__pipeline_wait_prior(0);"])
+def test_emulator_notices_a_missing_wait(double, needed):
+    problem = cs.Problem.parse("--dt=f16 mb1ic32ih9oc48kh3ph1")
+    low = lowered(problem, "tensor_cores", "cuda:sm_80")
+    broken = double.build(low.source().replace(needed, ""), 80)
+    with pytest.raises(cs.Error, match="is off by"):
+        random_case(problem).check(make_kernel(low.artefact, lambda: GpuModule(low.artefact, broken), str))
+
+
+UNDER_OCLGRIND = """
+    import dataclasses, sys
+    from drawn import *
+    from helpers import *
+    from convsmith.runtime.gpu.module import GpuModule
+    assert "Oclgrind" in Device.of(GpuTarget("opencl")).name
+
+    def run(low, case, source):
+        source = "#undef cl_khr_fp16\\n" + source  # Oclgrind announces it, but can't convert halves
+        module = GpuModule(low.artefact, source.encode())
+        check_gpu_kernel(make_kernel(low.artefact, lambda: module, str), case)
+"""
+
+
+def under_oclgrind(tool, program):
+    done = python(
+        UNDER_OCLGRIND + program,
+        launcher=[tool("oclgrind"), "--data-races"],
+        check=False,
+        timeout=600,
+        **TESTS,
+    )
+    return done.returncode, done.stderr
+
+
+def test_oclgrind_reports_nothing(tool, opencl):
+    program = """
+    for algorithm, direction, dtype in OPENCL_KINDS:
+        job, config, case = draw_gpu_trial("opencl", algorithm, direction, dtype, 0, 2e4)
+        low = lower(job, algorithm, algorithm.default(job) if dtype == "float32" else config)
+        run(low, case, low.source())
+    for flags in ("--dir=FWD_I", "--dir=BWD_W --dt=f16"):
+        problem = cs.Problem.parse(f"{flags} mb1ic8ih6oc8kh3ph1")
+        for buffers in (1, 2):
+            small = {"depth": 8, "lanes": 4, "items_x": 2, "items_y": 4, "vectors": 1}
+            low = lowered(problem, "gemm", "opencl", buffers=buffers, **small)
+            run(low, draw_case(Random(0), problem, 0), low.source())
+    """
+    status, report = under_oclgrind(tool, program)
+    assert not (status or report), report[:3000]
+
+
+def test_oclgrind_notices_a_missing_barrier(tool, opencl):
+    program = """
+    problem = cs.Problem.parse("g4mb1ic4ih6oc4kh3")
+    low = lowered(problem, "depthwise_local", "opencl")
+    run(low, draw_case(Random(0), problem, 0), low.source().replace("barrier(CLK_LOCAL_MEM_FENCE);", ""))
+    """
+    assert "data race" in under_oclgrind(tool, program)[1]
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+@pytest.mark.parametrize("algorithm", ["depthwise", "depthwise_local"])
+def test_image_input_and_constant_filter(opencl, algorithm, dtype):
+    problem = cs.Problem.parse(f"--dt={dtype} g16mb2ic16ih11oc16kh3ph1")
+    kernel = kernel_with(problem, algorithm, "opencl", lanes=4, input="image", filter="constant")
+    assert (
+        "image1d_buffer_t first" in kernel.source() and "__constant const float *weights" in kernel.source()
+    )
+    random_case(problem).check(kernel)
+
+
+def test_half4_and_images_on_a_runtime_with_fp16(opencl, missing, tmp_path):
+    library = Path(sys.prefix, "lib", "libintelocl.so")
+    if not library.exists():
+        missing("intel-opencl-rt")
+    (tmp_path / "intel.icd").write_text(str(library))
+    program = """
+        from helpers import *
+        from convsmith.compiler.checking import random_case
+        from convsmith.runtime.gpu import opencl
+        assert "cl_khr_fp16" in opencl.find_device("intel(r) opencl").extensions
+        problem = cs.Problem.parse("--dt=f16 g16mb2ic16ih11oc16kh3ph1")
+        for algorithm in ("depthwise", "depthwise_local"):
+            for input in ("buffer", "image"):
+                kernel = kernel_with(problem, algorithm, "opencl:intel(r) opencl", lanes=4, input=input)
+                assert "STORE_HALVES(4" in kernel.source()
+                assert ("image1d" in kernel.source()) == (input == "image")
+                random_case(problem).check(kernel)
+    """
+    python(program, OCL_ICD_VENDORS=str(tmp_path), LD_LIBRARY_PATH=str(library.parent), **TESTS)
+
+
+def ptxas_report(nvcc, source, sm, folder):
+    (folder / "kernels.cu").write_text(source)
+    command = [nvcc, "--cubin", f"-arch=sm_{sm}", "-Xptxas", "-v", "-w", "kernels.cu"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
+def joined(sources):
+    """One file compiles much faster than many."""
+    distinct = list(dict.fromkeys(sources))
+    return distinct[0] + "".join(each[each.index('extern "C"') :] for each in distinct[1:])
+
+
+@pytest.mark.parametrize(
+    ("suite", "dtype", "sm"),
+    [("depthwise", "f32", 75), ("dense", "f32", 80), ("dense", "f16", 75), ("conv3d", "f32", 90),
+     ("int8", "u8:s8:s32", 80), ("backward", "f32", 90), ("backward", "f16", 80)],
+)  # fmt: skip
+def test_cuda_defaults_spill_nothing(nvcc, tmp_path, suite, dtype, sm):
+    problems = [
+        p if suite == "int8" else reworded(p, f"{str(p).split()[0]} --dt={dtype}") for p in workload(suite)
+    ]
+    sources = [choose(make_request(problem, f"cuda:sm_{sm}")).source() for problem in problems]
+    spills = re.findall(
+        r"(\d+) bytes (?:stack frame|spill)", ptxas_report(nvcc, joined(sources), sm, tmp_path)
+    )
+    assert len(spills) > len(problems) and set(spills) == {"0"}
+
+
+def test_each_cuda_schedule_compiles_to_the_instructions_it_is_for(nvcc, missing, tmp_path):
+    folders = [Path(nvcc).parent, *Path(sys.prefix).glob("lib/*/site-packages/nvidia/cu*/bin")]
+    reader = next((f / "nvdisasm" for f in folders if (f / "nvdisasm").exists()), None) or missing("nvdisasm")
+    built = {}
+    for algorithm, direction, dtype in GPU_KINDS:
+        shape = "g32mb8ic32ih20oc32kh3" if "depthwise" in algorithm.name else "mb8ic64ih20oc32kh1"
+        flags = {"float32": "f32", "float16": "f16", "int8": "u8:s8:u8"}[dtype]
+        if direction != "backward_data":
+            problem = cs.Problem.parse(
+                f"--dt={flags} --dir={'FWD_I' if direction == 'forward' else 'BWD_W'} {shape}"
+            )
+            built[algorithm.name, direction, dtype] = lowered(problem, algorithm.name, "cuda:sm_80")
+    ptxas_report(nvcc, joined(low.source() for low in built.values()), 80, tmp_path)
+    sass = subprocess.run(
+        [reader, "-c", tmp_path / "kernels.cubin"], capture_output=True, text=True, check=True
+    ).stdout
+    for (name, _, dtype), low in built.items():
+        code = "".join(part for part in sass.split("\t.section") if f".text.{next(iter(low.nests))}" in part)
+        assert "EXIT" in code
+        assert ("HMMA" in code) == ("tensor_cores" in name)
+        assert ("IDP.4A" in code) == (dtype == "int8" and name in ("gemm", "pointwise"))
+        assert ("RED.E.ADD.F32" in code) == ("atomic" in name)
+        assert "LDGSTS" in code or "tensor_cores" not in name
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "knobs", "reason"),
+    [
+        ("gemm", {"items_x": 32, "items_y": 64}, "2048 items is over the device's limit of 1024"),
+        ("gemm", {"items_y": 32, "rows": 8, "depth": 32}, r"\d+ bytes of local memory are over .* 49152"),
+        ("depthwise_local", {"columns": 8, "items_columns": 64, "items_rows": 1}, "bytes of local memory"),
+    ],
+)
+def test_config_over_the_limits_is_refused_with_the_reason(algorithm, knobs, reason):
+    descriptor = "ic64ih56oc64kh3" if algorithm == "gemm" else "g32ic32ih56oc32kh3"
+    job = job_of(make_request(cs.Problem.parse(descriptor), "cuda:sm_80"))
+    chosen = find_algorithm(job, algorithm)
+    assert re.search(reason, chosen.fault(job, chosen.default(job) | knobs))
+
+
+def test_atomics_need_permission():
+    problem = cs.Problem.parse("--dir=BWD_W mb8ic16ih20oc16kh3")
+    assert choose(make_request(problem, "cuda")).artefact.algorithm == "gemm"
+    assert choose(make_request(problem, "cuda", reproducible=False)).artefact.algorithm == "gemm_atomic"
+    with pytest.raises(ValueError, match="reproducible=False"):
+        cs.compile(problem, target="cuda", algorithm="gemm_atomic")
+
+
+@pytest.mark.parametrize("algorithm", ["depthwise", "depthwise_local", "gemm", "general"])
+def test_a_nan_reaches_only_its_windows(opencl, algorithm):
+    dy, w = random(1, 4, 6, 6), random(4, 1, 3, 3)
+    dy[0, 1, 2, 3] = np.nan
+    dx = cs.conv_backward_data(
+        dy, w, (1, 4, 13, 13), stride=2, groups=4, target="opencl", algorithm=algorithm
+    )
+    expected = np.zeros(dx.shape, bool)
+    expected[0, 1, 4:7, 6:9] = True
+    assert np.array_equal(np.isnan(dx), expected)
+
+
+@pytest.mark.parametrize("descriptor", ["mb1ic70001iw2oc2kw2", "--dir=BWD_W mb3ic2iw70001oc2kw2"])
+def test_long_sums_stay_inside_the_bound(opencl, descriptor):
+    problem = cs.Problem.parse(descriptor)
+    for algorithm in cs.algorithms(problem, target="opencl"):
+        if not algorithm.refusal:
+            random_case(problem).check(cs.compile(problem, target="opencl", algorithm=algorithm.name), False)
