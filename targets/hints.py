@@ -45,6 +45,10 @@ DOUBLE_BUFFER = "convsmith.double_buffer"
 # On the outermost of the loops over one 16x16 fragment: a warp clears, multiplies or stores it at once.
 FRAGMENT = "convsmith.fragment"
 
+# On a nest of unrolled loops: iterations are emitted by the address of their first factor, so that each input
+# is used up as soon as it is loaded.
+INPUT_ORDER = "convsmith.input_order"
+
 # On any unbound loop of a kernel; the value names the operand to read as an image, or from constant memory.
 IMAGE = "convsmith.image"
 CONSTANT = "convsmith.constant"

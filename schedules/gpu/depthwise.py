@@ -32,7 +32,7 @@ class Depthwise(Algorithm):
     def knobs(self, job: Job) -> Knobs:
         items, is_opencl = (1, 2, 4, 8, 16, 32, 64), job.device.target.api == "opencl"
         return {
-            "rows": (1, 2, 3, 4) if job.geometry.rank > 1 else (1,),
+            "rows": (1, 2, 3, 4, 7, 8) if job.geometry.rank > 1 else (1,),
             "columns": (1, 2, 3, 4, 7, 8),
             "lanes": rewrites.lane_counts(job),
             "items_rows": items[:5] if job.geometry.rank > 1 else (1,),
@@ -263,6 +263,8 @@ def _slide(sch: Schedule, tiles: _Tiles) -> Loop:
     unroll(sch, *short, row, column)
     sch.vectorize(lane)
     sch.decompose_reduction(sch.get_sblock("sums"), taps[0])
+    if short:
+        sch.annotate(short[0], hints.INPUT_ORDER, 1)
     if tiles.config["input"] == "image":
         sch.annotate(row, hints.IMAGE, "x")
     if tiles.config["filter"] == "constant":

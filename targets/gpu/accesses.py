@@ -24,7 +24,7 @@ def stores_in(node: Statement) -> list[Store]:
 def memories_of(node: Statement) -> tuple[set[Memory], set[Memory]]:
     """Those that it reads, and those that it writes."""
     stores = stores_in(node)
-    return {memory for store in stores for memory in _read_by(store.value)}, {s.memory for s in stores}
+    return {load.memory for store in stores for load in loads_in(store.value)}, {s.memory for s in stores}
 
 
 @functools.lru_cache(maxsize=256)
@@ -33,14 +33,14 @@ def group_memories(node: Statement) -> tuple[set[Memory], set[Memory]]:
     return reads, writes
 
 
-def _read_by(node: Expression) -> list[Memory]:
+def loads_in(node: Expression) -> list[Load]:
     match node:
         case Load():
-            return [node.memory]
+            return [node]
         case Operation():
-            return [memory for arg in node.args for memory in _read_by(arg)]
+            return [load for arg in node.args for load in loads_in(arg)]
         case Choice():
-            return _read_by(node.then) + _read_by(node.otherwise)
+            return loads_in(node.then) + loads_in(node.otherwise)
         case Let():
-            return _read_by(node.value) + _read_by(node.body)
+            return loads_in(node.value) + loads_in(node.body)
     return []

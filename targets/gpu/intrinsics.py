@@ -90,7 +90,7 @@ def asynchronous_copy(out: Writer, store: Store, scope: Scope) -> tuple[str, str
 
 
 def _element(out: Writer, memory: Memory, offset: Index) -> str:
-    return f"{memory.name}[{out.index(offset)}]"
+    return out.element(memory.name, offset)
 
 
 def _perfect_nest(loop: Loop) -> tuple[list[int], Store]:

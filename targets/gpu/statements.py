@@ -10,7 +10,7 @@ from .. import hints
 from .. import index as ix
 from ..nest import Constant, Loop, Memory, Statement, Store, Tests
 from . import intrinsics
-from .accesses import group_memories, stores_in
+from .accesses import group_memories, loads_in, stores_in
 from .dialect import Dialect, Value
 from .expressions import Expressions
 from .scope import NEVER, Scope
@@ -48,6 +48,9 @@ class Statements:
             intrinsics.fragment_operation(self.out, node, scope)
         elif hints.DOUBLE_BUFFER in node.hints and node.extent.constant > 1:
             self._double_buffered(node, scope)
+        elif hints.INPUT_ORDER in node.hints:
+            for store, inner in sorted(_flattened([node], scope), key=lambda each: _input_address(*each)):
+                self._store(store, inner)
         elif _is_flat(node):
             for inner in _iterations(node, scope):
                 self.sequence(node.body, inner)
@@ -154,6 +157,11 @@ class Statements:
             self.out.forget_loads()
 
 
+def _input_address(update: Store, scope: Scope) -> int:
+    _, first, *_ = loads_in(update.value)
+    return scope.offset(first.memory, first.offset).constant
+
+
 def _is_flat(loop: Loop) -> bool:
     """Whether it leaves no loop in the source."""
     return loop.kind != ForKind.SERIAL or loop.extent == ix.constant(1)
@@ -174,6 +182,6 @@ def _flattened(body: Sequence[Statement], scope: Scope) -> Iterator[tuple[Store,
         if isinstance(node, Store):
             yield node, scope
             continue
-        assert _is_flat(node), "the copies of a double-buffered loop must be unrolled"
+        assert _is_flat(node), "these loops must be unrolled"
         for inner in _iterations(node, scope):
             yield from _flattened(node.body, inner)

@@ -68,6 +68,15 @@ class Writer:
             base = self._defined(kind, " + ".join(terms))
         return f"{base} {'-+'[index.constant > 0]} {abs(index.constant)}" if index.constant else base
 
+    def address(self, array: str, offset: Index) -> str:
+        """The constant is added to the pointer, not to the 32-bit index, so that it costs no instruction."""
+        return f"{array} + {self.index(offset)}"
+
+    def element(self, array: str, offset: Index) -> str:
+        if offset.terms and offset.constant:
+            return f"({self.address(array, offset.shifted(-offset.constant))})[{offset.constant}]"
+        return f"{array}[{self.index(offset)}]"
+
     def condition(self, tests: Tests) -> str:
         return " && ".join(self._test(test) for test in tests)
 

@@ -11,6 +11,12 @@ origin:
     out %al, $0x92
     xor %ax, %ax
     mov %ax, %ds
+    mov $TABLES, %bx              /* Bochs's memory does not always start as zeros */
+clear:
+    movl $0, (%bx)
+    add $4, %bx
+    cmp $(TABLES + 0x3000), %bx
+    jb clear
     movl $(TABLES + 0x1003), TABLES
     movl $(TABLES + 0x2003), TABLES + 0x1000
     mov $(TABLES + 0x2000), %bx   /* map the first 64 MiB to itself, in 2 MiB pages */
