@@ -31,10 +31,10 @@ class Element(NamedTuple):
 
 
 class Convolution:
-    def __init__(self, problem: Problem, arithmetic: Arithmetic) -> None:
+    def __init__(self, problem: Problem, arithmetic: Arithmetic, batch: int | None = None) -> None:
         self.problem, self.arithmetic = problem, arithmetic
         self.geometry = shape = Geometry.of(problem)
-        self.run, self.pack = Signature(), Signature()
+        self.run, self.pack = Signature(batch), Signature()
         self.packed_bytes = 0
         sizes, channels = [axis.size for axis in shape.axes], shape.groups * shape.outputs
         self.x = Image.declare(

@@ -32,10 +32,11 @@ class Scatter(NamedTuple):
 
 
 class Signature:
-    def __init__(self) -> None:
-        self.batch = te.var("batch")
+    def __init__(self, batch: int | None = None) -> None:
+        self.batch = te.var("batch") if batch is None else batch
         self.homes: dict[str, tuple[Slot, int]] = {}  # by tensor: its slot, and its first byte there
         self.scatters: dict[str, Scatter] = {}
+        self.small_elements = 0  # inner stages up to this size go on the stack, whatever their scope
         self._tensors: list[te.Tensor] = []
 
     def operand(self, name: str, shape: Sequence[Expr], dtype: str, slot: Slot, start: int = 0) -> te.Tensor:

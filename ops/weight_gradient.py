@@ -50,8 +50,10 @@ def _with_one_axis(shape: Geometry, positions: int) -> Geometry:
 class Gradient:
     """`out = alpha * gradient + beta * out`"""
 
-    def __init__(self, problem: Problem, geometry: Geometry, out_shape: Sequence[int]) -> None:
-        self.problem, self.geometry, self.run = problem, geometry, Signature()
+    def __init__(
+        self, problem: Problem, geometry: Geometry, out_shape: Sequence[int], batch: int | None = None
+    ) -> None:
+        self.problem, self.geometry, self.run = problem, geometry, Signature(batch)
         self.out_shape = tuple(out_shape)
         self.dy = Image.declare(
             self.run, "dy", Slot.SECOND, problem.dtype, geometry.layout, problem.w_shape[0], geometry.out
@@ -74,9 +76,9 @@ class Gradient:
 class WeightGradient(Gradient):
     """The result is an (all groups' M) by N matrix, which is how w is stored."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, batch: int | None = None) -> None:
         shape = gradient_geometry(problem)
-        super().__init__(problem, shape, (problem.w_shape[0], shape.inputs * shape.taps))
+        super().__init__(problem, shape, (problem.w_shape[0], shape.inputs * shape.taps), batch)
         sizes = [axis.size for axis in shape.axes]
         self.x = Image.declare(
             self.run, "x", Slot.FIRST, problem.dtype, shape.layout, shape.groups * shape.inputs, sizes

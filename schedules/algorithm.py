@@ -65,6 +65,7 @@ class Function(NamedTuple):
 class Scheduled(NamedTuple):
     functions: dict[str, Function]  # by role; see Artefact.entries
     packed_bytes: int = 0
+    by_image: bool = False  # whether "run" takes a single image, and is called for each
 
 
 class Algorithm(abc.ABC):
@@ -129,3 +130,7 @@ class Probe(Algorithm):
 
     def default(self, job: Job) -> Config:
         return {}
+
+    def configs(self, job: Job) -> list[Config]:
+        """The fastest of them counts."""
+        return [{}]

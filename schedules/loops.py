@@ -14,6 +14,17 @@ def loops_of(sch: Schedule, stage: str) -> list[Loop]:
     return list(sch.get_loops(sch.get_sblock(stage)))
 
 
+def stages(sch: Schedule) -> list[Any]:
+    return list(sch.get_child_blocks(sch.get_sblock("root")))
+
+
+def spatial_loops(sch: Schedule, block: Any) -> list[Loop]:
+    """Of a block that has not been scheduled yet."""
+    return list(sch.get_loops(block))[
+        : sum(axis.iter_type == axis.DataPar for axis in sch.get(block).iter_vars)
+    ]
+
+
 def extent(sch: Schedule, loop: Loop) -> int:
     return int(sch.get(loop).extent)
 

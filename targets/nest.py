@@ -126,6 +126,19 @@ def read(module: tvm.IRModule, signature: Signature) -> Nest:
     return Nest(reader.statements(module["main"].body, 1, ()), reader.memories, reader.workspace)
 
 
+def _unroll_inner_loops(node: Statement, most_stores: int) -> float:
+    """As MetaSchedule's pragma asks. Returns the stores that this leaves, or infinity if a loop stays."""
+    if isinstance(node, Store):
+        return 1
+    stores = sum([_unroll_inner_loops(child, most_stores) for child in node.body])
+    if node.kind == tirx.ForKind.VECTORIZED:
+        return stores
+    stores *= math.inf if node.extent.terms else node.extent.constant
+    if node.kind == tirx.ForKind.SERIAL and stores <= most_stores:
+        node.kind = tirx.ForKind.UNROLLED
+    return stores if node.kind == tirx.ForKind.UNROLLED else math.inf
+
+
 class _NotAnIndex(Exception):
     pass
 
@@ -141,8 +154,8 @@ def _dtype(node: Any) -> str:
 
 class _Reader:
     def __init__(self, signature: Signature) -> None:
-        self.scatters = signature.scatters
-        self.variables = {signature.batch.__chandle__(): BATCH}
+        self.scatters, self.small_elements = signature.scatters, signature.small_elements
+        self.variables = {} if isinstance(signature.batch, int) else {signature.batch.__chandle__(): BATCH}
         self.names: dict[int, Name] = {}
         self.memories: dict[str, Memory] = {}
         self.strides: dict[str, list[int]] = {}
@@ -166,7 +179,8 @@ class _Reader:
         assert all(isinstance(size, tirx.IntImm) for size in buffer.shape), (
             f"{buffer.name} grows with the batch"
         )
-        if buffer.scope() != "global":
+        is_small = depth > 1 and math.prod(map(int, buffer.shape)) <= self.small_elements
+        if buffer.scope() != "global" or is_small:
             self.declare(buffer, None)
         else:
             slot = Slot.SCRATCH if depth > 1 else Slot.SHARED
@@ -184,6 +198,11 @@ class _Reader:
             return [self.loop(node, depth, tests)]
         if isinstance(node, tirx.AttrStmt) and node.attr_key == "thread_extent":
             return [self.threads(node, depth, tests)]
+        if isinstance(node, tirx.AttrStmt) and node.attr_key.startswith("pragma_"):
+            body = self.statements(node.body, depth, tests)
+            for each in body if node.attr_key == "pragma_auto_unroll_max_step" else ():
+                _unroll_inner_loops(each, int(node.value))
+            return body
         if isinstance(node, tirx.BufferStore):
             return [self.store(node, tests)]
         raise NotImplementedError(f"can't lower a {type(node).__name__}")
@@ -194,7 +213,7 @@ class _Reader:
         self.variables[node.loop_var.__chandle__()] = counter.plus(self.index(node.min))
         kind = tirx.ForKind(node.kind)
         notes = {str(key): getattr(value, "value", value) for key, value in node.annotations.items()}
-        assert (kind == tirx.ForKind.PARALLEL) == (hints.TASK in notes)
+        notes |= {hints.TASK: 1} if kind == tirx.ForKind.PARALLEL else {}
         return Loop(depth, extent, kind, notes, self.statements(node.body, depth + 1, tests))
 
     def threads(self, node: Any, depth: int, tests: Tests) -> Loop:

@@ -2,6 +2,7 @@
 
 from convsmith.schedules.algorithm import Algorithm
 
+from .auto import Auto
 from .depthwise import Depthwise, LocalDepthwise
 from .depthwise_gradient import AtomicDepthwiseGradient, DepthwiseGradient
 from .gemm import Gemm, Pointwise, TensorCoreGemm
@@ -10,6 +11,7 @@ from .general import General, GeneralGradient
 
 # In order of preference. Each direction's last one accepts every problem and needs no workspace.
 ALGORITHMS: tuple[Algorithm, ...] = (
+    Auto(),  # never preferred
     Depthwise(),
     LocalDepthwise(),
     TensorCoreGemm(),

@@ -59,8 +59,12 @@ class MemoryProbe(Probe):
 
     name = "memory_probe"
 
+    def configs(self, job: Job) -> list[Config]:
+        """Some runtimes vectorize across items, and are slowed down by items that are vectors."""
+        return [{"lanes": lanes} for lanes in (1, 4, 16) if lanes in rewrites.lane_counts(job)]
+
     def schedule(self, job: Job, config: Config) -> Scheduled:
-        problem, signature, lanes = job.problem, Signature(), rewrites.usual_lanes(job, 16)
+        problem, signature, lanes = job.problem, Signature(), config["lanes"]
         types, shapes = (problem.dtype, problem.w_dtype, problem.out_dtype), operand_shapes(problem).values()
         size = sum(
             math.prod(shape) * np.dtype(kind).itemsize for shape, kind in zip(shapes, types, strict=True)

@@ -9,7 +9,7 @@ from tvm.s_tir import Schedule
 from convsmith.ops.convolution import Convolution
 from convsmith.ops.image import zero_spare_lanes
 from convsmith.schedules.algorithm import Function, Job, Scheduled
-from convsmith.schedules.loops import Loop, loops_of, split
+from convsmith.schedules.loops import Loop, loops_of, spatial_loops, split, stages
 from convsmith.schedules.sizes import ceil_div
 
 USUAL_ITEMS = 128
@@ -51,8 +51,7 @@ def share_out(sch: Schedule, loops: Sequence[Loop], block: Sequence[int], lanes:
 
 def one_item_each(sch: Schedule, job: Job, block: Any) -> None:
     """A launch of its own for a stage that takes little of the time."""
-    spatial = sum(axis.iter_type == axis.DataPar for axis in sch.get(block).iter_vars)
-    group, item = split(sch, sch.fuse(*sch.get_loops(block)[:spatial]), usual_items(job))
+    group, item = split(sch, sch.fuse(*spatial_loops(sch, block)), usual_items(job))
     launch(sch, group, x=item)
 
 
@@ -82,7 +81,7 @@ def start(job: Job, conv: Convolution) -> Schedule:
 
 def scheduled(job: Job, conv: Convolution, run: Schedule) -> Scheduled:
     pack = Schedule(conv.pack.function())
-    for block in pack.get_child_blocks(pack.get_sblock("root")):
+    for block in stages(pack):
         one_item_each(pack, job, block)
     return Scheduled({"run": Function(conv.run, run), "pack": Function(conv.pack, pack)}, conv.packed_bytes)
 

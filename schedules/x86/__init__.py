@@ -2,6 +2,7 @@
 
 from convsmith.schedules.algorithm import Algorithm
 
+from .auto import Auto
 from .col2im import Col2im
 from .dense_gradient import DenseGradient, PointwiseGradient
 from .depthwise import Depthwise
@@ -18,6 +19,7 @@ from .winograd_gradient import WinogradGradient
 
 # In order of preference. Each direction's last one accepts every problem and needs the least workspace.
 ALGORITHMS: tuple[Algorithm, ...] = (
+    Auto(),  # never preferred
     Depthwise(),
     NarrowGroups(),
     Pointwise(),

@@ -42,7 +42,7 @@ def compute_at(sch: Schedule, stage: str, loop: Loop, *, local: bool = False) ->
 def parallelize(sch: Schedule, *loops: Loop) -> None:
     for loop in loops:
         sch.parallel(loop)
-        sch.annotate(loop, hints.TASK, 1)
+        sch.annotate(loop, hints.TASK, 1)  # or TVM would drop a loop of one iteration
 
 
 def specialize(sch: Schedule, *loops: Loop, on: str = hints.LINEAR) -> None:

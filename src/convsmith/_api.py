@@ -1,8 +1,10 @@
 """Compiling, tuning, exporting and loading."""
 
+import collections
 import math
 import numbers
 import os
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -17,7 +19,9 @@ from .core.storage import as_path
 from .export.library import Library
 from .export.writer import write
 from .runtime.kernel import Kernel
-from .tuning.session import Budget, Tuned, tune_all
+from .tuning.contest import Tuned
+from .tuning.crew import Crew
+from .tuning.session import Budget, Session
 
 
 def compile(
@@ -56,10 +60,13 @@ def tune(
     workspace_limit: int | None = None,
     fast_math: bool = True,
     reproducible: bool = True,
+    tracker: str | None = None,
+    key: str | None = None,
 ) -> list[Tuned]:
     """Search for each problem's fastest kernel, and add what is measured to the records.
 
-    `trials` is for each problem and `seconds` for the whole run; with neither, it is 64 trials.
+    `trials` is for each problem and `seconds` for the whole run; with neither, it is 64 trials. A problem
+    that is listed more often gets more of the seconds. `tracker="HOST:PORT"` and `key` time on other machines.
     """
     if trials is not None:
         integer("trials", trials, 1)
@@ -67,11 +74,15 @@ def tune(
         raise ArgumentTypeError(f"seconds is {seconds!r}; expected a number")
     if seconds is not None and not 0 < seconds < math.inf:
         raise ArgumentError(f"seconds is {seconds}; expected a positive number")
-    distinct = dict.fromkeys(_listed(problems))
-    requests = [
-        make_request(p, target, algorithm, workspace_limit, False, fast_math, reproducible) for p in distinct
-    ]
-    return list(tune_all(requests, Budget(trials, seconds), records_path(records)))
+    start, counts = time.monotonic(), collections.Counter(_listed(problems))
+    with Crew(target, tracker, key) as crew:
+        options = (algorithm, workspace_limit, False, fast_math, reproducible)
+        session = Session(
+            [make_request(p, crew.hardware, *options) for p in counts], crew, records_path(records)
+        )
+        session.run(Budget(trials, seconds), list(counts.values()), start)
+    session.require_all()
+    return session.results()
 
 
 def export(

@@ -72,10 +72,9 @@ def fragment_operation(out: Writer, loop: Loop, scope: Scope) -> None:
 
 def asynchronous_copy(out: Writer, store: Store, scope: Scope) -> tuple[str, str] | None:
     """A cp.async for a store that only moves aligned bytes, and the condition that they aren't padding."""
-    source, tests = store.value, None
+    source, inside = store.value, scope.open_tests(())
     if isinstance(source, Choice) and is_padded_load(source):
-        source, tests = source.then, source.tests
-    inside = scope.open_tests(tests or ())
+        source, inside = source.then, scope.open_tests(source.tests)
     size = scope.lanes * np.dtype(store.memory.dtype).itemsize
     if not isinstance(source, Load) or inside in (None, NEVER) or not 4 <= size <= WIDEST_ACCESS:
         return None

@@ -12,16 +12,11 @@ from convsmith.core.errors import BuildError, SetupError
 
 def find_nvcc() -> str:
     wheels = importlib.util.find_spec("nvidia")
-    homes = [os.environ.get("CUDA_HOME"), "/usr/local/cuda"]
-    homes += [
-        home
-        for root in (wheels and wheels.submodule_search_locations) or ()
-        for home in Path(root).glob("cu*")
-    ]
-    folders = [f"{home}/bin" for home in homes if home]
-    for path in (os.environ.get("CUDA_HOME") and folders[0], None, *folders):
-        if found := shutil.which("nvcc", path=path):
-            return found
+    roots = (wheels and wheels.submodule_search_locations) or []
+    chosen = [f"{os.environ['CUDA_HOME']}/bin"] if os.environ.get("CUDA_HOME") else []
+    usual = ["/usr/local/cuda/bin", *(str(folder) for root in roots for folder in Path(root).glob("cu*/bin"))]
+    if found := shutil.which("nvcc", path=os.pathsep.join([*chosen, *os.get_exec_path(), *usual])):
+        return found
     raise SetupError(
         "building CUDA kernels needs nvcc; install the CUDA toolkit and put it on PATH or in CUDA_HOME, "
         "or run `pip install 'convsmith[cuda]'`"

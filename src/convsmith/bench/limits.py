@@ -31,15 +31,18 @@ def least_seconds(request: Request) -> dict[str, float]:
 
 
 def probe_stopwatch(request: Request, probe: Probe) -> Stopwatch:
-    problem, lowered = request.problem, lower(job_of(request), probe, {})
-    with tempfile.TemporaryDirectory() as folder:
-        module = cache.store(Path(folder) / "probe", lowered.artefact, lowered.code()).load()
+    problem, job, ways = request.problem, job_of(request), []
     types, shapes = (problem.dtype, problem.w_dtype, problem.out_dtype), operand_shapes(problem).values()
     size = max(math.prod(shape) * np.dtype(kind).itemsize for shape, kind in zip(shapes, types, strict=True))
     first, second, out = (arrays.empty((size // 2 + (1 << 16),), "float32") for _ in range(3))
     for operand in (first, second):
         operand.fill(1)
-    return module.stopwatch((first, second, None, out))
+    for config in probe.configs(job):
+        lowered = lower(job, probe, config)
+        with tempfile.TemporaryDirectory() as folder:
+            module = cache.store(Path(folder) / "probe", lowered.artefact, lowered.code()).load()
+        ways.append(module.stopwatch((first, second, None, out)))
+    return min(ways, key=lambda timed: burst(timed, 0.02))
 
 
 def _seconds(request: Request, probe: Probe) -> float:

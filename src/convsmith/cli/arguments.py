@@ -8,7 +8,7 @@ from pathlib import Path
 import convsmith
 from convsmith.core import descriptor
 
-from . import benchmarking, inspecting, producing
+from . import benchmarking, bookkeeping, exporting, inspecting, serving, tuning
 
 _DESCRIPTOR_FLAGS = tuple(f"--{flag}" for flag in descriptor.FLAGS)
 
@@ -30,13 +30,16 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
             add_group(sub.add_argument)
         return sub.add_argument
 
-    add = command("tune", producing.tune, _sources, _choice, _records)
+    add = command("tune", tuning.tune, _sources, _choice, _records)
     add(
         "--trials", type=_positive(int), metavar="N", help="for each problem (default: 64, without --seconds)"
     )
     add("--seconds", type=_positive(float), metavar="S", help="for the whole search")
     add("--out", type=Path, metavar="DIR", help="export the winners there")
-    add = command("export", producing.export, _sources, _choice, _records)
+    add("--report", type=Path, metavar="FILE", help="write an HTML page about the search")
+    add("--tracker", metavar="HOST:PORT", help="check and time on the workers of this tracker")
+    add("--key", help="of those workers")
+    add = command("export", exporting.export, _sources, _choice, _records)
     add("--out", type=Path, metavar="DIR", required=True, help="a new or empty folder, or an earlier export")
     add = command("bench", benchmarking.bench, _sources, _choice, _records)
     add("--against", metavar="PEERS", help="of onednn,torch,onnxruntime, or none (default: those installed)")
@@ -47,6 +50,16 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--source", action="store_true", help="print the chosen kernel's assembly, or GPU source")
     command("list", inspecting.list_problems, _sources)
     command("targets", inspecting.targets)
+    add = command("records", bookkeeping.manage_records)
+    add("action", choices=("show", "merge", "prune"))
+    add("files", nargs="*", type=Path, metavar="FILE", help="default: $CONVSMITH_RECORDS, or your own file")
+    add("--out", type=Path, metavar="FILE", help="what to merge into; its own records stay")
+    add = command("tracker", serving.tracker, _listening)
+    add("--port", type=_positive(int), default=9190, help="default: 9190")
+    add = command("worker", serving.worker, _listening)
+    add("--port", type=_positive(int), help="default: the first free one from 9091")
+    add("--tracker", metavar="HOST:PORT", required=True)
+    add("--key", required=True, help="one word for all workers with this hardware")
 
     # A quoted descriptor may begin with its flags; the space keeps it from being taken for one of ours.
     words = [f" {word}" if word.startswith(_DESCRIPTOR_FLAGS) and " " in word else word for word in argv]
@@ -77,6 +90,12 @@ def _common(add: Callable) -> None:
     add("--layout", default="channels_last", help="channels_last (default), channels_first or NCHW{4,8,16}c")
     add("--json", action="store_true", help="print the result as JSON")
     add("--verbose", action="store_true", help="show the stack trace of an error")
+
+
+def _listening(add: Callable) -> None:
+    add(
+        "--host", default="127.0.0.1", help="the address to listen on (default: only this machine's loopback)"
+    )
 
 
 def _sources(add: Callable) -> None:

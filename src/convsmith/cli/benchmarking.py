@@ -9,6 +9,7 @@ from convsmith.bench.compare import Comparison, compare
 from convsmith.bench.peers import HOW_TO_INSTALL, is_installed
 from convsmith.compiler.installation import require_tvm
 from convsmith.core.errors import ArgumentError, SetupError
+from convsmith.core.text import duration
 from convsmith.runtime.targets import find_target
 
 from . import output
@@ -62,7 +63,7 @@ def _print(results: Sequence[Comparison], peers: Sequence[str]) -> None:
         [
             output.label(r.problem),
             r.algorithm,
-            output.duration(r.seconds),
+            duration(r.seconds),
             f"{output.gops(r.problem, r.seconds):.0f}",
             f"{r.share_of_limit:.0%} of {r.limit:7}",
             *(f"{speedup:.2f}x" if (speedup := r.speedup(peer)) else "-" for peer in peers),

@@ -7,7 +7,7 @@ from convsmith.compiler.request import Request, make_request
 from convsmith.core.errors import ArgumentError, UnsupportedError
 from convsmith.core.layout import Layout
 from convsmith.core.problem import Problem
-from convsmith.runtime.targets import find_target
+from convsmith.runtime.targets import Hardware, find_target
 from convsmith.sources.batch import read_sources
 from convsmith.sources.workload import Workload
 
@@ -23,14 +23,16 @@ def read_workload(args: Namespace) -> Workload:
     return workload
 
 
-def requests_for(problems: Iterable[Problem], args: Namespace, with_records: bool = True) -> list[Request]:
+def requests_for(
+    problems: Iterable[Problem], args: Namespace, with_records: bool = True, hardware: Hardware | None = None
+) -> list[Request]:
     requests, records = [], args.records if with_records else False
     for problem in problems:
         try:
             requests.append(
                 make_request(
                     problem,
-                    args.target,
+                    hardware or args.target,
                     args.algorithm,
                     args.workspace_limit,
                     records,

@@ -10,7 +10,7 @@ from convsmith.compiler.installation import require_tvm
 from convsmith.compiler.request import Request
 from convsmith.core.errors import BuildError, CheckError, SetupError, UnsupportedError
 from convsmith.core.hardware import TARGETS, cpu_name
-from convsmith.core.text import printable
+from convsmith.core.text import knobs, printable
 from convsmith.runtime import threads
 from convsmith.runtime.gpu import opencl
 from convsmith.runtime.gpu.plan import Plan
@@ -115,7 +115,7 @@ def _print_explanation(report: dict[str, Any]) -> None:
             f"{report['name'] + ': ' if report['name'] else ''}{report['problem']} on {report['target']}"
         )
     )
-    chosen = f"{output.knobs(report['config'])} ({'tuned' if report['tuned'] else 'default'})"
+    chosen = f"{knobs(report['config'])} ({'tuned' if report['tuned'] else 'default'})"
     rows = [
         (
             a["name"],

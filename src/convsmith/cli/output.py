@@ -65,13 +65,5 @@ def identity(problem: Problem) -> dict[str, Any]:
     return {"problem": str(problem), "name": problem.name}
 
 
-def duration(seconds: float) -> str:
-    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
-
-
 def gops(problem: Problem, seconds: float) -> float:
     return problem.flops / seconds / 1e9
-
-
-def knobs(config: dict[str, Any]) -> str:
-    return " ".join(f"{name}={value}" for name, value in sorted(config.items()))

@@ -5,11 +5,12 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from convsmith.core.errors import BuildError, Error
 from convsmith.core.hardware import Machine, Target
+from convsmith.core.problem import image_bytes
 from convsmith.ops.signature import Slot
 from convsmith.runtime.artefact import Artefact, Entry
 from convsmith.runtime.gpu.plan import Plan
@@ -50,6 +51,14 @@ class Lowered:
                 return str(self._module(target).inspect_source("asm"))
             return gpu.source(self.nests, target)
 
+    def fingerprint(self, code: bytes) -> str:
+        """Equal for configs that lead to the same code under other names."""
+        prefix = next(iter(self.nests)).rpartition("_")[0]
+        code = self.source().encode() if self.artefact.target.architecture == "cuda" else code
+        return hashlib.sha256(
+            (code + repr(self.artefact.entries).encode()).replace(prefix.encode(), b"")
+        ).hexdigest()
+
     def _module(self, target: Target) -> Any:
         return cpu.generate(self.nests, target)
 
@@ -68,6 +77,9 @@ def lower(job: Job, algorithm: Algorithm, config: Config) -> Lowered:
             symbol = f"{prefix}_{role}"
             loops = nests[symbol] = nest.read(function.schedule.mod, function.signature)
             entries[role] = (_entry if isinstance(hardware, Machine) else gpu.plan)(symbol, loops)
+    if scheduled.by_image and isinstance(run := entries["run"], Entry):
+        x_step, out_step = image_bytes(job.problem)
+        entries["run"] = replace(run, x_step=x_step, out_step=out_step)
     artefact = Artefact(job.problem, hardware.target, algorithm.name, config, scheduled.packed_bytes, entries)
     return Lowered(artefact, nests)
 

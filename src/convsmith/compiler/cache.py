@@ -49,7 +49,7 @@ class Built:
 def folder_for(request: Request) -> Path:
     records = [(r.algorithm, r.algorithm_version, r.config) for r in request.records]
     choices = [request.algorithm, request.workspace_limit, request.fast_math, request.reproducible, records]
-    key = json.dumps([FORMAT, _source_digest(), str(request.problem), asdict(request.machine), choices])
+    key = json.dumps([FORMAT, source_digest(), str(request.problem), asdict(request.machine), choices])
     return cache_folder() / "kernels" / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
@@ -84,7 +84,7 @@ def store(folder: Path, artefact: Artefact, code: bytes) -> Built:
 
 
 @functools.cache
-def _source_digest() -> str:
+def source_digest() -> str:
     digest = hashlib.sha256(json.dumps(PINS).encode())
     packages = (convsmith.core, convsmith.ops, convsmith.schedules, convsmith.targets, convsmith.compiler)
     for package in packages:

@@ -1,14 +1,16 @@
 """Tuning records: one JSON object a line, only ever appended. docs/formats.md describes them."""
 
+import contextlib
 import fcntl
 import functools
 import json
 import math
 import os
 import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 from convsmith.core.errors import ArgumentError
 from convsmith.core.problem import Problem
@@ -64,56 +66,101 @@ def read(path: Path | None, problem: Problem, target: str) -> list[Record]:
     return _read_all(path, stamp).get((str(problem), target), []) if stamp else []
 
 
-def best(path: Path | None, problem: Problem, machine: Hardware) -> tuple[Record, ...]:
-    """Each algorithm's best record, the best first. Other machines' serve only if this one has none."""
-    timed = [record for record in read(path, problem, machine.target.name) if record.seconds is not None]
+def best(
+    path: Path | None, problem: Problem, machine: Hardware, algorithm: str | None = None
+) -> tuple[Record, ...]:
+    """Each algorithm's best record, the best first. Other machines' serve only if this one has none.
+
+    Only a rematch can unseat the default, so a mere trial counts only for an algorithm that is asked for.
+    """
+    found = read(path, problem, machine.target.name)
+    timed = [r for r in found if r.seconds is not None and (r.final or r.algorithm == algorithm)]
     own = [record for record in timed if record.is_from(machine)]
-    # Machines drift, so the latest verdict outranks any time measured before it. Its winner is written last.
-    verdicts = [record for record in reversed(own or timed) if record.final]
-    ranked = verdicts + sorted(own or timed, key=lambda record: record.seconds or 0)
+    ranked = leaders(own or timed)
     if ranked and not own:
         warnings.warn(
             f"the record for {problem} was tuned for {ranked[0].threads} threads of {ranked[0].cpu!r}, "
             f"not for {machine.threads} of {machine.name!r}; tune again for the best speed",
             stacklevel=4,
         )
+    return ranked
+
+
+def leaders(records: Sequence[Record]) -> tuple[Record, ...]:
+    """Machines drift, so the latest verdict outranks any time measured before it. Its winner is written last."""
+    timed = [record for record in records if record.seconds is not None]
     first_of_each: dict[tuple[str, int], Record] = {}
-    for record in ranked:
+    for record in [r for r in reversed(timed) if r.final] + sorted(timed, key=lambda r: r.seconds or 0):
         first_of_each.setdefault((record.algorithm, record.algorithm_version), record)
     return tuple(first_of_each.values())
 
 
 def append(path: Path, *records: Record) -> None:
     """Safe beside other writers. With no records, it only checks that the file can be written."""
-    lines = "".join(json.dumps({"format": FORMAT, **asdict(record)}) + "\n" for record in records)
+    lines = "".join(map(as_line, records))
+    with locked(path) as file:
+        size = file.seek(0, os.SEEK_END)
+        was_cut = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
+        file.write((("\n" if was_cut and lines else "") + lines).encode())
+
+
+def as_line(record: Record) -> str:
+    return json.dumps({"format": FORMAT, **asdict(record)}) + "\n"
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[BinaryIO]:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab+") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            size = file.seek(0, os.SEEK_END)
-            was_cut = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
-            file.write((("\n" if was_cut and lines else "") + lines).encode())
+        while True:
+            with path.open("ab+") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+                if os.path.samestat(os.fstat(file.fileno()), path.stat()):  # else it was pruned meanwhile
+                    yield file
+                    return
 
 
 @functools.lru_cache(maxsize=4)
 def _read_all(path: Path, stamp: object) -> dict[tuple[str, str], list[Record]]:
+    found: dict[tuple[str, str], list[Record]] = {}
+    for record in read_file(path).records:
+        found.setdefault((record.problem, record.target), []).append(record)
+    return found
+
+
+class Contents(NamedTuple):
+    records: list[Record]
+    newer: list[str]  # lines of a later release
+
+
+class _NewerFormat(ValueError):
+    pass
+
+
+def read_file(path: Path) -> Contents:
+    """A bad line costs only itself, with a warning."""
     try:
-        lines = path.read_text("utf-8-sig", "replace").split("\n")
+        with path.open("rb") as file:
+            with contextlib.suppress(OSError):  # never see half of what is being appended
+                fcntl.flock(file, fcntl.LOCK_SH)
+            return parse(file.read(), path)
     except OSError as error:
         raise ArgumentError(f"can't read the records in {path}: {error.strerror}") from error
-    found: dict[tuple[str, str], list[Record]] = {}
-    faults = []
-    for number, line in enumerate(lines, 1):
+
+
+def parse(data: bytes, path: Path) -> Contents:
+    contents, faults = Contents([], []), []
+    for number, line in enumerate(data.decode("utf-8-sig", "replace").split("\n"), 1):
         try:
             if line.strip():
-                record = _parse(line)
-                found.setdefault((record.problem, record.target), []).append(record)
+                contents.records.append(_parse(line))
         except (ValueError, RecursionError) as error:
             faults.append(f"line {number} ({error})")
+            contents.newer.extend([line + "\n"] * isinstance(error, _NewerFormat))
     if faults:
         more = f" and {len(faults) - 3} more" if len(faults) > 3 else ""
         warnings.warn(f"{path}: skipped {', '.join(faults[:3])}{more}", stacklevel=2)
-    return found
+    return contents
 
 
 def _parse(line: str) -> Record:
@@ -124,12 +171,14 @@ def _parse(line: str) -> Record:
     if not isinstance(stored, dict) or "format" not in stored:
         raise ValueError("not a record")
     if stored["format"] != FORMAT:
-        raise ValueError(f"format {stored['format']!r} needs a newer convsmith")
+        raise _NewerFormat(f"format {stored['format']!r} needs a newer convsmith")
     kinds: dict[str, Any] = {each.name: each.type for each in fields(Record)}
     kinds |= {"config": dict, "seconds": float | int | None}
     for name, kind in kinds.items():
         if name not in stored or not isinstance(stored[name], kind):
             raise ValueError(f"{name} is missing or of the wrong type")
+    if not all(isinstance(value, int | str) for value in stored["config"].values()):
+        raise ValueError("a knob is neither a number nor a word")
     if stored["seconds"] is not None and not 0 < stored["seconds"] < math.inf:
         raise ValueError("seconds is no positive number")
     return Record(**{name: stored[name] for name in kinds})

@@ -36,7 +36,7 @@ class Request:
 
 def make_request(
     problem: Problem,
-    target: str,
+    target: str | Hardware,
     algorithm: str | None = None,
     workspace_limit: int | None = None,
     records: Records = False,
@@ -50,6 +50,6 @@ def make_request(
         raise ArgumentTypeError(f"algorithm is {algorithm!r}; expected a name")
     if workspace_limit is not None:
         workspace_limit = integer("workspace_limit", workspace_limit, 0)
-    machine = hardware_for(find_target(target), threads.count)
-    found = best(records_path(records), problem, machine)
+    machine = target if isinstance(target, Hardware) else hardware_for(find_target(target), threads.count)
+    found = best(records_path(records), problem, machine, algorithm)
     return Request(problem, machine, algorithm, workspace_limit, bool(fast_math), bool(reproducible), found)

@@ -18,6 +18,8 @@ class Entry:
     phases: int
     shared_bytes: int
     thread_bytes: int
+    x_step: int = 0  # if not 0, the function takes one image; these are the bytes to the next one
+    out_step: int = 0
 
     def workspace_bytes(self, threads: int) -> int:
         return self.shared_bytes + threads * self.thread_bytes

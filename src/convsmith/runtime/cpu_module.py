@@ -28,6 +28,8 @@ class CpuModule(Module):
                 entry.shared_bytes,
                 entry.thread_bytes,
                 artefact.problem.batch,
+                entry.x_step,
+                entry.out_step,
             )
             for role, entry in artefact.entries.items()
             if isinstance(entry, Entry)

@@ -16,6 +16,7 @@ typedef struct {
     int32_t (*function)(void *first, void *second, void *extra, void *out, void *shared, void *scratch,
                         int64_t batch, int64_t phase, int64_t thread, int64_t threads);
     int64_t phases, shared_bytes, thread_bytes, batch;
+    int64_t x_step, out_step; /* if not 0, the function takes one image; these are the bytes to the next */
 } Program;
 
 /* Workspace is shared by all kernels and kept between calls: one arena for each concurrent caller. */
@@ -95,7 +96,11 @@ static void run_in(const Program *program, void *const *data, char *workspace, i
 int convsmith_run(const Program *program, void *const *data, char *workspace, int threads) {
     Arena *arena = workspace ? NULL : borrow(program, threads);
     if (!workspace && !arena) return NO_MEMORY;
-    run_in(program, data, arena ? arena->memory : workspace, threads);
+    for (int64_t image = 0; image < (program->x_step ? program->batch : 1); image++) {
+        int64_t x = image * program->x_step, out = image * program->out_step;
+        void *moved[] = {(char *)data[0] + x, data[1], data[2] ? (char *)data[2] + out : NULL, (char *)data[3] + out};
+        run_in(program, moved, arena ? arena->memory : workspace, threads);
+    }
     if (arena) give_back(arena);
     return OK;
 }

@@ -19,7 +19,10 @@ OK, NEEDS_CONVERSION, NO_MEMORY = range(3)
 class Program(ctypes.Structure):
     _fields_ = (
         ("function", ctypes.c_void_p),
-        *((name, ctypes.c_int64) for name in ("phases", "shared_bytes", "thread_bytes", "batch")),
+        *(
+            (name, ctypes.c_int64)
+            for name in ("phases", "shared_bytes", "thread_bytes", "batch", "x_step", "out_step")
+        ),
     )
 
 

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from convsmith.compiler.cache import Built
+
 
 class Candidate(NamedTuple):
     algorithm: str
@@ -15,3 +17,8 @@ class Candidate(NamedTuple):
     @property
     def config(self) -> dict[str, Any]:
         return dict(self.knobs)
+
+
+class Binary(NamedTuple):
+    built: Built
+    fingerprint: str  # equal for equal code

@@ -1,130 +1,220 @@
 """Runs in a worker: MetaSchedule's evolutionary search and XGBoost model propose what to measure next."""
 
+import abc
+import contextlib
+import dataclasses
 import functools
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 
+from convsmith.compiler import records
 from convsmith.compiler.choice import accepting, choose, job_of
+from convsmith.compiler.record_files import by_search
 from convsmith.compiler.request import Request
-from convsmith.schedules.algorithm import Algorithm, Job
+from convsmith.core.errors import Error
+from convsmith.core.problem import Problem
+from convsmith.schedules.algorithm import Algorithm, Config, Job
+from convsmith.schedules.auto import Auto
 
+from . import auto_space
 from .candidate import Candidate
-from .space import KnobFeatures, Space
+from .model import FAILED, Model, shared_model
+from .space import Space
 
-FAILED = 1e9  # seconds, as MetaSchedule spells a failure
 POPULATION = 48
 CONTENTION = 8  # an algorithm's share of the trials falls with this power of its best time
+LONG_SEARCH, LEAST_AUTO_SHARE = 256, 0.1  # from this many trials of a problem on, `auto` takes part
+MOST_RECALLED = 600  # records of other problems
+
+Measured = Mapping[Candidate, float | None]
+rng = random.Random(0)
 
 
-def defaults(request: Request) -> list[Candidate]:
-    """Each accepting algorithm's default; the first is what an untuned `compile` gives."""
-    job, chosen = job_of(request), choose(request).artefact.algorithm
-    ordered = sorted(accepting(request), key=lambda algorithm: algorithm.name != chosen)
-    return [Candidate.of(algorithm.name, algorithm.version, algorithm.default(job)) for algorithm in ordered]
+def openings(
+    request: Request, unrestricted: Request
+) -> tuple[list[Candidate], Candidate, set[tuple[str, int]]]:
+    """The defaults, the request's own first; the default of `unrestricted`; and the algorithms that may serve."""
+    job, usable, own = job_of(request), accepting(request), _chosen(request)
+    others = [Candidate.of(a.name, a.version, a.default(job)) for a in usable if not isinstance(a, Auto)]
+    usual = own if unrestricted == request else _chosen(unrestricted)
+    return list(dict.fromkeys([own, *others])), usual, {(a.name, a.version) for a in usable}
 
 
-def propose(request: Request, measured: Mapping[Candidate, float | None], count: int) -> list[Candidate]:
+def recall(path: Path, requests: Sequence[Request]) -> None:
+    """Teach the model what earlier runs measured for other problems on this hardware, the latest first."""
+    machine, own, room = requests[0].machine, {str(request.problem) for request in requests}, MOST_RECALLED
+    for (problem, target, *_), group in reversed(by_search(records.read_file(path).records).items()):
+        if room > 0 and problem not in own and target == machine.target.name and group[0].is_from(machine):
+            trials = [record for record in group if not record.final][: MOST_RECALLED // 4]
+            measured = {Candidate.of(r.algorithm, r.algorithm_version, r.config): r.seconds for r in trials}
+            with contextlib.suppress(Error):  # a problem that this release can't read
+                request = dataclasses.replace(requests[0], problem=Problem.parse(problem), algorithm=None)
+                for algorithm in accepting(request):
+                    if not isinstance(algorithm, Auto) and any(r.algorithm == algorithm.name for r in trials):
+                        _KnobSearch(job_of(request), algorithm).learn(measured, train=False)
+                room -= len(trials)
+
+
+def propose(request: Request, measured: Measured, count: int) -> list[Candidate]:
     """Up to `count` new candidates; none once the spaces are exhausted."""
     searches = _searches(request)
+    if request.algorithm is None and len(measured) < LONG_SEARCH:
+        searches = [search for search in searches if not isinstance(search, _RuleSearch)]
     for search in searches:
-        search.learn(measured)
+        search.note_best(measured)
     while open_searches := [search for search in searches if not search.is_exhausted]:
         fastest = min(search.best for search in searches)
-        shares = [(fastest / search.best) ** CONTENTION + 1e-12 for search in open_searches]
-        if found := _rng().choices(open_searches, shares)[0].propose(count):
+        shares = [max((fastest / search.best) ** CONTENTION, search.least_share) for search in open_searches]
+        (search,) = rng.choices(open_searches, shares)
+        search.learn(measured, train=True)
+        if found := search.propose(count, measured):
             return found
     return []
 
 
-class _Search:
+class _Search(abc.ABC):
     """Over one algorithm's space."""
 
+    least_share = 1e-12
+
     def __init__(self, job: Job, algorithm: Algorithm) -> None:
-        self.space, self.best, self.is_exhausted = Space(job, algorithm), FAILED, False
-        self.seen: set[Candidate] = set()
-        self.unlearned: list[tuple[Any, Any]] = []
+        self.job, self.algorithm, self.best, self.is_exhausted = job, algorithm, FAILED, False
+        self.learned: set[Candidate] = set()
         self.database = ms.database.MemoryDatabase()
-        self.context = ms.TuneContext(
-            self.space.module,
-            target="llvm",  # of the stand-in function; the builder knows the real one
-            space_generator=self.space.generator(_rng()),
+
+    @property
+    @abc.abstractmethod
+    def context(self) -> Any: ...
+
+    @property
+    @abc.abstractmethod
+    def model(self) -> Model: ...
+
+    @abc.abstractmethod
+    def config(self, sch: Schedule) -> Config: ...
+
+    @abc.abstractmethod
+    def replay(self, candidate: Candidate) -> Schedule | None: ...
+
+    def note_best(self, measured: Measured) -> None:
+        self.best = min(
+            (s for c, s in measured.items() if s and c.algorithm == self.algorithm.name), default=FAILED
+        )
+
+    def learn(self, measured: Measured, *, train: bool) -> None:
+        fresh = [each for each in measured if each[:2] == (self.algorithm.name, self.algorithm.version)]
+        fresh = [each for each in fresh if each not in self.learned]
+        self.learned.update(fresh)
+        if samples := [(sch, measured[each]) for each in fresh if (sch := self.replay(each))]:
+            self.model.learn(self.context, *zip(*samples, strict=True), train=train)
+        workload = self.database.commit_workload(self.context.mod)
+        for sch, seconds in samples if train else ():  # only configs near the best become parents
+            for _ in range(math.ceil(POPULATION / 4 * min(self.best / seconds, 1) ** 32) if seconds else 0):
+                self.database.commit_tuning_record(ms.database.TuningRecord(sch.trace, workload, [seconds]))
+
+    def propose(self, count: int, measured: Measured) -> list[Candidate]:
+        name, version = self.algorithm.name, self.algorithm.version
+        self.context.pre_tuning(1 << 30, POPULATION, database=self.database, cost_model=self.model.xgboost)
+        proposals = self.context.generate_measure_candidates() or []  # the most promising first
+        self.context.post_tuning()
+        candidates = dict.fromkeys(Candidate.of(name, version, self.config(each.sch)) for each in proposals)
+        found = [candidate for candidate in candidates if candidate not in measured]
+        self.is_exhausted = not found
+        return found[:count]
+
+    def _make_context(self, module: Any, target: Any, generator: Any, iterations: int) -> Any:
+        return ms.TuneContext(
+            module,
+            target=target,
+            space_generator=generator,
             search_strategy=ms.search_strategy.EvolutionarySearch(
                 population_size=POPULATION,
                 init_measured_ratio=0.6,
                 init_min_unmeasured=1,
-                genetic_num_iters=2,
+                genetic_num_iters=iterations,
                 eps_greedy=0.0,
             ),
-            task_name=f"{algorithm.name} {job.problem}",
-            rand_state=_rng().randrange(1, 1 << 30),
+            task_name=f"{self.algorithm.name} {self.job.problem}",
+            rand_state=rng.randrange(1, 1 << 30),
             num_threads=1,
         )
-        _features().spaces[self.context.task_name] = self.space
-
-    def learn(self, measured: Mapping[Candidate, float | None]) -> None:
-        for candidate, seconds in measured.items():
-            if candidate.algorithm != self.space.algorithm.name or candidate in self.seen:
-                continue
-            self.seen.add(candidate)
-            self.best = min(self.best, seconds or FAILED)
-            if self.space.holds(candidate.config):
-                sch = self.space.sample(Schedule(self.space.module), candidate.config)
-                self.unlearned.append((sch, seconds or FAILED))
-
-    def propose(self, count: int) -> list[Candidate]:
-        self._train()
-        algorithm, found = self.space.algorithm, []
-        self.context.pre_tuning(1 << 30, POPULATION, database=self.database, cost_model=_model())
-        for proposal in self.context.generate_measure_candidates() or []:  # the most promising first
-            candidate = Candidate.of(algorithm.name, algorithm.version, self.space.config(proposal.sch.trace))
-            if candidate not in self.seen and candidate not in found:
-                found.append(candidate)
-        self.context.post_tuning()
-        self.is_exhausted = not found
-        return found[:count]
-
-    def _train(self) -> None:
-        """The model learns from everything; only configs near the best become parents."""
-        if self.unlearned:
-            candidates = [ms.MeasureCandidate(sch, []) for sch, _ in self.unlearned]
-            results = [ms.runner.RunnerResult([seconds], None) for _, seconds in self.unlearned]
-            _model().update(self.context, candidates, results)
-        workload = self.database.commit_workload(self.space.module)
-        for sch, seconds in self.unlearned:
-            copies = math.ceil(POPULATION / 4 * (self.best / seconds) ** 32) if seconds < FAILED else 0
-            for _ in range(copies):
-                self.database.commit_tuning_record(ms.database.TuningRecord(sch.trace, workload, [seconds]))
-        self.unlearned = []
 
 
-@functools.lru_cache(maxsize=1)
+class _KnobSearch(_Search):
+    @functools.cached_property
+    def space(self) -> Space:
+        return Space(self.job, self.algorithm)
+
+    @functools.cached_property
+    def context(self) -> Any:
+        # The target is only that of the stand-in function.
+        context = self._make_context(self.space.module, "llvm", self.space.generator(rng), 2)
+        self.model.extractor.spaces[context.task_name] = self.space
+        return context
+
+    @property
+    def model(self) -> Model:
+        return shared_model()
+
+    def config(self, sch: Schedule) -> Config:
+        return self.space.config(sch.trace)
+
+    def replay(self, candidate: Candidate) -> Schedule | None:
+        config = candidate.config
+        is_usable = self.space.holds(config) and not self.algorithm.conflict(self.job, config)
+        return self.space.sample(Schedule(self.space.module), config) if is_usable else None
+
+
+class _RuleSearch(_Search):
+    """Its model sees a schedule's loops and stores, where the shared one sees knobs."""
+
+    least_share = LEAST_AUTO_SHARE
+
+    def __init__(self, job: Job, algorithm: Auto) -> None:
+        super().__init__(job, algorithm)
+        self._auto, self._proposed = algorithm, dict[str, Schedule]()
+
+    @functools.cached_property
+    def context(self) -> Any:
+        job = self.job
+        return self._make_context(
+            auto_space.module(job, self._auto), auto_space.target(job), auto_space.generator(job), 1
+        )
+
+    @functools.cached_property
+    def model(self) -> Model:
+        return Model("per-store-feature")
+
+    def config(self, sch: Schedule) -> Config:
+        config = auto_space.config(sch.trace)
+        self._proposed[config["trace"]] = sch
+        return config
+
+    def replay(self, candidate: Candidate) -> Schedule | None:
+        trace = candidate.config.get("trace")
+        if not trace or trace in self._proposed:
+            return self._proposed.get(trace or "")
+        return (
+            None
+            if self._auto.fault(self.job, candidate.config)
+            else self._auto.replay(self.job, candidate.config)
+        )
+
+
+def _chosen(request: Request) -> Candidate:
+    usable = accepting(request)
+    name = usable[0].name if request.workspace_limit is None else choose(request).artefact.algorithm
+    algorithm = next(each for each in usable if each.name == name)
+    return Candidate.of(name, algorithm.version, algorithm.default(job_of(request)))
+
+
+@functools.cache
 def _searches(request: Request) -> list[_Search]:
-    return [_Search(job_of(request), algorithm) for algorithm in accepting(request)]
-
-
-@functools.cache
-def _rng() -> random.Random:
-    return random.Random(0)
-
-
-@functools.cache
-def _features() -> Any:
-    return KnobFeatures()
-
-
-@functools.cache
-def _model() -> Any:
-    """One model for all problems and algorithms of a run."""
-    config = ms.cost_model.xgb_model.XGBConfig(max_depth=6, eta=0.3, nthread=1)
-    return ms.cost_model.XGBModel(
-        extractor=_features(),
-        config=config,
-        num_warmup_samples=8,
-        early_stopping_rounds=8,
-        adaptive_training=False,
-    )
+    job = job_of(request)
+    return [_RuleSearch(job, a) if isinstance(a, Auto) else _KnobSearch(job, a) for a in accepting(request)]

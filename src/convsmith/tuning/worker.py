@@ -27,6 +27,10 @@ class WorkerError(Error):
     """The worker crashed, hung or met an error that is not ours."""
 
 
+class LostWorkerError(Error):
+    """Another machine stopped answering, which says nothing about what it was running."""
+
+
 class Worker(contextlib.AbstractContextManager["Worker"]):
     """Started on demand, and again after a failure."""
 
@@ -34,7 +38,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         # NumPy's idle BLAS threads would spin beside what is being timed.
         self._environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", **(environment or {})}
         self._process: subprocess.Popen[bytes] | None = None
-        self._deadline = 0.0
+        self.deadline = 0.0
 
     def call(self, function: str, *args: Any, timeout: float = 3600) -> Any:
         """`function` is "module:name", so that the caller need not import it."""
@@ -44,14 +48,14 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
     def submit(self, function: str, *args: Any, timeout: float = 3600) -> None:
         if self._process is None:
             self._start()
-        self._deadline, self._timeout = time.monotonic() + timeout, timeout
+        self.deadline, self._timeout = time.monotonic() + timeout, timeout
         with contextlib.suppress(ConnectionError):  # `result` reports it
             self.connection.send((function, args))
 
     def result(self) -> Any:
         assert self._process
         try:
-            if not self.connection.poll(max(self._deadline - time.monotonic(), 0)):
+            if not self.connection.poll(max(self.deadline - time.monotonic(), 0)):
                 self.close()
                 raise WorkerError(f"no answer within {self._timeout:.0f} s")
             error, value = self.connection.recv()
@@ -65,6 +69,10 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         if error:
             raise error from WorkerError(value)
         return value
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None
 
     def close(self) -> None:
         if self._process:
@@ -93,9 +101,14 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         self.connection = Connection(ours.detach())
 
 
-def serve() -> None:
+def end_with_parent() -> None:
+    """Even in the middle of a kernel."""
     with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: end with the parent, even mid-kernel
+        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+
+
+def serve() -> None:
+    end_with_parent()
     connection = Connection(os.dup(0))
     while True:
         try:

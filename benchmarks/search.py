@@ -1,0 +1,95 @@
+"""Our search against stock MetaSchedule with ten times the time, and against random sampling of our spaces."""
+
+import argparse
+import functools
+import math
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import convsmith as cs
+from convsmith.compiler.checking import random_case
+from convsmith.compiler.request import make_request
+from convsmith.tuning.contest import PROPOSE, Contest
+from convsmith.tuning.crew import Crew
+from convsmith.tuning.timing import Stopwatch, burst, in_turns, stopwatch
+from convsmith.tuning.worker import Worker
+
+PROBLEMS = {
+    "dense": "mb1ic256ih14oc256kh3ph1",
+    "depthwise": "g96mb1ic96ih56oc96kh7ph3",
+    "int8": "--dt=u8:s8:s32 mb1ic64ih56oc64kh3ph1",
+    "backward-weight": "--dir=BWD_W g32mb16ic256ih56oc256oh28kh3sh2ph1",
+}
+TRIALS, SEEDS = 64, 5
+SETTLE_SECONDS = 0.1  # for the other side's idle threads to stop spinning
+
+
+def tuned(problem: cs.Problem, records: Path) -> Stopwatch:
+    kernel, case = cs.compile(problem, records=records), random_case(problem)
+    case.check(kernel)
+    return functools.partial(burst, stopwatch(kernel, case, case.empty_result()), 0.025)
+
+
+def settled(take: Stopwatch) -> float:
+    time.sleep(SETTLE_SECONDS)
+    return take()
+
+
+def against_stock(name: str, seconds: float, folder: Path) -> float:
+    problem, threads = cs.Problem.parse(PROBLEMS[name]), cs.get_num_threads()
+    (ours,) = cs.tune([problem], seconds=seconds, records=folder / name)
+    with Worker({"TVM_NUM_THREADS": str(threads)}) as stock:
+        stock.call("convsmith.tuning.worker:import_tvm_quickly")
+        start = time.monotonic()
+        trials = stock.call("stock_metaschedule:tune", problem, 10 * seconds, threads)
+        spent = time.monotonic() - start
+        sides = (tuned(problem, folder / name), functools.partial(stock.call, "stock_metaschedule:burst"))
+        own, theirs = in_turns([functools.partial(settled, side) for side in sides], 11)
+    print(
+        f"{name:16} ours {own * 1e6:7.1f} us ({ours.trials} trials in {seconds:.0f} s), "
+        f"stock {theirs * 1e6:7.1f} us ({trials} in {spent:.0f} s): {theirs / own:.2f}x",
+        flush=True,
+    )
+    return theirs / own
+
+
+def against_random(name: str, folder: Path) -> float:
+    """Both begin with the same defaults, which count among the trials."""
+    problem, ratios = cs.Problem.parse(PROBLEMS[name]), []
+    for seed in range(SEEDS):
+        files = [folder / f"{name} {seed} {side}" for side in ("ours", "random")]
+        for path, propose in zip(files, (PROPOSE, "random_sampling:propose"), strict=True):
+            with Crew("host") as crew:
+                crew.search("random_sampling:seed", seed)
+                Contest(make_request(problem, "host"), crew, path, lambda _: None, propose).search(
+                    TRIALS, math.inf
+                )
+        own, theirs = in_turns([tuned(problem, path) for path in files], 21)
+        ratios.append(theirs / own)
+    print(f"{name:16} against random sampling: {' '.join(f'{ratio:.2f}x' for ratio in ratios)}", flush=True)
+    return statistics.geometric_mean(ratios)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--against", choices=("stock", "random"), help="default: both")
+    parser.add_argument("--only", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
+    parser.add_argument("--seconds", type=float, default=30, help="of our search")
+    args = parser.parse_args()
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        if args.against != "random":
+            ratios = [against_stock(name, args.seconds, Path(folder)) for name in args.only]
+            print(f"geometric mean against stock: {statistics.geometric_mean(ratios):.2f}x")
+        if args.against != "stock":
+            ratios = [against_random(name, Path(folder)) for name in args.only]
+            print(f"geometric mean against random sampling: {statistics.geometric_mean(ratios):.3f}x")
+
+
+if __name__ == "__main__":
+    main()

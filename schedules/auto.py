@@ -1,0 +1,89 @@
+"""MetaSchedule's own rule-made space over a textbook definition. A config is a trace."""
+
+import abc
+import json
+import math
+
+from tvm.s_tir import Schedule
+from tvm.s_tir.schedule import Trace
+
+from convsmith.ops.convolution import Convolution
+from convsmith.ops.geometry import LONGEST_FLOAT_SUM
+from convsmith.ops.plain import plain_convolution, plain_weight_gradient
+from convsmith.ops.signature import Signature
+from convsmith.ops.weight_gradient import WeightGradient, gradient_geometry, gradient_images
+
+from .algorithm import Algorithm, Config, Function, Job, Knobs, Scheduled
+
+MOST_PADDED = 1 << 28  # elements of the padded copy of the input
+STACK_ELEMENTS = 1024
+
+
+class Auto(Algorithm):
+    name = "auto"
+    directions = ("forward", "backward_data", "backward_weight")
+
+    def refusal(self, job: Job) -> str | None:
+        shape, is_gradient = job.geometry, job.problem.direction == "backward_weight"
+        if not job.problem.batch:
+            return "there is nothing to search in an empty batch"
+        positions = gradient_images(job.problem) * math.prod(gradient_geometry(job.problem).out)
+        if positions > LONGEST_FLOAT_SUM if is_gradient else shape.has_long_sums:
+            return f"a float32 sum of more than {LONGEST_FLOAT_SUM} terms would round too much"
+        padded = math.prod((axis.out - 1) * axis.stride + axis.span for axis in shape.axes)
+        if job.problem.batch * shape.groups * shape.inputs * padded > MOST_PADDED:
+            return f"its padded copy of the input would have more than {MOST_PADDED} elements"
+        return None
+
+    def is_preferred(self, job: Job) -> bool:
+        return False
+
+    def knobs(self, job: Job) -> Knobs:
+        return {"trace": ("",)}
+
+    def default(self, job: Job) -> Config:
+        """Without a trace, the work is only shared out."""
+        return {"trace": ""}
+
+    def fault(self, job: Job, config: Config) -> str | None:
+        if config.keys() != {"trace"} or not isinstance(config["trace"], str):
+            return "expected a single knob, a trace"
+        try:
+            self.replay(job, config)
+        except Exception:  # TVM raises errors of many types
+            return "its trace does not fit the problem"
+        return None
+
+    def define(self, job: Job) -> Convolution | WeightGradient:
+        if job.problem.direction == "backward_weight":
+            return plain_weight_gradient(job.problem)
+        return plain_convolution(job.problem, self.images(job))
+
+    def schedule(self, job: Job, config: Config) -> Scheduled:
+        defined = self.define(job)
+        defined.run.small_elements = STACK_ELEMENTS
+        functions = {"run": Function(defined.run, self.replay(job, config, defined.run))}
+        if isinstance(defined, WeightGradient):
+            return Scheduled(functions | {"bias": self.bias_gradient(job)})
+        pack = Schedule(defined.pack.function())
+        self.share_out(job, pack)
+        by_image = self.images(job) == 1
+        return Scheduled(functions | {"pack": Function(defined.pack, pack)}, defined.packed_bytes, by_image)
+
+    def replay(self, job: Job, config: Config, signature: Signature | None = None) -> Schedule:
+        sch = Schedule((signature or self.define(job).run).function())
+        if config["trace"]:
+            Trace.apply_json_to_schedule(json.loads(config["trace"]), sch)
+        else:
+            self.share_out(job, sch)
+        return sch
+
+    @abc.abstractmethod
+    def images(self, job: Job) -> int:
+        """How many one call of the function takes."""
+
+    @abc.abstractmethod
+    def share_out(self, job: Job, sch: Schedule) -> None: ...
+
+    @abc.abstractmethod
+    def bias_gradient(self, job: Job) -> Function: ...

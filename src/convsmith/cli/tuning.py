@@ -1,0 +1,123 @@
+"""The `tune` command."""
+
+import math
+import tempfile
+import time
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from convsmith.bench import report
+from convsmith.compiler.records import records_path
+from convsmith.core.errors import Error
+from convsmith.core.text import duration, knobs, printable
+from convsmith.export.folder import require_usable
+from convsmith.tuning.contest import Contest
+from convsmith.tuning.crew import Crew
+from convsmith.tuning.session import Budget, Session
+
+from . import output
+from .exporting import write_export
+from .inputs import read_workload, requests_for
+
+
+def tune(args: Namespace) -> int:
+    """Search for the fastest kernels, check them and record them."""
+    start, workload = time.monotonic(), read_workload(args)
+    if args.out:
+        require_usable(args.out)
+    if args.report:
+        report.require_writable(args.report)
+    with tempfile.TemporaryDirectory() as scratch:
+        kept = records_path(args.records)
+        args.records = kept or Path(scratch) / "records.jsonl"  # the export finds the winners there
+        with Crew(args.target, args.tracker, args.key) as crew:
+            requests = requests_for(workload.counts, args, with_records=False, hardware=crew.hardware)
+            budget = Budget(args.trials, args.seconds)
+            progress = _Progress(budget, len(requests), start)
+            session = Session(requests, crew, args.records, progress.trial)
+            try:
+                with progress.bar:
+                    session.run(budget, [workload.counts[r.problem] for r in requests], start, progress.visit)
+            finally:  # also what an interrupted run has found
+                _print(session, args.json)
+            if args.report:
+                report.write(
+                    args.report, session.contests, [_limits(crew, each) for each in session.contests]
+                )
+        session.require_all()
+        if kept:
+            output.note(f"records are in {kept}")
+        if args.out:
+            write_export(workload, args, crew.hardware if args.tracker else None)
+    return 0
+
+
+class _Progress:
+    """A bar with the current problem's best time, under a line for each problem so far."""
+
+    def __init__(self, budget: Budget, problems: int, start: float) -> None:
+        self._budget, self._problems, self._start = budget, problems, start
+        self._trials: dict[Contest, int] = {}
+        self.bar = output.progress_bar("tuning", 1)
+
+    def trial(self, contest: Contest) -> None:
+        self._trials[contest] = contest.trials
+        by_trials = sum(self._trials.values()) / self._budget.most_trials / self._problems
+        by_time = (time.monotonic() - self._start) / (self._budget.seconds or math.inf)
+        label = printable(output.label(contest.request.problem))[-40:]
+        self.bar.set_postfix_str(
+            f"{label}: {duration(contest.best_seconds)}", refresh=len(self._trials) == contest.trials == 1
+        )
+        self.bar.update(min(max(by_trials, by_time), 0.999) - self.bar.n)
+
+    def visit(self, contest: Contest) -> None:
+        if tuned := contest.result():
+            gain = f"{tuned.default_seconds / tuned.seconds:.2f}x the default"
+            output.note(
+                f"{output.label(tuned.problem)}: {duration(tuned.seconds)}, {gain}, {tuned.trials} trials"
+            )
+
+
+def _limits(crew: Crew, contest: Contest) -> dict[str, float]:
+    try:
+        return dict(crew.run(contest.request, "convsmith.bench.limits:least_seconds", contest.request))
+    except Error as error:
+        output.note(f"the limits for {output.label(contest.request.problem)} were not measured: {error}")
+        return {}
+
+
+def _print(session: Session, as_json: bool) -> None:
+    finished = [(contest, tuned) for contest in session.contests if (tuned := contest.result())]
+    if as_json:
+        output.print_json(
+            [vars(tuned) | output.identity(tuned.problem) | _details(contest) for contest, tuned in finished]
+        )
+    elif finished:
+        rows = [
+            (
+                output.label(t.problem),
+                t.algorithm,
+                knobs(t.config),
+                duration(t.seconds),
+                f"{output.gops(t.problem, t.seconds):.0f}",
+                f"{t.default_seconds / t.seconds:.2f}x",
+                f"{t.trials} ({t.failures} failed)" if t.failures else t.trials,
+            )
+            for _, t in finished
+        ]
+        output.print_table(("problem", "algorithm", "config", ">time", ">Gop/s", ">gain", ">trials"), rows)
+
+
+def _details(contest: Contest) -> dict[str, Any]:
+    tuned = contest.result()
+    assert tuned
+    return {
+        "gops": output.gops(tuned.problem, tuned.seconds),
+        "gain": tuned.default_seconds / tuned.seconds,
+        "duplicates": contest.duplicates,
+        "errors": [
+            {"algorithm": c.algorithm, "config": c.config, "error": str(error)} for c, error in contest.errors
+        ],
+        "time_spent": dict(contest.spent),
+    }
