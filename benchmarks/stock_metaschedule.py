@@ -1,7 +1,8 @@
 """Stock MetaSchedule on a textbook 2-D channels-last convolution, for search.py. It runs in a worker.
 
 It gets every help that leaves its search as it is: all the threads, a long build timeout, and build workers
-that skip the 25 s import of tensor intrinsics, of which none compiles for x86 in this TVM.
+that skip the 25 s import of tensor intrinsics. It goes without them: its VNNI one doesn't compile, and
+its AVX-512 one gives wrong sums.
 """
 
 import contextlib
@@ -83,9 +84,10 @@ class _Deadline(ms.measure_callback.PyMeasureCallback):
 def tune(problem: Problem, seconds: float, threads: int) -> int:
     """Returns its number of trials. The batch of trials that is under way at the deadline counts too."""
     tensors, database = define(problem), ms.database.MemoryDatabase()
-    function, options = te.create_prim_func(tensors), llvm_target(host_target()).export()
-    cpu = {"mcpu": host_target().llvm_cpu.replace("cascadelake", "skylake-avx512")}  # see the top
-    target = tvm.target.Target({"kind": "llvm", "mtriple": options["mtriple"], "num-cores": threads, **cpu})
+    function, chosen = te.create_prim_func(tensors), llvm_target(host_target()).export()
+    target = tvm.target.Target(
+        {key: chosen[key] for key in ("kind", "mtriple", "mcpu")} | {"num-cores": threads}
+    )
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(_TimeIsUp):
         ms.tune_tir(
             function,
@@ -93,6 +95,7 @@ def tune(problem: Problem, seconds: float, threads: int) -> int:
             folder,
             max_trials_global=1 << 20,
             database=database,
+            space=ms.space_generator.PostOrderApply(sch_rules="llvm", postprocs="llvm", mutator_probs="llvm"),
             builder=ms.builder.LocalBuilder(
                 max_workers=threads, timeout_sec=120, initializer=import_tvm_quickly
             ),
