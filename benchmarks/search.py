@@ -1,4 +1,4 @@
-"""Our search against stock MetaSchedule with ten times the time, and against random sampling of our spaces."""
+"""Our search against stock MetaSchedule with ten times the time, and against random sampling."""
 
 import argparse
 import functools

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from convsmith.targets.cpu.codegen import llvm_target
 from convsmith.tuning import timing
 from convsmith.tuning.worker import import_tvm_quickly
 
+_TIME_IS_UP = "the time is up"
 _best: list[Callable[[], object]] = []
 
 
@@ -67,10 +68,6 @@ def define(problem: Problem) -> list[te.Tensor]:
     return [x, weights, te.compute(problem.y_shape, add_up, "y")]
 
 
-class _TimeIsUp(Exception):
-    pass
-
-
 @derived_object
 class _Deadline(ms.measure_callback.PyMeasureCallback):
     def __init__(self, seconds: float) -> None:
@@ -78,7 +75,16 @@ class _Deadline(ms.measure_callback.PyMeasureCallback):
 
     def apply(self, *_: Any) -> None:
         if time.monotonic() > self.end:
-            raise _TimeIsUp
+            raise RuntimeError(_TIME_IS_UP)  # MetaSchedule only counts trials
+
+
+@contextlib.contextmanager
+def _until_the_deadline() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if _TIME_IS_UP not in str(error):
+            raise
 
 
 def tune(problem: Problem, seconds: float, threads: int) -> int:
@@ -88,7 +94,7 @@ def tune(problem: Problem, seconds: float, threads: int) -> int:
     target = tvm.target.Target(
         {key: chosen[key] for key in ("kind", "mtriple", "mcpu")} | {"num-cores": threads}
     )
-    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(_TimeIsUp):
+    with tempfile.TemporaryDirectory() as folder, _until_the_deadline():
         ms.tune_tir(
             function,
             target,

@@ -15,7 +15,7 @@ from convsmith.compiler.request import make_request
 from convsmith.core.hardware import TARGETS
 from convsmith.core.storage import cache_folder
 from convsmith.runtime.kernel import make_kernel
-from convsmith.sources.batch import read_sources
+from convsmith.sources.reading import read_sources
 
 ROOT = Path(__file__).parent.parent
 WORKLOADS = ROOT / "benchmarks" / "workloads"

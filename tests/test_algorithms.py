@@ -53,6 +53,15 @@ def test_drawn_case(algorithm, direction, dtype, seed):
     bound = 0 if is_quantized(problem) else 1e-4 if algorithm.name == "winograd" else 2e-5
     assert case.error(results[0]) <= bound
     assert all(np.array_equal(result, results[0]) for result in results)
+    if direction != "backward_weight":  # any batch, without a new build
+        images = np.array(
+            [0, problem.batch - 1, 0, 0][: rng.choice([n for n in (1, 2, 4) if n != problem.batch])]
+        )
+        residual = case.options["residual"][images] if problem.residual else None
+        bound = kernel.bind(case.second, case.options["bias"], quant=case.options.get("quant"))
+        assert np.array_equal(bound(case.first[images], residual=residual), results[0][images])
+        out = bound(case.first[images], residual=residual, out=np.zeros_like(results[0][images]))
+        assert np.array_equal(out, results[0][images])
 
 
 @pytest.mark.parametrize("algorithm", ["direct", "general"])

@@ -42,6 +42,17 @@ def test_library_gives_what_compile_gives(folder):
         assert case.error(results[0]) <= 1e-4
 
 
+def test_exporting_again_keeps_the_users_files_and_drops_stale_ones(folder, monkeypatch):
+    (folder / "notes").mkdir()
+    (folder / "notes" / "mine").write_text("kept")
+    for name in ("swapped", "in_place"):
+        cs.export(PROBLEMS[:1], folder, name=name)
+        assert [path.name for path in folder.glob("*.so")] == [f"lib{name}.so"]
+        assert ((folder / "notes" / "mine").read_text(), len(cs.load(folder))) == ("kept", 1)
+        assert not [*folder.glob(".*"), *folder.parent.glob(".*")]
+        monkeypatch.chdir(folder)
+
+
 def test_lookup(folder):
     library = cs.load(folder)
     assert library[NAME] is library[PROBLEMS[0]] is library[str(PROBLEMS[0])]

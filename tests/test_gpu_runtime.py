@@ -186,7 +186,7 @@ def test_cuda_export_checks_itself_without_tvm(double, tmp_path):
 @pytest.mark.parametrize("sm", [75, 80, 90])
 def test_cuda_exports_without_a_gpu(nvcc, tmp_path, sm):
     cs.export([PROBLEM], tmp_path / "out", target=f"cuda:sm_{sm}")
-    assert (tmp_path / "out/kernels_0.fatbin").read_bytes()[:4] == bytes.fromhex("50ed55ba")
+    assert (tmp_path / "out/kernels_layer.fatbin").read_bytes()[:4] == bytes.fromhex("50ed55ba")
     assert cs.load(tmp_path / "out")["layer"].target == f"cuda:sm_{sm}"
 
 

@@ -218,3 +218,11 @@ def test_wrong_tvm_ffi_gets_a_sentence(tmp_path):
     )
     done = python(CALL + "check()", check=False, CONVSMITH_CACHE=str(tmp_path), PYTHONPATH=str(tmp_path))
     assert "pip install apache-tvm-ffi==0.1.14.post1" in done.stderr.splitlines()[-1]
+
+
+def test_another_batch_needs_no_new_build(monkeypatch):
+    x, w = random(5, 3, 11), random(7, 3, 2)
+    y = cs.conv(x[:2], w)
+    monkeypatch.setattr("convsmith.compiler.kernels.build", None)
+    assert np.array_equal(cs.conv(x, w)[:2], y)
+    assert np.array_equal(cs.conv(x[:1], w), y[:1])

@@ -279,7 +279,7 @@ def test_two_workers_of_which_one_is_killed(tmp_path, start, sabotage):
 def test_absent_tracker_is_named():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        with pytest.raises(cs.Error, match="can't reach a tracker .* `convsmith tracker`"):
+        with pytest.raises(cs.Error, match=r"can't reach a tracker .* `convsmith tracker`"):
             cs.tune([PROBLEM], tracker=f"127.0.0.1:{unused.getsockname()[1]}", key="none")
 
 

@@ -1,6 +1,6 @@
 """convsmith compiles a convolution for one shape and one machine.
 
-The names below are the public interface. Every submodule is private.
+The names below are the public interface. So is `convsmith.torch`; every other submodule is private.
 """
 
 from ._api import algorithms, compile, export, load, tune
@@ -29,3 +29,10 @@ __all__ = [
     "set_num_threads",
     "tune",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`convsmith.torch` imports PyTorch, so it waits until it is asked for."""
+    if name != "torch":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return __import__("convsmith.torch", fromlist=["convert"])

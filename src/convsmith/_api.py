@@ -17,7 +17,7 @@ from .core.geometry import integer
 from .core.problem import Problem
 from .core.storage import as_path
 from .export.library import Library
-from .export.writer import write
+from .export.writer import USUAL_NAME, write
 from .runtime.kernel import Kernel
 from .tuning.contest import Tuned
 from .tuning.crew import Crew
@@ -66,7 +66,7 @@ def tune(
     """Search for each problem's fastest kernel, and add what is measured to the records.
 
     `trials` is for each problem and `seconds` for the whole run; with neither, it is 64 trials. A problem
-    that is listed more often gets more of the seconds. `tracker="HOST:PORT"` and `key` time on other machines.
+    that is listed more often gets more of the seconds. `tracker` and `key` time on other machines.
     """
     if trials is not None:
         integer("trials", trials, 1)
@@ -75,6 +75,7 @@ def tune(
     if seconds is not None and not 0 < seconds < math.inf:
         raise ArgumentError(f"seconds is {seconds}; expected a positive number")
     start, counts = time.monotonic(), collections.Counter(_listed(problems))
+    counts.update({p: n - 1 for p, n in getattr(problems, "counts", {}).items() if p in counts})
     with Crew(target, tracker, key) as crew:
         options = (algorithm, workspace_limit, False, fast_math, reproducible)
         session = Session(
@@ -95,13 +96,16 @@ def export(
     workspace_limit: int | None = None,
     fast_math: bool = True,
     reproducible: bool = True,
+    name: str = USUAL_NAME,
+    format: str = "c",
 ) -> Path:
-    """Write the kernels that `compile` would give as one library, each checked if this machine can run it."""
-    requests = [
-        make_request(p, target, algorithm, workspace_limit, records, fast_math, reproducible)
-        for p in _listed(problems)
-    ]
-    return write(requests, as_path("folder", folder))
+    """Write the kernels that `compile` would give as one library, each checked if this machine can run it.
+
+    `target` may be a comma list of CPU targets. `format="tvm"` adds a module for `tvm.runtime.load_module`.
+    """
+    options, listed = (algorithm, workspace_limit, records, fast_math, reproducible), _listed(problems)
+    requests = [make_request(p, each, *options) for each in str(target).split(",") for p in listed]
+    return write(requests, as_path("folder", folder), name, format)
 
 
 def load(folder: str | os.PathLike[str], *, target: str | None = None) -> Library:

@@ -220,7 +220,7 @@ class _Call:
         return self.outward(self.kernel(first, w, bias, quant=quant, **images))
 
     def kernel(self, *operands: Any, **keywords: Any) -> Any:
-        return kernels.kernel_for(self._request)(*operands, **keywords)
+        return kernels.kernel_for_any_batch(self._request)(*operands, **keywords)
 
     def image(self, name: str, value: Any, shape: tuple[int, ...]) -> Array:
         return self.inward(arrays.checked(name, value, shape, self.problem.dtype))

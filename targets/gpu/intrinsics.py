@@ -74,7 +74,8 @@ def asynchronous_copy(out: Writer, store: Store, scope: Scope) -> tuple[str, str
     """A cp.async for a store that only moves aligned bytes, and the condition that they aren't padding."""
     source, inside = store.value, scope.open_tests(())
     if isinstance(source, Choice) and is_padded_load(source):
-        source, inside = source.then, scope.open_tests(source.tests)
+        inside = scope.open_tests(source.tests)
+        source = source.then
     size = scope.lanes * np.dtype(store.memory.dtype).itemsize
     if not isinstance(source, Load) or inside in (None, NEVER) or not 4 <= size <= WIDEST_ACCESS:
         return None

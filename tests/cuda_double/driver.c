@@ -28,6 +28,8 @@ int cuInit(unsigned flags) { return flags ? INVALID_VALUE : SUCCESS; }
 int cuDeviceGet(int *device, int ordinal) { *device = 0; return ordinal ? INVALID_VALUE : SUCCESS; }
 int cuDeviceGetName(char *name, int size, int device) { snprintf(name, size, "Test double"); return SUCCESS; }
 int cuDevicePrimaryCtxRetain(void **context, int device) { *context = &capability; return SUCCESS; }
+int cuDevicePrimaryCtxRelease_v2(int device) { return live_allocations ? abort(), INVALID_VALUE : SUCCESS; }
+int cuCtxGetCurrent(void **context) { *context = contexts ? &capability : NULL; return SUCCESS; }
 int cuCtxPushCurrent_v2(void *context) { contexts++; return context == &capability ? SUCCESS : INVALID_CONTEXT; }
 int cuCtxPopCurrent_v2(void **context) { IN_CONTEXT; contexts--; return SUCCESS; }
 int cuCtxSynchronize(void) { IN_CONTEXT; return SUCCESS; }

@@ -18,10 +18,12 @@ _STYLE = """
 :root { color-scheme: light dark; --ink: #2b6cb0; --faint: #8884; --muted: #888 }
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
 table { border-collapse: collapse; width: 100% }
-th, td { padding: .3rem .6rem; text-align: left; border-bottom: 1px solid var(--faint); overflow-wrap: anywhere }
+th, td { padding: .3rem .6rem; text-align: left; border-bottom: 1px solid var(--faint) }
+td { overflow-wrap: anywhere }
 .number { text-align: right; font-variant-numeric: tabular-nums; white-space: nowrap }
 .bar { height: .45rem; margin: 2px 0; background: var(--ink) } .bar.default { background: var(--muted) }
-.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(22rem, 100%), 1fr)); gap: 1.5rem }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(22rem, 100%), 1fr));
+          gap: 1.5rem }
 figure { margin: 0; overflow-wrap: anywhere } small { color: var(--muted) }
 svg { width: 100% } text { font-size: 12px; fill: currentColor }
 polyline { fill: none; stroke: var(--ink); stroke-width: 2 } line { stroke: var(--faint) }
@@ -106,7 +108,8 @@ def _chart(history: Sequence[float], tuned: Tuned) -> str:
     return (
         f"<figure><figcaption>{_text(tuned.problem.name or tuned.problem)}<br>"
         f"<small>{_text(tuned.algorithm)}: {_text(knobs(tuned.config))}</small></figcaption>"
-        f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img">{"".join(axes)}<polyline points="{steps}"/></svg></figure>\n'
+        f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img">{"".join(axes)}'
+        f'<polyline points="{steps}"/></svg></figure>\n'
     )
 
 
@@ -119,7 +122,8 @@ def _failures(contests: Sequence[Contest]) -> str:
             key = (problem.name or problem, candidate.algorithm, re.sub(r"[0-9][0-9.e+-]*", "", str(error)))
             alike.setdefault(key, []).append(str(error))
     rows = [
-        f'<tr><td>{_text(problem)}<td>{_text(algorithm)}<td class="number">{len(errors)}<td>{_text(errors[0])}\n'
+        f'<tr><td>{_text(problem)}<td>{_text(algorithm)}<td class="number">{len(errors)}'
+        f"<td>{_text(errors[0])}\n"
         for (problem, algorithm, _), errors in alike.items()
     ]
     header = '<tr><th>problem<th>algorithm<th class="number">count<th>reason'

@@ -2,11 +2,13 @@
 
 import argparse
 import math
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import convsmith
 from convsmith.core import descriptor
+from convsmith.export.writer import FORMATS, USUAL_NAME
 
 from . import benchmarking, bookkeeping, exporting, inspecting, serving, tuning
 
@@ -24,13 +26,19 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
             name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
         )
         sub.set_defaults(
-            run=run, records=False, algorithm=None, workspace_limit=None, fast_math=True, reproducible=True
+            run=run,
+            out=None,
+            records=False,
+            algorithm=None,
+            workspace_limit=None,
+            fast_math=True,
+            reproducible=True,
         )
         for add_group in (_common, *groups):
             add_group(sub.add_argument)
         return sub.add_argument
 
-    add = command("tune", tuning.tune, _sources, _choice, _records)
+    add = command("tune", tuning.tune, _sources, _choice, _records, _library)
     add(
         "--trials", type=_positive(int), metavar="N", help="for each problem (default: 64, without --seconds)"
     )
@@ -39,7 +47,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--report", type=Path, metavar="FILE", help="write an HTML page about the search")
     add("--tracker", metavar="HOST:PORT", help="check and time on the workers of this tracker")
     add("--key", help="of those workers")
-    add = command("export", exporting.export, _sources, _choice, _records)
+    add = command("export", exporting.export, _sources, _choice, _records, _library)
     add("--out", type=Path, metavar="DIR", required=True, help="a new or empty folder, or an earlier export")
     add = command("bench", benchmarking.bench, _sources, _choice, _records)
     add("--against", metavar="PEERS", help="of onednn,torch,onnxruntime, or none (default: those installed)")
@@ -86,7 +94,11 @@ class _Once(argparse.Action):
 
 
 def _common(add: Callable) -> None:
-    add("--target", default="host", help="see `convsmith targets` (default: host)")
+    add(
+        "--target",
+        default="host",
+        help="see `convsmith targets` (default: host); an export takes a comma list",
+    )
     add("--layout", default="channels_last", help="channels_last (default), channels_first or NCHW{4,8,16}c")
     add("--json", action="store_true", help="print the result as JSON")
     add("--verbose", action="store_true", help="show the stack trace of an error")
@@ -99,10 +111,39 @@ def _listening(add: Callable) -> None:
 
 
 def _sources(add: Callable) -> None:
-    add("sources", nargs="+", metavar="SOURCE", help="a benchdnn descriptor, a batch file, or - for stdin")
+    add(
+        "sources",
+        nargs="+",
+        metavar="SOURCE",
+        help="a benchdnn descriptor or batch file, an ONNX model, a oneDNN or MIOpen log, or - for stdin",
+    )
     add("--dir", action=_Once, help="FWD_I, BWD_D or BWD_W, where a source doesn't say")
     add("--dt", action=_Once, help="f32, u8:s8:s32 and so on, where a source doesn't say")
-    add("--mb", action=_Once, help="the batch size, instead of the descriptors'")
+    add(
+        "--batch",
+        "--mb",
+        dest="mb",
+        metavar="N",
+        action=_Once,
+        help="the batch size, instead of the sources'",
+    )
+    add(
+        "--input-shape", action="append", type=_shape, metavar="[NAME=]1x3x224x224", help="of a model's input"
+    )
+    add("--training", action="store_true", help="add both gradients of each problem")
+
+
+def _shape(text: str) -> tuple[str, list[int]]:
+    if not (found := re.fullmatch(r"(?:(.*)[=:])?([1-9][0-9]{0,9}(?:[x,][1-9][0-9]{0,9})*)", text)):
+        raise argparse.ArgumentTypeError(
+            f"is {text!r}; expected sizes such as 1x3x224x224, or NAME=1x3x224x224"
+        )
+    return found[1] or "", [int(size) for size in re.split("[x,]", found[2])]
+
+
+def _library(add: Callable) -> None:
+    add("--name", default=USUAL_NAME, help=f"of the library and its C functions (default: {USUAL_NAME})")
+    add("--format", choices=FORMATS, default=FORMATS[0], help="tvm adds a module for tvm.runtime.load_module")
 
 
 def _choice(add: Callable) -> None:

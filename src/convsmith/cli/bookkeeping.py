@@ -14,7 +14,8 @@ def manage_records(args: Namespace) -> int:
     """Show, merge or prune files of tuning records."""
     if (args.action == "merge") != (args.out is not None) or (args.out and not args.files):
         raise ArgumentError(
-            "expected `records show [FILE...]`, `records prune [FILE...]` or `records merge FILE... --out FILE`"
+            "expected `records show [FILE...]`, `records prune [FILE...]` "
+            "or `records merge FILE... --out FILE`"
         )
     files = args.files or [records.records_path(None)]
     if args.action == "show":

@@ -8,16 +8,24 @@ from convsmith.core.errors import ArgumentError, UnsupportedError
 from convsmith.core.layout import Layout
 from convsmith.core.problem import Problem
 from convsmith.runtime.targets import Hardware, find_target
-from convsmith.sources.batch import read_sources
+from convsmith.sources.reading import read_sources
 from convsmith.sources.workload import Workload
 
 from .output import label, note
 
 
 def read_workload(args: Namespace) -> Workload:
-    find_target(args.target)
+    for name in args.target.split(",") if args.out else [args.target]:
+        find_target(name)
+    if args.mb and not args.mb.isdecimal():
+        raise ArgumentError(f"--batch (--mb) is {args.mb!r}; expected a number")
     flags = {"layout": Layout.named(args.layout).name, "dir": args.dir, "dt": args.dt, "mb": args.mb}
-    workload = read_sources(args.sources, {key: value for key, value in flags.items() if value})
+    workload = read_sources(
+        args.sources,
+        {key: value for key, value in flags.items() if value},
+        dict(args.input_shape or ()),
+        args.training,
+    )
     for reason in workload.skipped:
         note(f"skipped {reason}")
     return workload

@@ -9,15 +9,16 @@ from typing import Any
 
 from convsmith.bench import report
 from convsmith.compiler.records import records_path
-from convsmith.core.errors import Error
+from convsmith.core.errors import ArgumentError, Error
+from convsmith.core.hardware import TARGETS
 from convsmith.core.text import duration, knobs, printable
-from convsmith.export.folder import require_usable
+from convsmith.runtime.targets import find_target
 from convsmith.tuning.contest import Contest
 from convsmith.tuning.crew import Crew
 from convsmith.tuning.session import Budget, Session
 
 from . import output
-from .exporting import write_export
+from .exporting import check_export, write_export
 from .inputs import read_workload, requests_for
 
 
@@ -25,13 +26,13 @@ def tune(args: Namespace) -> int:
     """Search for the fastest kernels, check them and record them."""
     start, workload = time.monotonic(), read_workload(args)
     if args.out:
-        require_usable(args.out)
+        check_export(args)
     if args.report:
         report.require_writable(args.report)
     with tempfile.TemporaryDirectory() as scratch:
         kept = records_path(args.records)
         args.records = kept or Path(scratch) / "records.jsonl"  # the export finds the winners there
-        with Crew(args.target, args.tracker, args.key) as crew:
+        with Crew(_tuned_target(args), args.tracker, args.key) as crew:
             requests = requests_for(workload.counts, args, with_records=False, hardware=crew.hardware)
             budget = Budget(args.trials, args.seconds)
             progress = _Progress(budget, len(requests), start)
@@ -51,6 +52,21 @@ def tune(args: Namespace) -> int:
         if args.out:
             write_export(workload, args, crew.hardware if args.tracker else None)
     return 0
+
+
+def _tuned_target(args: Namespace) -> str:
+    """Of an export's several, the best that runs here."""
+    names = args.target.split(",")
+    if len(names) == 1:
+        return args.target
+    if args.tracker:
+        raise ArgumentError("--tracker tunes one target; tune each, then `export` them together")
+    order = list(TARGETS)
+    chosen = min(
+        map(find_target, names), key=lambda target: (bool(target.missing()), order.index(target.name))
+    )
+    output.note(f"tuning for {chosen.name}; the other targets get their records or defaults")
+    return chosen.name
 
 
 class _Progress:

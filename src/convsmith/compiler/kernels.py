@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import math
 import os
 from typing import NamedTuple
 
+from convsmith.runtime.artefact import takes_any_batch
 from convsmith.runtime.kernel import Kernel, make_kernel
 
 from . import cache
@@ -34,6 +36,27 @@ def build(request: Request) -> cache.Built:
 
 def kernel_for(request: Request) -> Kernel:
     return _remembered(request, request.problem.name, os.environ.get("CONVSMITH_CACHE"))
+
+
+def kernel_for_any_batch(request: Request) -> Kernel:
+    """Without a record for this very batch, a kernel that this process has for another one serves."""
+    problem = request.problem
+    if request.records or not problem.batch or not takes_any_batch(problem, request.machine.target):
+        return kernel_for(request)
+    known = _of_other_batches(
+        dataclasses.replace(request, problem=problem._with(batch=0)), os.environ.get("CONVSMITH_CACHE")
+    )
+    # A default for many images may leave too few tasks in one of them.
+    most = math.inf if problem.batch >= request.machine.threads else 4 * problem.batch
+    usable = [kernel for kernel in known if kernel.problem.batch <= most]
+    if not usable:
+        known.append(kernel_for(request))
+    return (usable or known)[-1]
+
+
+@functools.lru_cache(maxsize=1024)
+def _of_other_batches(request: Request, *also_keyed_by: str | None) -> list[Kernel]:
+    return []
 
 
 @functools.lru_cache(maxsize=1024)

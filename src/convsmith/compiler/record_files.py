@@ -20,7 +20,7 @@ def by_search(records: Iterable[Record]) -> dict[tuple[str, str, str, int], list
 
 
 def merge(sources: Sequence[Path], into: Path) -> tuple[int, int]:
-    """Where files disagree on a winner, the faster one stays the winner. Returns the lines before and after."""
+    """Where files disagree on a winner, the faster one stays. Returns the lines before and after."""
     others = [read_file(source) for source in sources]
 
     def merged(own: Contents) -> list[str]:

@@ -87,7 +87,7 @@ def best(
 
 
 def leaders(records: Sequence[Record]) -> tuple[Record, ...]:
-    """Machines drift, so the latest verdict outranks any time measured before it. Its winner is written last."""
+    """Machines drift, so the latest verdict outranks earlier times. Its winner is written last."""
     timed = [record for record in records if record.seconds is not None]
     first_of_each: dict[tuple[str, int], Record] = {}
     for record in [r for r in reversed(timed) if r.final] + sorted(timed, key=lambda r: r.seconds or 0):

@@ -106,6 +106,16 @@ class Problem:
         vars(renamed)["name"] = name
         return renamed
 
+    def _with(self, *, batch: int | None = None, direction: str | None = None) -> "Problem":
+        """In another direction, nothing is fused."""
+        changed = copy.copy(self)
+        if batch is not None:
+            vars(changed)["x_shape"] = (batch, *self.x_shape[1:])
+        if direction is not None:
+            vars(changed).update(direction=direction, activation=None, residual=False)
+        _check_limits(changed)
+        return changed
+
     @property
     def batch(self) -> int:
         return self.x_shape[0]

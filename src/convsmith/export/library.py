@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from convsmith.core.errors import ArgumentError, MissingKernelError, SetupError
+from convsmith.core.errors import ArgumentError, Error, MissingKernelError, SetupError
 from convsmith.core.hardware import Target
 from convsmith.core.problem import Problem
 from convsmith.runtime.artefact import Artefact
@@ -36,6 +36,8 @@ class Library(Mapping[Problem, Kernel]):
             self._kernels[kernel.problem] = kernel
             for name in exported.names:
                 self._named.setdefault(name, []).append(kernel)
+        flexible = [kernel for kernel in self._kernels.values() if kernel._artefact.takes_any_batch]
+        self._by_image = {kernel.problem._with(batch=0): kernel for kernel in reversed(flexible)}
 
     def __getitem__(self, key: Problem | str) -> Kernel:
         if isinstance(key, str) and key in self._named:
@@ -45,8 +47,9 @@ class Library(Mapping[Problem, Kernel]):
                 )
             return self._named[key][0]
         try:
-            return self._kernels[Problem.parse(key) if isinstance(key, str) else key]
-        except (KeyError, TypeError, ArgumentError):
+            problem = Problem.parse(str(key))  # it may be another copy of the class
+            return self._kernels.get(problem) or self._by_image[problem._with(batch=0)]
+        except (KeyError, Error):
             held = ", ".join(repr(p.name or str(p)) for p in itertools.islice(self, 8))
             raise MissingKernelError(f"the library has no kernel for {key!r}; it holds {held}") from None
 

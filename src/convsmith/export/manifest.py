@@ -17,6 +17,7 @@ class Exported:
     names: list[str]
     checked: bool  # False if the machine that built it could not run it
     code: str  # the file that holds it
+    c_name: str  # what its C functions begin with
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,13 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         kernels = [
-            {"names": k.names, "checked": k.checked, "code": k.code, **k.artefact.to_json()}
+            {
+                "names": k.names,
+                "checked": k.checked,
+                "code": k.code,
+                "c_name": k.c_name,
+                **k.artefact.to_json(),
+            }
             for k in self.kernels
         ]
         stored = {"kind": KIND, "format": FORMAT, "files": self.files, "kernels": kernels}
@@ -45,7 +52,7 @@ class Manifest:
             )
         try:
             kernels = [
-                Exported(Artefact.from_json(k), list(k["names"]), k["checked"], str(k["code"]))
+                Exported(Artefact.from_json(k), list(k["names"]), k["checked"], str(k["code"]), k["c_name"])
                 for k in stored["kernels"]
             ]
             return Manifest(dict(stored["files"]), kernels)

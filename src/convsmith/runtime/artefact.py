@@ -3,11 +3,16 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from ..core.hardware import Target
 from ..core.problem import Problem
 from .gpu.plan import Plan
 from .targets import AnyTarget, stored_target
 
 Config = dict[str, int | str]
+
+
+def takes_any_batch(problem: Problem, target: AnyTarget) -> bool:
+    return isinstance(target, Target) and problem.direction != "backward_weight"
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,10 @@ class Artefact:
     config: Config
     packed_bytes: int
     entries: dict[str, Entry | Plan]  # "run", and either "pack" or, for a weight gradient, "bias"
+
+    @property
+    def takes_any_batch(self) -> bool:
+        return takes_any_batch(self.problem, self.target)
 
     def workspace_bytes(self, threads: int) -> int:
         return max(entry.workspace_bytes(threads) for entry in self.entries.values())

@@ -21,6 +21,7 @@ class CpuModule(Module):
     def __init__(self, artefact: Artefact, library: ctypes.CDLL, runner: shim.Shim) -> None:
         self.shim, self._packed_bytes = runner, artefact.packed_bytes
         self._most_threads = threads.MAX_THREADS if artefact.problem.flops > WORTH_THREADS else 1
+        self._takes_any_batch = artefact.takes_any_batch
         self.programs = {
             role: shim.Program(
                 ctypes.cast(library[entry.symbol], ctypes.c_void_p),
@@ -44,12 +45,19 @@ class CpuModule(Module):
         if not all(each is None or isinstance(each, np.ndarray) for each in operands):
             raise ArgumentTypeError("an array is on a GPU, but the target is a CPU; pass a GPU's as target=")
         plain = [None if each is None else arrays.plain(each) for each in operands]
-        self._prepared(role, plain, threads.count)()
+        program = self.programs[role]
+        if role == "run" and self._takes_any_batch and len(operands[0]) != program.batch:
+            program = shim.Program.from_buffer_copy(program)
+            program.batch = len(operands[0])
+        self.shim.run(program, _addresses(plain), threads.count)
         if plain[-1] is not operands[-1]:
             operands[-1][...] = plain[-1]
 
     def stopwatch(self, operands: Sequence[Any]) -> Callable[[], float]:
-        run = self._prepared("run", operands, min(threads.count, self._most_threads))
+        data = _addresses(operands)
+        run = functools.partial(
+            self.shim.run, self.programs["run"], data, min(threads.count, self._most_threads)
+        )
 
         def timed(_alive: object = operands) -> float:
             start = time.perf_counter()
@@ -58,22 +66,23 @@ class CpuModule(Module):
 
         return timed
 
-    def _prepared(self, role: str, operands: Sequence[Any], count: int) -> Callable[[], None]:
-        data = [0 if array is None else arrays.address(array) for array in operands]
-        return functools.partial(self.shim.run, self.programs[role], data, count)
-
     def quick_call(self, operands: Sequence[ArraySpec | np.ndarray | None]) -> QuickCall:
         call = shim.Call(
-            self.programs["run"], id(np.ndarray), id(None), object.__basicsize__, self._most_threads
+            self.programs["run"],
+            id(np.ndarray),
+            id(None),
+            object.__basicsize__,
+            self._most_threads,
+            self._takes_any_batch,
         )
         for slot, operand in zip(call.operands, operands, strict=True):
             if isinstance(operand, np.ndarray):
                 slot.bound = arrays.address(operand)
             elif operand is not None:
                 shape, dtype = operand[0], np.dtype(operand[1])
-                slot.dtype, slot.bytes, slot.rank = (
+                slot.dtype, slot.row_bytes, slot.rank = (
                     id(dtype),
-                    int(np.prod(shape)) * dtype.itemsize,
+                    int(np.prod(shape[1:])) * dtype.itemsize,
                     len(shape),
                 )
                 slot.shape[: len(shape)] = shape
@@ -81,3 +90,7 @@ class CpuModule(Module):
         quick = functools.partial(self.shim.call, ctypes.addressof(call))
         vars(quick)["keeps_alive"] = call, operands
         return quick
+
+
+def _addresses(operands: Sequence[np.ndarray | None]) -> list[int]:
+    return [0 if array is None else arrays.address(array) for array in operands]

@@ -82,8 +82,12 @@ class Kernel:
         )
 
     def _run(self, x: Any, packed: Any, residual: Any, out: Any, others: dict[str, Array]) -> Any:
-        problem = self.problem
-        name, shape = next(iter(self._shapes.items()))
+        problem, shapes = self.problem, self._shapes
+        name, shape = next(iter(shapes.items()))
+        given = arrays.view(name, x).shape
+        if given != shape and given[1:] == shape[1:] and self._artefact.takes_any_batch:
+            problem = problem._with(batch=given[0])
+            shape, shapes = given, operand_shapes(problem)
         inputs = {name: arrays.checked(name, x, shape, problem.dtype)}
         if problem.residual and residual is None:
             raise ArgumentError(f"residual is missing; this kernel expects one of shape {problem.y_shape}")
@@ -91,7 +95,7 @@ class Kernel:
             raise ArgumentError("residual was given, but the kernel's Problem was made without residual=True")
         if residual is not None:
             inputs["residual"] = arrays.checked("residual", residual, problem.y_shape, problem.out_dtype)
-        result = self._result(out, self._shapes["out"], inputs | others)
+        result = self._result(out, shapes["out"], inputs | others)
         if result.size:
             self._module.run("run", (inputs[name], packed, inputs.get("residual"), result))
         return arrays.like(x, result) if out is None else out

@@ -118,39 +118,46 @@ enum { CONTIGUOUS = 0x1, ALIGNED = 0x100, WRITEABLE = 0x400 };
 typedef struct {
     void *dtype; /* NULL: not an argument of the call; `bound` is used */
     void *bound;
-    int64_t bytes, rank;
+    int64_t row_bytes, rank; /* a row is all but the first axis */
     intptr_t shape[MAX_AXES];
 } Operand;
 
 typedef struct {
     Program program;
     void *ndarray_type, *none;
-    int64_t header_bytes, most_threads;
+    int64_t header_bytes, most_threads, takes_any_batch;
     Operand operands[OPERANDS];
 } Call;
 
-static char *data_if_ready(const Call *call, const Operand *expected, const char *object, int flags) {
+static const Array *if_ready(const Call *call, const Operand *expected, const char *object, int flags) {
     void *type = ((void *const *)(object + call->header_bytes))[-1];
     const Array *array = (const Array *)(object + call->header_bytes);
     int ready = type == call->ndarray_type && array->dtype == expected->dtype &&
                 (array->flags & flags) == flags && array->rank == expected->rank &&
-                !memcmp(array->shape, expected->shape, expected->rank * sizeof(intptr_t));
-    return ready ? array->data : NULL;
+                !memcmp(array->shape + 1, expected->shape + 1, (expected->rank - 1) * sizeof(intptr_t));
+    return ready && (call->takes_any_batch || array->shape[0] == expected->shape[0]) ? array : NULL;
 }
 
 /* Runs only if the Python objects are exactly what the kernel takes; all else is left to Python. */
 int convsmith_call(const Call *call, const char *first, const char *other, const char *out, int threads) {
     const Operand *result = &call->operands[OPERANDS - 1];
-    char *to = data_if_ready(call, result, out, CONTIGUOUS | ALIGNED | WRITEABLE);
-    void *data[OPERANDS] = {[OPERANDS - 1] = to};
+    const Array *to = if_ready(call, result, out, CONTIGUOUS | ALIGNED | WRITEABLE);
     int takes_other = call->operands[1].dtype || call->operands[2].dtype;
     if (!to || (!takes_other && other != call->none)) return NEEDS_CONVERSION;
+    void *data[OPERANDS] = {[OPERANDS - 1] = to->data};
+    Program program = call->program;
+    if (call->takes_any_batch) program.batch = to->shape[0];
     for (int i = 0; i < OPERANDS - 1; i++) {
         const Operand *operand = &call->operands[i];
         data[i] = operand->bound;
         if (!operand->dtype) continue;
-        char *from = data[i] = data_if_ready(call, operand, i ? other : first, CONTIGUOUS | ALIGNED);
-        if (!from || (from < to + result->bytes && to < from + operand->bytes)) return NEEDS_CONVERSION;
+        const Array *from = if_ready(call, operand, i ? other : first, CONTIGUOUS | ALIGNED);
+        if (!from || (call->takes_any_batch && from->shape[0] != program.batch)) return NEEDS_CONVERSION;
+        if (from->data < to->data + to->shape[0] * result->row_bytes &&
+            to->data < from->data + from->shape[0] * operand->row_bytes)
+            return NEEDS_CONVERSION;
+        data[i] = from->data;
     }
-    return convsmith_run(&call->program, data, NULL, threads < call->most_threads ? threads : call->most_threads);
+    if (program.batch <= call->program.batch && threads > call->most_threads) threads = call->most_threads;
+    return convsmith_run(&program, data, NULL, threads);
 }

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import platform
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ..core.errors import BuildError, Error
@@ -13,6 +13,7 @@ from ..core.storage import cache_folder, draft_beside
 from .toolchain import link
 
 SOURCE = Path(__file__).with_name("shim.c")
+LINK_FLAGS = ("-Wl,-Bsymbolic", "-Wl,-z,noexecstack")
 OK, NEEDS_CONVERSION, NO_MEMORY = range(3)
 
 
@@ -30,7 +31,7 @@ class Operand(ctypes.Structure):
     _fields_ = (
         ("dtype", ctypes.c_void_p),
         ("bound", ctypes.c_void_p),
-        ("bytes", ctypes.c_int64),
+        ("row_bytes", ctypes.c_int64),
         ("rank", ctypes.c_int64),
         ("shape", ctypes.c_ssize_t * 6),
     )
@@ -43,6 +44,7 @@ class Call(ctypes.Structure):
         ("none", ctypes.c_void_p),
         ("header_bytes", ctypes.c_int64),
         ("most_threads", ctypes.c_int64),
+        ("takes_any_batch", ctypes.c_int64),
         ("operands", Operand * 4),
     )
 
@@ -69,13 +71,15 @@ class Shim:
         _require_memory(status, program, threads)
 
 
-def link_with_shim(objects: Sequence[Path], library: Path) -> None:
-    flags = ("-pthread", "-Wl,-Bsymbolic", "-Wl,-z,noexecstack")
+def with_openmp(build: Callable[..., None]) -> tuple[str, ...]:
+    """Calls `build` with the flags for threads, and returns those that worked."""
     try:
-        link([SOURCE, *objects], library, *flags, "-fopenmp")
+        build("-pthread", "-fopenmp")
+        return "-pthread", "-fopenmp"
     except BuildError:
-        link([SOURCE, *objects], library, *flags)
+        build("-pthread")
         warnings.warn("the C compiler has no OpenMP, so kernels will run on one thread", stacklevel=2)
+        return ("-pthread",)
 
 
 @functools.cache
@@ -85,7 +89,7 @@ def own_shim() -> Shim:
     checksum = path.with_suffix(".sha256")
     if not (path.exists() and checksum.exists() and checksum.read_bytes() == file_digest(path).encode()):
         with draft_beside(path) as draft:
-            link_with_shim([], draft / path.name)
+            with_openmp(functools.partial(link, [SOURCE], draft / path.name, *LINK_FLAGS))
             (draft / checksum.name).write_text(file_digest(draft / path.name))
             for built in (path, checksum):
                 (draft / built.name).replace(built)

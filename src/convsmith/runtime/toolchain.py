@@ -20,7 +20,24 @@ def c_compiler() -> list[str]:
 
 
 def link(inputs: Sequence[Path], library: Path, *flags: str) -> None:
-    command = [*c_compiler(), "-shared", "-fPIC", "-O2", *map(str, inputs), "-o", str(library), *flags]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    compile_to(library, "-shared", *inputs, *flags)
+
+
+def compile_to(result: Path, *arguments: str | Path, folder: Path | None = None) -> None:
+    _run(
+        [*c_compiler(), "-fPIC", "-O2", *arguments, "-o", result],
+        f"the C compiler failed on {result.name}",
+        folder,
+    )
+
+
+def binutil(name: str, *arguments: str | Path) -> None:
+    if not shutil.which(name):
+        raise SetupError(f"an export's static library needs {name}; install binutils")
+    _run([name, *arguments], f"{name} failed")
+
+
+def _run(command: Sequence[str | Path], failure: str, folder: Path | None = None) -> None:
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
-        raise BuildError(f"the C compiler failed on {library.name}: {done.stderr.strip()[-600:]}")
+        raise BuildError(f"{failure}: {done.stderr.strip()[-600:]}")

@@ -1,1 +1,1 @@
-"""Descriptors and batch files, to distinct, counted problems."""
+"""Descriptors, batch files, logs and models, to distinct, counted problems."""

@@ -2,15 +2,14 @@
 
 import itertools
 import re
-import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from convsmith.core import descriptor
 from convsmith.core.errors import ArgumentError, Error, UnsupportedError
 from convsmith.core.problem import Problem
 
-from .text import read_lines
+from .text import logical_lines, read_lines
 from .workload import Workload
 
 MAX_NESTING = 32
@@ -23,31 +22,7 @@ _BEFORE_COMMENT = re.compile(r'(?:"[^"]*"|[^#])*')
 _REPEATS = re.compile(r"(.*)\*([0-9]{1,9})")
 
 
-def read_sources(sources: Iterable[str], flags: dict[str, str]) -> Workload:
-    """Each source is a file, `-` or a descriptor, and starts from `flags`."""
-    workload = Workload()
-    for source in sources:
-        reader = _Reader(workload, flags)
-        if source == "-":
-            reader.lines(read_lines(sys.stdin.buffer, "standard input"), "<stdin>", Path())
-        elif _exists(source) or not re.search(r"^[^/.]*[io]c_*-?[0-9]", source):
-            reader.file(Path(source))
-        else:
-            for word in descriptor.words(source):
-                reader.word(word, "", Path())
-    if not workload.counts:
-        raise ArgumentError("; ".join(["the sources hold no problem that can be run", *workload.skipped[:3]]))
-    return workload
-
-
-def _exists(source: str) -> bool:
-    try:
-        return Path(source).exists()
-    except (OSError, ValueError):
-        return False
-
-
-class _Reader:
+class BatchReader:
     def __init__(self, workload: Workload, flags: dict[str, str]) -> None:
         self.workload, self.initial = workload, flags
         self.flags, self.attributes = dict(flags), dict[str, str]()
@@ -68,7 +43,7 @@ class _Reader:
         self.open_files.pop()
 
     def lines(self, lines: Sequence[str], name: str, folder: Path) -> None:
-        for number, line in _logical_lines(lines):
+        for number, line in logical_lines(without_comments(lines)):
             try:
                 for word in descriptor.words(line):
                     self.word(word, f"{name}:{number}: ", folder)
@@ -105,13 +80,5 @@ class _Reader:
         )
 
 
-def _logical_lines(lines: Sequence[str]) -> Iterator[tuple[int, str]]:
-    """Without comments, and joined where they end in a backslash. Each has the number of its first line."""
-    held, first = "", 0
-    for number, line in enumerate([*lines, ""], 1):
-        text = next(_BEFORE_COMMENT.finditer(line))[0].strip()
-        first = first if held else number
-        held += text.removesuffix("\\")
-        if not text.endswith("\\"):
-            yield first, held
-            held = ""
+def without_comments(lines: Sequence[str]) -> list[str]:
+    return [next(_BEFORE_COMMENT.finditer(line))[0] for line in lines]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from convsmith.core.errors import ArgumentError
-from convsmith.core.problem import Problem
+from convsmith.core.problem import DIRECTIONS, Problem, is_quantized
 
 MAX_PROBLEMS = 100_000
 
@@ -13,10 +13,27 @@ class Workload:
     counts: dict[Problem, int] = field(default_factory=dict)  # each keeps the first name it was given
     aliases: list[Problem] = field(default_factory=list)  # duplicates, under their own names
     skipped: list[str] = field(default_factory=list)  # where, and why we can't run it
+    _noted: set[tuple[str, str]] = field(default_factory=set)
 
     def add(self, problem: Problem, count: int) -> None:
-        if problem in self.counts:
+        if problem in self.counts and problem.name:
             self.aliases.append(problem)
         self.counts[problem] = self.counts.get(problem, 0) + count
         if len(self.counts) + len(self.aliases) > MAX_PROBLEMS:
             raise ArgumentError(f"the sources hold more than {MAX_PROBLEMS} problems")
+
+    def note(self, source: str, place: object, reason: str) -> None:
+        """A log repeats itself, so each reason is given for its first line only."""
+        if (source, reason) not in self._noted:
+            self._noted.add((source, reason))
+            self.skipped.append(f"{source}:{place}: {reason}")
+
+    def add_gradients(self) -> None:
+        """A data gradient that stands for a transposed convolution has the forward one as its gradient."""
+        for problem, count in [*self.counts.items(), *((alias, 0) for alias in self.aliases)]:
+            if is_quantized(problem):
+                self.skipped.append(f"the gradients of {problem.name or problem}: it is quantized")
+            elif problem.direction != "backward_weight":
+                for direction in (each for each in DIRECTIONS if each != problem.direction):
+                    name = problem.name and f"{problem.name}:{direction}"
+                    self.add(problem._with(direction=direction)._named(name), count)

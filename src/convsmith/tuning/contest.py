@@ -117,7 +117,7 @@ class Contest:
         return failure
 
     def _begin(self) -> None:
-        """Earlier runs' trials are not repeated. Only the default and their best are checked again, as rivals."""
+        """Earlier runs' trials are not repeated. Their best and the default run again, as rivals."""
         request = self.request
         unrestricted = dataclasses.replace(request, algorithm=None, workspace_limit=None, fast_math=True)
         with self._doing("proposing"):

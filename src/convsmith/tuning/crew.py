@@ -123,7 +123,7 @@ class Crew(contextlib.AbstractContextManager["Crew"]):
     def run_each(
         self, request: Request, tasks: Sequence[Task], call: Callable[[Task], tuple[Any, ...]], timeout: float
     ) -> Iterator[tuple[Task, Any]]:
-        """`call` gives a function and its arguments. Each outcome, a value or an error, comes as it is known."""
+        """`call` gives a function and its arguments. Outcomes, values or errors, come as they end."""
 
         def submit(worker: Worker, task: Task) -> None:
             if self._prepared.get(worker) != request:

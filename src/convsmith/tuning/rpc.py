@@ -136,7 +136,8 @@ def _require_reachable(tracker: Address) -> None:
         socket.create_connection(tracker, 10).close()
     except OSError as error:
         raise SetupError(
-            f"can't reach a tracker at {tracker}: {error.strerror or error}; start one with `convsmith tracker`"
+            f"can't reach a tracker at {tracker}: {error.strerror or error}; "
+            "start one with `convsmith tracker`"
         ) from error
 
 

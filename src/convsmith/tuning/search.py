@@ -39,7 +39,7 @@ rng = random.Random(0)
 def openings(
     request: Request, unrestricted: Request
 ) -> tuple[list[Candidate], Candidate, set[tuple[str, int]]]:
-    """The defaults, the request's own first; the default of `unrestricted`; and the algorithms that may serve."""
+    """The defaults, the request's own first; that of `unrestricted`; and the algorithms that may serve."""
     job, usable, own = job_of(request), accepting(request), _chosen(request)
     others = [Candidate.of(a.name, a.version, a.default(job)) for a in usable if not isinstance(a, Auto)]
     usual = own if unrestricted == request else _chosen(unrestricted)

@@ -1,0 +1,157 @@
+"""Whole models: ResNet-50 inference, and a training step of two stages, beside PyTorch and ONNX Runtime.
+
+It needs `pip install transformers`, and fetches microsoft/resnet-50 from Hugging Face.
+"""
+
+import argparse
+import copy
+import functools
+import tempfile
+import time
+from collections.abc import Callable
+
+import onnxruntime
+import torch
+import transformers
+from torch import nn
+
+import convsmith as cs
+import convsmith.torch
+from convsmith.tuning.timing import burst, in_turns, wall_clock
+
+LAST = torch.channels_last
+
+
+class ResNeXtBlock(nn.Module):
+    """Of ResNeXt-50's second stage."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        reduce, grouped, expand = (
+            nn.Conv2d(512, 256, 1, bias=False),
+            nn.Conv2d(256, 256, 3, padding=1, groups=32, bias=False),
+            nn.Conv2d(256, 512, 1, bias=False),
+        )
+        self.body = nn.Sequential(
+            reduce,
+            nn.BatchNorm2d(256),
+            nn.ReLU(True),
+            grouped,
+            nn.BatchNorm2d(256),
+            nn.ReLU(True),
+            expand,
+            nn.BatchNorm2d(512),
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.relu(self.body(x) + x)
+
+
+class ConvNeXtBlock(nn.Module):
+    """Of ConvNeXt-T's first stage. Its pointwise layers are Linear, as in the original."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.depthwise, self.scale = (
+            nn.Conv2d(96, 96, 7, padding=3, groups=96),
+            nn.Parameter(torch.full((96,), 0.1)),
+        )
+        self.mix = nn.Sequential(nn.LayerNorm(96), nn.Linear(96, 384), nn.GELU(), nn.Linear(384, 96))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + (self.mix(self.depthwise(x).movedim(1, -1)) * self.scale).movedim(-1, 1)
+
+
+def race(title: str, runs: dict[str, Callable[[], object]], rounds: int) -> None:
+    def settled(run: Callable[[], object]) -> float:
+        time.sleep(0.1)  # for the last one's idle threads to stop spinning
+        return burst(wall_clock(run), 0.1)
+
+    times = in_turns([functools.partial(settled, run) for run in runs.values()], rounds)
+    print(title)
+    for name, seconds in zip(runs, times, strict=True):
+        print(f"  {name:28} {seconds * 1e3:8.2f} ms {times[0] / seconds:5.2f}x", flush=True)
+
+
+@torch.no_grad()
+def inference(seconds: float, compiled: bool) -> None:
+    model = transformers.ResNetForImageClassification.from_pretrained(
+        "microsoft/resnet-50", return_dict=False
+    )
+    model, x = model.eval().to(memory_format=LAST), torch.randn(1, 3, 224, 224).to(memory_format=LAST)
+    ours = convsmith.torch.convert(copy.deepcopy(model), fold=True)
+    if seconds:
+        cs.tune(convsmith.torch.problems(ours, x), seconds=seconds)
+        convsmith.torch.refresh(ours)
+    sides = {
+        "PyTorch eager": model,
+        "convsmith": convsmith.torch.convert(copy.deepcopy(model)),
+        "convsmith, fold=True": ours,
+    }
+    sides |= {"torch.compile, freezing": torch.compile(model, options={"freezing": True})} if compiled else {}
+    runs: dict[str, Callable[[], object]] = {name: functools.partial(side, x) for name, side in sides.items()}
+    with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
+        torch.onnx.export(model, (x,), file.name, input_names=["x"], dynamo=False)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = cs.get_num_threads()
+        runs["ONNX Runtime"] = functools.partial(
+            onnxruntime.InferenceSession(file.name, options).run, None, {"x": x.contiguous().numpy()}
+        )
+    race(f"ResNet-50, batch 1; logits differ by {(ours(x)[0] - model(x)[0]).abs().max():.1e}", runs, 11)
+
+
+def training(title: str, model: nn.Module, x: torch.Tensor, compiled: bool) -> None:
+    model, x = model.to(memory_format=LAST), x.to(memory_format=LAST).requires_grad_()  # type: ignore[call-overload]
+    ours, dy = convsmith.torch.convert(copy.deepcopy(model)), torch.randn_like(x)
+
+    def step(side: nn.Module) -> None:
+        x.grad = None
+        side.zero_grad()
+        side(x).backward(dy)
+
+    sides = {"PyTorch eager": model, "convsmith": ours}
+    sides |= {"torch.compile": torch.compile(copy.deepcopy(model))} if compiled else {}
+    for side in sides.values():
+        step(side)
+    pairs = zip(ours.parameters(), model.parameters(), strict=True)
+    error = max(float((a.grad - b.grad).norm() / b.grad.norm()) for a, b in pairs)
+    race(
+        f"{title}; gradients differ by {error:.1e}",
+        {name: functools.partial(step, s) for name, s in sides.items()},
+        5,
+    )
+
+
+def alternation() -> None:
+    x, w = torch.randn(1, 64, 56, 56), torch.randn(64, 64, 3, 3)
+    bound, out = cs.compile(cs.Problem(x.shape, w.shape, padding=1)).bind(w), torch.empty_like(x)
+    ours, theirs = (
+        functools.partial(bound, x, out=out),
+        functools.partial(nn.functional.conv2d, x, w, padding=1),
+    )
+    runs = (lambda: (ours(), theirs()), ours, theirs)
+    both, *apart = in_turns([functools.partial(burst, wall_clock(run), 0.05) for run in runs], 15)
+    print(f"alternating with PyTorch costs {both / sum(apart):.2f}x the two apart")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--seconds", type=float, default=0, help="to tune ResNet-50 for, into the usual records"
+    )
+    parser.add_argument("--no-compile", dest="compiled", action="store_false", help="leave torch.compile out")
+    args = parser.parse_args()
+    inference(args.seconds, args.compiled)
+    training(
+        "ResNeXt-50 stage 2, batch 8",
+        nn.Sequential(*(ResNeXtBlock() for _ in range(4))),
+        torch.randn(8, 512, 28, 28),
+        args.compiled,
+    )
+    training(
+        "ConvNeXt-T stage 1, batch 8",
+        nn.Sequential(*(ConvNeXtBlock() for _ in range(3))),
+        torch.randn(8, 96, 56, 56),
+        args.compiled,
+    )
+    alternation()

@@ -1,0 +1,100 @@
+"""Recognises each source by its content."""
+
+import functools
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from convsmith.core import descriptor
+from convsmith.core.errors import ArgumentError, Error, SetupError, UnsupportedError
+
+from . import miopen, onednn_verbose, text
+from .batch import BatchReader, without_comments
+from .workload import Workload
+
+MAX_MODEL_BYTES = 2**31  # protobuf's own limit
+_LOGS = (onednn_verbose, miopen)
+_MODEL = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42]")  # ir_version, then another field
+
+Shapes = Mapping[str, Sequence[int]]  # of a model's inputs; the name of a lone input may be ""
+
+
+def read_sources(
+    sources: Iterable[str], flags: dict[str, str], shapes: Shapes | None = None, training: bool = False
+) -> Workload:
+    """Each source is a file, `-`, a descriptor or a log's line, and starts from `flags`."""
+    workload = Workload()
+    for source in sources:
+        if source == "-":
+            _read_file(sys.stdin.buffer, "<stdin>", workload, flags, shapes or {})
+        elif _exists(source) or not (re.search(r"^[^/.]*[io]c_*-?[0-9]", source) or _is_log([source])):
+            try:
+                with open(source, "rb") as file:
+                    _read_file(file, source, workload, flags, shapes or {})
+            except OSError as error:
+                raise ArgumentError(
+                    f"can't read {source}: {error.strerror}; expected a file or a descriptor"
+                ) from error
+        elif _is_log([source]):
+            _read_log(source.splitlines(), "<argument>", workload, flags)
+        else:
+            reader = BatchReader(workload, flags)
+            for word in descriptor.words(source):
+                reader.word(word, "", Path())
+    if not workload.counts:
+        raise ArgumentError("; ".join(["the sources hold no problem that can be run", *workload.skipped[:3]]))
+    if training:
+        workload.add_gradients()
+    return workload
+
+
+def _read_file(file: BinaryIO, name: str, workload: Workload, flags: dict[str, str], shapes: Shapes) -> None:
+    start = file.read(3)
+    if _MODEL.match(start):
+        try:
+            from .onnx_model import read_model
+        except ImportError as error:
+            raise SetupError(
+                f"{name} is an ONNX model; to read it, run `pip install 'convsmith[onnx]'`"
+            ) from error
+        read_model(start + file.read(MAX_MODEL_BYTES), name, workload, flags, shapes)
+        return
+    lines = text.as_lines(start + file.read(text.MAX_BYTES), name)
+    if _is_log(lines):
+        _read_log(lines, name, workload, flags)
+    else:
+        BatchReader(workload, flags).lines(lines, name, Path(name).parent)
+
+
+def _is_log(lines: Sequence[str]) -> bool:
+    """A batch file may quote a log in its comments, and a log may have a root prompt before each command."""
+    marked = [line for line in lines if any(log.MARK.search(line) for log in _LOGS)]
+    if any(log.MARK.search(line) for line in without_comments(marked) for log in _LOGS):
+        return True
+    return bool(marked) and not any(
+        re.search(r"[io]c_*[0-9]|--batch=", line) for line in without_comments(lines)
+    )
+
+
+def _read_log(lines: Sequence[str], name: str, workload: Workload, flags: dict[str, str]) -> None:
+    for number, line in text.logical_lines(lines):
+        for log in _LOGS:
+            try:
+                if mark := log.MARK.search(line):
+                    for problem in log.problems(
+                        line[mark.start() :], flags, functools.partial(workload.note, name, number)
+                    ):
+                        workload.add(problem, 1)
+            except UnsupportedError as error:
+                workload.note(name, number, str(error))
+            except Error as error:
+                raise ArgumentError(f"{name}:{number}: {error}") from error
+
+
+def _exists(source: str) -> bool:
+    try:
+        return Path(source).exists()
+    except (OSError, ValueError):
+        return False
