@@ -23,28 +23,20 @@ LAST = torch.channels_last
 
 
 class ResNeXtBlock(nn.Module):
-    """Of ResNeXt-50's second stage."""
-
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        reduce, grouped, expand = (
-            nn.Conv2d(512, 256, 1, bias=False),
-            nn.Conv2d(256, 256, 3, padding=1, groups=32, bias=False),
-            nn.Conv2d(256, 512, 1, bias=False),
-        )
         self.body = nn.Sequential(
-            reduce,
-            nn.BatchNorm2d(256),
-            nn.ReLU(True),
-            grouped,
-            nn.BatchNorm2d(256),
-            nn.ReLU(True),
-            expand,
-            nn.BatchNorm2d(512),
+            *(nn.Conv2d(2 * width, width, 1, bias=False), nn.BatchNorm2d(width), nn.ReLU(True)),
+            *(
+                nn.Conv2d(width, width, 3, padding=1, groups=32, bias=False),
+                nn.BatchNorm2d(width),
+                nn.ReLU(True),
+            ),
+            *(nn.Conv2d(width, 2 * width, 1, bias=False), nn.BatchNorm2d(2 * width)),
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.relu(self.body(x) + x)
+        return self.body(x).add_(x).relu_()
 
 
 class ConvNeXtBlock(nn.Module):
@@ -101,22 +93,29 @@ def inference(seconds: float, compiled: bool) -> None:
 
 
 def training(title: str, model: nn.Module, x: torch.Tensor, compiled: bool) -> None:
-    model, x = model.to(memory_format=LAST), x.to(memory_format=LAST).requires_grad_()  # type: ignore[call-overload]
+    model, x = model.to(memory_format=LAST), x.to(memory_format=LAST).requires_grad_()
     ours, dy = convsmith.torch.convert(copy.deepcopy(model)), torch.randn_like(x)
 
     def step(side: nn.Module) -> None:
         x.grad = None
         side.zero_grad()
-        side(x).backward(dy)
+        side(x.to(next(side.parameters()).dtype)).backward(dy)
 
     sides = {"PyTorch eager": model, "convsmith": ours}
     sides |= {"torch.compile": torch.compile(copy.deepcopy(model))} if compiled else {}
     for side in sides.values():
         step(side)
-    pairs = zip(ours.parameters(), model.parameters(), strict=True)
-    error = max(float((a.grad - b.grad).norm() / b.grad.norm()) for a, b in pairs)
+    step(exact := copy.deepcopy(model).double())
+    errors = [
+        max(
+            float((a.grad - b.grad).norm() / b.grad.norm())
+            for a, b in zip(side.parameters(), exact.parameters(), strict=True)
+        )
+        for side in (ours, model)
+    ]
+    title += f", batch {len(x)}; gradients are off float64's by {errors[0]:.1e}, eager's by {errors[1]:.1e}"
     race(
-        f"{title}; gradients differ by {error:.1e}",
+        title,
         {name: functools.partial(step, s) for name, s in sides.items()},
         5,
     )
@@ -142,16 +141,9 @@ if __name__ == "__main__":
     parser.add_argument("--no-compile", dest="compiled", action="store_false", help="leave torch.compile out")
     args = parser.parse_args()
     inference(args.seconds, args.compiled)
-    training(
-        "ResNeXt-50 stage 2, batch 8",
-        nn.Sequential(*(ResNeXtBlock() for _ in range(4))),
-        torch.randn(8, 512, 28, 28),
-        args.compiled,
-    )
-    training(
-        "ConvNeXt-T stage 1, batch 8",
-        nn.Sequential(*(ConvNeXtBlock() for _ in range(3))),
-        torch.randn(8, 96, 56, 56),
-        args.compiled,
-    )
+    for stage, (blocks, width, size) in enumerate([(3, 128, 56), (4, 256, 28)], 1):
+        model = nn.Sequential(*(ResNeXtBlock(width) for _ in range(blocks)))
+        training(f"ResNeXt-50 stage {stage}", model, torch.randn(8, 2 * width, size, size), args.compiled)
+    model = nn.Sequential(*(ConvNeXtBlock() for _ in range(3)))
+    training("ConvNeXt-T stage 1", model, torch.randn(8, 96, 56, 56), args.compiled)
     alternation()

@@ -1,6 +1,8 @@
 """Tensors to kernels and back, and the packed weights that eval mode keeps."""
 
+import ctypes
 import functools
+import mmap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +18,8 @@ from convsmith.core.problem import Problem
 from convsmith.runtime.kernel import BoundKernel, Kernel
 
 _packed: Any = WeakIdKeyDictionary()  # by weight: what it was packed from, and a BoundKernel for each Kernel
+_libc = ctypes.CDLL(None)
+HUGE_PAGE = 2 << 20
 MOST_PACKINGS = 4  # of one weight, when the size of its input keeps changing
 
 
@@ -84,6 +88,7 @@ def convolve(
         _kernel(direction, image, tuple(w.shape), settings, activation),
         empty_image(x, shape, settings.channels_last),
     )
+    _prefer_huge_pages(out)
     kept = _kept(w, (bias, *norm), eps) if keep else {}
     if kernel not in kept:
         weight, shift = _folded(w, bias, norm, eps, settings.groups, transposed) if norm else (w, bias)
@@ -99,6 +104,14 @@ def weight_gradient(x: Tensor, dy: Tensor, w_shape: Sequence[int], settings: Set
     out = x.new_empty(w_shape)
     kernel(_array(x, settings), _array(dy, settings), out=out.numpy())
     return out
+
+
+def _prefer_huge_pages(fresh: Tensor) -> None:
+    """As NumPy does. Faulting a large new result in by small pages can take as long as computing it."""
+    if fresh.nbytes >= 2 * HUGE_PAGE:
+        skipped = -fresh.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(fresh.data_ptr() + skipped), ctypes.c_size_t(fresh.nbytes - skipped)
+        _libc.madvise(start, size, mmap.MADV_HUGEPAGE)
 
 
 def _array(image: Tensor, settings: Settings) -> np.ndarray:
