@@ -238,10 +238,19 @@ class Contest:
         )
         self._verdict = {each: times[each] for each in ranked}
         self._write(*(self._record(each, times[each], final=True) for each in reversed(ranked)))
-        # These times are surer than the trials', among which the lucky ones lead.
-        anchor = next(iter(entrants))
-        scale = (self._times[anchor] or 0) / times[anchor]
-        self._times |= {each: times[each] * scale for each in entrants if each in self._built}
+        self._correct(times)
+
+    def _correct(self, rematch: dict[Candidate, float]) -> None:
+        """The leader was partly lucky. The others were timed against it, so their times follow its own."""
+        anchor, leader = next(iter(rematch)), self._ranking()[0]
+        surer = {
+            each: seconds * (self._times[anchor] or 0) / rematch[anchor] for each, seconds in rematch.items()
+        }
+        luck = max(surer[leader] / self.best_seconds, 1)
+        for each, seconds in self._times.items():
+            self._times[each] = (
+                surer[each] if each in surer and each in self._built else seconds and seconds * luck
+            )
 
     def _ranking(self) -> list[Candidate]:
         return sorted(self._built, key=lambda candidate: self._times[candidate] or 0)
