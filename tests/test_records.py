@@ -88,6 +88,14 @@ def test_a_trial_that_won_no_rematch_leaves_the_default(tmp_path):
     assert cs.compile(PROBLEM, records=tmp_path / "r", algorithm="direct").config == CONFIG
 
 
+def test_the_runner_up_serves_where_the_winner_needs_too_much_workspace(tmp_path):
+    records.append(tmp_path / "r", record())
+    limit = cs.compile(PROBLEM, records=tmp_path / "r").workspace_bytes
+    records.append(tmp_path / "r", record(config=CONFIG | {"bands": 1}))
+    assert cs.compile(PROBLEM, records=tmp_path / "r").workspace_bytes > limit
+    assert cs.compile(PROBLEM, records=tmp_path / "r", workspace_limit=limit).config == CONFIG
+
+
 def test_show_merge_and_prune(tmp_path, capsys):
     a, b, merged = (tmp_path / name for name in "abc")
     slower = CONFIG | {"pixels": 2}
@@ -106,7 +114,7 @@ def test_show_merge_and_prune(tmp_path, capsys):
     )
     shown = {row["cpu"]: row for row in run("show", merged)}
     assert [shown[cpu_name()][key] for key in ("config", "trials", "failures")] == [CONFIG, 2, 1]
-    assert run("prune", merged)[0]["after"] == 3
+    assert run("prune", merged)[0]["after"] == 4
     assert "a later release" in merged.read_text()
     assert {row["cpu"]: row["config"] for row in run("show", merged)} == {
         cpu_name(): CONFIG,

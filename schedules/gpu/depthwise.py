@@ -257,12 +257,10 @@ def _slide(sch: Schedule, tiles: _Tiles) -> Loop:
     unroll(sch, row, column)
     sch.vectorize(lane)
     row, column, lane, *taps = rewrites.compute_at(sch, "sums", x)[4:]
-    sch.reorder(*taps, row, column, lane)
+    rewrites.in_registers(sch, "sums", taps, [row, column], lane)
     kernel, outputs = tiles.phases.kernel, tiles.config["rows"] * tiles.config["columns"]
     short = [loop for i, loop in enumerate(taps) if outputs * math.prod(kernel[i:]) <= MOST_UNROLLED]
-    unroll(sch, *short, row, column)
-    sch.vectorize(lane)
-    sch.decompose_reduction(sch.get_sblock("sums"), taps[0])
+    unroll(sch, *short)
     if short:
         sch.annotate(short[0], hints.INPUT_ORDER, 1)
     if tiles.config["input"] == "image":

@@ -13,7 +13,7 @@ from tvm import te
 from convsmith.ops.signature import Expr, Place, opaque, reduce_axes, unravel, where
 from convsmith.ops.weight_gradient import BiasGradient, Gradient
 from convsmith.schedules.algorithm import Config, Function, Job, Knobs
-from convsmith.schedules.loops import loops_of, unroll
+from convsmith.schedules.loops import loops_of
 from convsmith.schedules.sizes import ceil_div, power_of_two_at_least
 
 from . import rewrites, split_k
@@ -142,10 +142,8 @@ class PooledSums:
         sch.unroll(tap)
         sch.vectorize(lane)
         tap, lane, step, column = rewrites.compute_at(sch, "sums", x)[3:]
-        sch.reorder(step, column, tap, lane)
-        unroll(sch, column, tap)
-        sch.vectorize(lane)
-        sch.decompose_reduction(sch.get_sblock("sums"), step)
+        sch.unroll(column)
+        rewrites.in_registers(sch, "sums", [step, column], [tap], lane)
         return Function(gradient.run, sch)
 
     def _strips(self, config: Config) -> tuple[int, ...]:

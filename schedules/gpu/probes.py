@@ -38,10 +38,7 @@ class ArithmeticProbe(Probe):
         unroll(sch, row, vector)
         sch.vectorize(lane)
         row, vector, lane, step = rewrites.compute_at(sch, "sums", item)[2:]
-        sch.reorder(step, row, vector, lane)
-        unroll(sch, row, vector)
-        sch.vectorize(lane)
-        sch.decompose_reduction(sch.get_sblock("sums"), step)
+        rewrites.in_registers(sch, "sums", [step], [row, vector], lane)
         return Scheduled({"run": Function(signature, sch)})
 
     def _shape(self, job: Job) -> tuple[int, ...]:

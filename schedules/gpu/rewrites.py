@@ -9,7 +9,7 @@ from tvm.s_tir import Schedule
 from convsmith.ops.convolution import Convolution
 from convsmith.ops.image import zero_spare_lanes
 from convsmith.schedules.algorithm import Function, Job, Scheduled
-from convsmith.schedules.loops import Loop, loops_of, spatial_loops, split, stages
+from convsmith.schedules.loops import Loop, loops_of, spatial_loops, split, stages, unroll
 from convsmith.schedules.sizes import ceil_div
 
 USUAL_ITEMS = 128
@@ -37,6 +37,14 @@ def compute_at(sch: Schedule, stage: str, loop: Loop, scope: str = "local") -> l
     sch.set_scope(block, 0, scope)
     sch.compute_at(block, loop, preserve_unit_loops=True)
     return list(sch.get_loops(block))[-len(sch.get(block).iter_vars) :]
+
+
+def in_registers(sch: Schedule, stage: str, steps: Sequence[Loop], tile: Sequence[Loop], lane: Loop) -> None:
+    """Hold a tile of sums in registers while the reduction loops `steps` pass."""
+    sch.reorder(*steps, *tile, lane)
+    unroll(sch, *tile)
+    sch.vectorize(lane)
+    sch.decompose_reduction(sch.get_sblock(stage), steps[0])
 
 
 def share_out(sch: Schedule, loops: Sequence[Loop], block: Sequence[int], lanes: int = 1) -> Loop:

@@ -34,7 +34,7 @@ def merge(sources: Sequence[Path], into: Path) -> tuple[int, int]:
 
 
 def prune(path: Path) -> tuple[int, int]:
-    """Keeps each algorithm's best record, so every choice stays as it was."""
+    """Keeps the leaders, so every choice stays as it was."""
     read_file(path)  # a missing file is an error, not a new one
 
     def pruned(own: Contents) -> list[str]:

@@ -18,6 +18,7 @@ from convsmith.core.storage import as_path, user_folder, writing
 from convsmith.runtime.targets import Hardware
 
 FORMAT = 1
+MOST_FINALISTS = 7  # of one rematch
 Records = str | os.PathLike[str] | bool | None
 
 
@@ -69,7 +70,7 @@ def read(path: Path | None, problem: Problem, target: str) -> list[Record]:
 def best(
     path: Path | None, problem: Problem, machine: Hardware, algorithm: str | None = None
 ) -> tuple[Record, ...]:
-    """Each algorithm's best record, the best first. Other machines' serve only if this one has none.
+    """The leading records, the best first. Other machines' serve only if this one has none.
 
     Only a rematch can unseat the default, so a mere trial counts only for an algorithm that is asked for.
     """
@@ -87,12 +88,19 @@ def best(
 
 
 def leaders(records: Sequence[Record]) -> tuple[Record, ...]:
-    """Machines drift, so the latest verdict outranks earlier times. Its winner is written last."""
+    """The latest finalists, for a request that rules out the winner; then each other algorithm's best.
+
+    Machines drift, so the latest verdict outranks earlier times. Its winner is written last.
+    """
     timed = [record for record in records if record.seconds is not None]
-    first_of_each: dict[tuple[str, int], Record] = {}
-    for record in [r for r in reversed(timed) if r.final] + sorted(timed, key=lambda r: r.seconds or 0):
-        first_of_each.setdefault((record.algorithm, record.algorithm_version), record)
-    return tuple(first_of_each.values())
+    finals = [record for record in reversed(timed) if record.final]
+    kept = finals[:MOST_FINALISTS]
+    for record in finals + sorted(timed, key=lambda record: record.seconds or 0):
+        if all(
+            (record.algorithm, record.algorithm_version) != (k.algorithm, k.algorithm_version) for k in kept
+        ):
+            kept.append(record)
+    return tuple(kept)
 
 
 def append(path: Path, *records: Record) -> None:

@@ -124,20 +124,11 @@ class Interface:
         """Their bodies call the functions of c/cpu.c or c/gpu.c."""
         kernel = self.kernels[number]
         problem, name = kernel.artefact.problem, kernel.c_name
-        if self.on_cpu:
-            head, tail, place, threads = (
-                [],
-                ["void *workspace", "int threads"],
-                "workspace, threads",
-                "int threads",
-            )
-        else:
-            head, tail, place, threads = (
-                [f"{self.name}_device *device"],
-                ["void *workspace"],
-                "workspace, device",
-                "void",
-            )
+        head = [] if self.on_cpu else [f"{self.name}_device *device"]
+        tail = ["void *workspace", *["int threads"] * self.on_cpu]
+        place, threads = (
+            ("workspace, threads", "int threads") if self.on_cpu else ("workspace, device", "void")
+        )
 
         def array(dtype: str, label: str, const: str = "const ") -> str:
             return f"{const}{C_TYPES.get(dtype, 'void')} *{label}" if self.on_cpu else f"void *{label}"

@@ -14,7 +14,6 @@ from . import miopen, onednn_verbose, text
 from .batch import BatchReader, without_comments
 from .workload import Workload
 
-MAX_MODEL_BYTES = 2**31  # protobuf's own limit
 _LOGS = (onednn_verbose, miopen)
 _MODEL = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42]")  # ir_version, then another field
 
@@ -59,7 +58,7 @@ def _read_file(file: BinaryIO, name: str, workload: Workload, flags: dict[str, s
             raise SetupError(
                 f"{name} is an ONNX model; to read it, run `pip install 'convsmith[onnx]'`"
             ) from error
-        read_model(start + file.read(MAX_MODEL_BYTES), name, workload, flags, shapes)
+        read_model(start + file.read(), name, workload, flags, shapes)
         return
     lines = text.as_lines(start + file.read(text.MAX_BYTES), name)
     if _is_log(lines):
