@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import convsmith as cs
-from convsmith.sources.batch import read_sources
+from convsmith.sources.reading import read_sources
 
 MULTIPLY = re.compile(r"\b(vfmadd\d+ps|vpdpbusd|vpdpwssd|vpmaddwd)\b")
 MULTIPLIES_A_CYCLE = 2

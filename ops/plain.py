@@ -55,7 +55,8 @@ def plain_convolution(problem: Problem, images: int) -> Convolution:
     return conv
 
 
-def plain_weight_gradient(problem: Problem) -> WeightGradient:
+def plain_weight_gradient(problem: Problem, *, copies_input: bool) -> WeightGradient:
+    """Without the copy, padding is tested inside the sum, and no workspace grows with the batch."""
     images = max(gradient_images(problem), 1)
     gradient = WeightGradient(problem, images)
     shape = gradient.geometry
@@ -65,9 +66,8 @@ def plain_weight_gradient(problem: Problem) -> WeightGradient:
         position = [i - axis.before for i, axis in zip(at, shape.axes, strict=True)]
         return gradient.padded(gradient.x, image, group * shape.inputs + input, position).astype("float32")
 
-    padded = te.compute(
-        _index(shape, images, shape.groups, shape.inputs, _padded_sizes(shape)), pad, "padded"
-    )
+    sizes = _index(shape, images, shape.groups, shape.inputs, _padded_sizes(shape))
+    padded = te.compute(sizes, pad, "padded") if copies_input else pad
     image, *at = terms = reduce_axes("k", (images, *shape.out))
 
     def add_up(*index: Expr) -> Expr:

@@ -3,6 +3,7 @@
 import abc
 import json
 import math
+from typing import ClassVar
 
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import Trace
@@ -22,6 +23,7 @@ STACK_ELEMENTS = 1024
 class Auto(Algorithm):
     name = "auto"
     directions = ("forward", "backward_data", "backward_weight")
+    copies_whole_batch: ClassVar[bool]  # for a weight gradient
 
     def refusal(self, job: Job) -> str | None:
         shape, is_gradient = job.geometry, job.problem.direction == "backward_weight"
@@ -56,7 +58,7 @@ class Auto(Algorithm):
 
     def define(self, job: Job) -> Convolution | WeightGradient:
         if job.problem.direction == "backward_weight":
-            return plain_weight_gradient(job.problem)
+            return plain_weight_gradient(job.problem, copies_input=self.copies_whole_batch)
         return plain_convolution(job.problem, self.images(job))
 
     def schedule(self, job: Job, config: Config) -> Scheduled:

@@ -111,7 +111,7 @@ def test_awkward_out(disguise):
 def test_bound_call_checks_its_arguments():
     run, out = cs.compile(PROBLEM).bind(W), np.empty(EXPECTED.shape, "float32")
     for x, keywords, message in [
-        (X[:1], {}, "x has shape"),
+        (X[:1], {}, r"out has shape .* expected \(1, "),
         (X.reshape(2, 4, 4, 16), {}, "x has shape"),
         (X.view("int32"), {}, "x holds int32"),
         (None, {}, "x is of type NoneType"),

@@ -11,6 +11,8 @@ from .pooled_sums import bias_gradient
 
 
 class Auto(auto.Auto):
+    copies_whole_batch = True  # the rules stage tiles of it, and inline it there
+
     def images(self, job: Job) -> int:
         return job.problem.batch
 

@@ -11,6 +11,8 @@ from .bias_gradient import bias_gradient
 
 
 class Auto(auto.Auto):
+    copies_whole_batch = False
+
     def images(self, job: Job) -> int:
         return 1
 

@@ -92,5 +92,5 @@ class Cuda(Dialect):
         return f"Pack<{self.type(memory.dtype)}, {lanes}>" if lanes > 1 else self.type(memory.dtype)
 
     def _place(self, memory: Memory, offset: Index, lanes: int, qualifier: str) -> str:
-        element = self.out.element(memory.name, offset)
+        element = self.out.element(memory, offset)
         return f"*({qualifier}{self._pack(memory, lanes)} *)&{element}" if lanes > 1 else element

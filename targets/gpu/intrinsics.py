@@ -3,8 +3,7 @@
 import numpy as np
 
 from .. import index as ix
-from ..index import Index
-from ..nest import Choice, Constant, Expression, Load, Loop, Memory, Operation, Store
+from ..nest import Choice, Constant, Expression, Load, Loop, Operation, Store
 from .cuda import WIDEST_ACCESS
 from .dialect import is_aligned
 from .expressions import is_padded_load
@@ -20,9 +19,9 @@ def dot_product(out: Writer, loop: Loop, scope: Scope) -> None:
     scope, words = scope.at(loop.depth, ix.ZERO), {}
     for factor in _factors(store.value):
         kind = "unsigned" if factor.dtype == "uint8" else "int"
-        place = _element(out, factor.memory, scope.offset(factor.memory, factor.offset))
+        place = out.element(factor.memory, scope.offset(factor.memory, factor.offset))
         words[kind] = out.loaded(kind, f"*(const {kind} *)&{place}")
-    sums = _element(out, store.memory, scope.offset(store.memory, store.offset))
+    sums = out.element(store.memory, scope.offset(store.memory, store.offset))
     out.line(f"{sums} = dot4({words['unsigned']}, {words['int']}, {sums});")
 
 
@@ -34,8 +33,8 @@ def fragment_operation(out: Writer, loop: Loop, scope: Scope) -> None:
         corner = corner.at(each, ix.ZERO)
 
     def accumulator(access: Load | Store) -> str:
-        return _element(
-            out, access.memory, ix.quotient(corner.offset(access.memory, access.offset), FRAGMENT**2)
+        return out.element(
+            access.memory, ix.quotient(corner.offset(access.memory, access.offset), FRAGMENT**2)
         )
 
     def matrix(access: Load | Store, down: int, across: int) -> tuple[str, str]:
@@ -47,7 +46,7 @@ def fragment_operation(out: Writer, loop: Loop, scope: Scope) -> None:
         ]
         assert min(steps) == 1 and is_aligned(start, 32 // np.dtype(access.memory.dtype).itemsize)
         order = "row_major" if steps[1] == 1 else "col_major"
-        return f"&{_element(out, access.memory, start)}, {max(steps)}", order
+        return f"&{out.element(access.memory, start)}, {max(steps)}", order
 
     def operand(role: str, place: str, order: str) -> str:
         kind = f"wmma::fragment<wmma::{role}, 16, 16, 16, __half, wmma::{order}>"
@@ -85,12 +84,8 @@ def asynchronous_copy(out: Writer, store: Store, scope: Scope) -> tuple[str, str
         first = offset if scope.lanes == 1 else scope.first_of_neighbours(offset)
         if first is None or not is_aligned(first, scope.lanes):
             return None
-        places.append(_element(out, access.memory, first))
+        places.append(out.element(access.memory, first))
     return f"__pipeline_memcpy_async(&{places[0]}, &{places[1]}, {size});", out.condition(inside or ())
-
-
-def _element(out: Writer, memory: Memory, offset: Index) -> str:
-    return out.element(memory.name, offset)
 
 
 def _perfect_nest(loop: Loop) -> tuple[list[int], Store]:

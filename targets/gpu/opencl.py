@@ -154,7 +154,7 @@ class Opencl(Dialect):
 
     def _in_place(self, memory: Memory, offset: Index, lanes: int, qualifier: str) -> str:
         if lanes == 1:
-            return self.out.element(memory.name, offset)
+            return self.out.element(memory, offset)
         pointer = f"{self._space(memory)} {qualifier}{self.type(memory.dtype, lanes)} *"
         return f"*({pointer})({self._address(memory, offset)})"
 
@@ -168,7 +168,7 @@ class Opencl(Dialect):
         return whole if lanes == width else f"{whole}.s{lane.constant:x}"
 
     def _address(self, memory: Memory, offset: Index) -> str:
-        return self.out.address(memory.name, offset)
+        return self.out.address(memory, offset)
 
     def _pointer(self, memory: Memory, is_written: bool, element: str) -> str:
         return f"{self._space(memory)} {'const ' * (not is_written)}{element} *"

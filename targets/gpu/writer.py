@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 
 from .. import index as ix
 from ..index import Atom, Index
-from ..nest import Tests
+from ..nest import Memory, Tests
 
 # A thread's coordinates are variables outside every loop, wherever a schedule binds them.
 THREAD_DEPTHS = {"blockIdx.x": -4, "threadIdx.z": -3, "threadIdx.y": -2, "threadIdx.x": -1}
@@ -68,14 +68,18 @@ class Writer:
             base = self._defined(kind, " + ".join(terms))
         return f"{base} {'-+'[index.constant > 0]} {abs(index.constant)}" if index.constant else base
 
-    def address(self, array: str, offset: Index) -> str:
-        """The constant is added to the pointer, not to the 32-bit index, so that it costs no instruction."""
-        return f"{array} + {self.index(offset)}"
+    def address(self, memory: Memory, offset: Index) -> str:
+        """A constant that is added to the pointer, not to the 32-bit index, costs no instruction.
 
-    def element(self, array: str, offset: Index) -> str:
-        if offset.terms and offset.constant:
-            return f"({self.address(array, offset.shifted(-offset.constant))})[{offset.constant}]"
-        return f"{array}[{self.index(offset)}]"
+        But a pointer may not leave an array of known size, even for a moment.
+        """
+        text = self.index(offset)
+        return f"{memory.name} + ({text})" if memory.slot is None else f"{memory.name} + {text}"
+
+    def element(self, memory: Memory, offset: Index) -> str:
+        if memory.slot is not None and offset.terms and offset.constant:
+            return f"({self.address(memory, offset.shifted(-offset.constant))})[{offset.constant}]"
+        return f"{memory.name}[{self.index(offset)}]"
 
     def condition(self, tests: Tests) -> str:
         return " && ".join(self._test(test) for test in tests)
