@@ -4,6 +4,7 @@ import argparse
 import functools
 import math
 import os
+import signal
 import statistics
 import tempfile
 import time
@@ -24,7 +25,7 @@ PROBLEMS = {
     "backward-weight": "--dir=BWD_W g32mb16ic256ih56oc256oh28kh3sh2ph1",
 }
 TRIALS, SEEDS = 64, 5
-SETTLE_SECONDS = 0.1  # for the other side's idle threads to stop spinning
+SETTLE_SECONDS = 0.1  # for our idle threads to stop spinning
 
 
 def tuned(problem: cs.Problem, records: Path) -> Stopwatch:
@@ -33,9 +34,14 @@ def tuned(problem: cs.Problem, records: Path) -> Stopwatch:
     return functools.partial(burst, stopwatch(kernel, case, case.empty_result()), 0.025)
 
 
-def settled(take: Stopwatch) -> float:
+def paused_between_bursts(stock: Worker) -> float:
+    """TVM's idle threads spin for long enough to slow our next burst tenfold."""
+    assert stock._process
     time.sleep(SETTLE_SECONDS)
-    return take()
+    stock._process.send_signal(signal.SIGCONT)
+    seconds = stock.call("stock_metaschedule:burst")
+    stock._process.send_signal(signal.SIGSTOP)
+    return seconds
 
 
 def against_stock(name: str, seconds: float, folder: Path) -> float:
@@ -46,8 +52,9 @@ def against_stock(name: str, seconds: float, folder: Path) -> float:
         start = time.monotonic()
         trials = stock.call("stock_metaschedule:tune", problem, 10 * seconds, threads)
         spent = time.monotonic() - start
-        sides = (tuned(problem, folder / name), functools.partial(stock.call, "stock_metaschedule:burst"))
-        own, theirs = in_turns([functools.partial(settled, side) for side in sides], 11)
+        stock_side = functools.partial(paused_between_bursts, stock)
+        stock_side()
+        own, theirs = in_turns([tuned(problem, folder / name), stock_side], 11)
     print(
         f"{name:16} ours {own * 1e6:7.1f} us ({ours.trials} trials in {seconds:.0f} s), "
         f"stock {theirs * 1e6:7.1f} us ({trials} in {spent:.0f} s): {theirs / own:.2f}x",
