@@ -31,7 +31,7 @@ __device__ __forceinline__ int dot4(unsigned a, int b, int sum) {
 
 
 class Cuda(Dialect):
-    suffix, prelude, has_vector_types = "cu", _PRELUDE, False
+    prelude, has_vector_types = _PRELUDE, False
     types: ClassVar = {
         "float32": "float",
         "float16": "__half",

@@ -28,7 +28,6 @@ class Value(NamedTuple):
 class Dialect(abc.ABC):
     """An instance writes one kernel."""
 
-    suffix: ClassVar[str]
     prelude: ClassVar[str]
     types: ClassVar[dict[str, str]]  # of values
     thread_indices: ClassVar[dict[str, str]]

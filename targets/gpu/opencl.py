@@ -40,7 +40,7 @@ void add_atomically(volatile __global float *sum, float term) {
 
 
 class Opencl(Dialect):
-    suffix, prelude, has_vector_types = "cl", _PRELUDE, True
+    prelude, has_vector_types = _PRELUDE, True
     types: ClassVar = {
         "float32": "float",
         "float16": "float",
