@@ -2,11 +2,10 @@
 
 import math
 
-import numpy as np
 from tvm import te
 from tvm.s_tir import Schedule
 
-from convsmith.core.problem import operand_shapes
+from convsmith.core.problem import operand_bytes
 from convsmith.ops.signature import Signature, Slot, ravel, reduce_axes
 from convsmith.schedules.algorithm import Config, Function, Job, Probe, Scheduled
 from convsmith.schedules.loops import loops_of, unroll
@@ -61,12 +60,8 @@ class MemoryProbe(Probe):
         return [{"lanes": lanes} for lanes in (1, 4, 16) if lanes in rewrites.lane_counts(job)]
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
-        problem, signature, lanes = job.problem, Signature(), config["lanes"]
-        types, shapes = (problem.dtype, problem.w_dtype, problem.out_dtype), operand_shapes(problem).values()
-        size = sum(
-            math.prod(shape) * np.dtype(kind).itemsize for shape, kind in zip(shapes, types, strict=True)
-        )
-        vectors = ceil_div(size, 8 * lanes)
+        signature, lanes = Signature(), config["lanes"]
+        vectors = ceil_div(sum(operand_bytes(job.problem)), 8 * lanes)
         source = signature.operand("source", (vectors, lanes), "float32", Slot.FIRST)
         out, items = (
             signature.operand("out", (vectors, lanes), "float32", Slot.OUT),

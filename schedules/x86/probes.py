@@ -1,11 +1,8 @@
 """Functions that only multiply, or only move a problem's bytes, to measure what the machine can do."""
 
-import math
-
-import numpy as np
 from tvm import te, tirx
 
-from convsmith.core.problem import operand_shapes
+from convsmith.core.problem import operand_bytes
 from convsmith.ops.signature import Expr, Signature, Slot, reduce_axes
 from convsmith.schedules.algorithm import Config, Function, Job, Probe, Scheduled
 from convsmith.schedules.loops import loops_of, split, unroll
@@ -57,10 +54,8 @@ class MemoryProbe(Probe):
     name = "memory_probe"
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
-        problem, lanes, signature = job.problem, job.target.lanes, Signature()
-        types = (problem.dtype, problem.w_dtype, problem.out_dtype)
-        shapes = operand_shapes(problem).values()
-        words = [math.prod(s) * np.dtype(t).itemsize // 4 for s, t in zip(shapes, types, strict=True)]
+        lanes, signature = job.target.lanes, Signature()
+        words = [size // 4 for size in operand_bytes(job.problem)]
         tasks = max(ceil_div(sum(words), WORDS_A_TASK), 1)
         vectors = [max(ceil_div(count, tasks * lanes), 1) for count in words]
         used = [max(count // lanes, 1) for count in words]

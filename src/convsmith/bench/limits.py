@@ -1,17 +1,14 @@
 """Runs in a worker: the least time that this machine's arithmetic, or its memory, allows a problem."""
 
-import math
 import tempfile
 from pathlib import Path
-
-import numpy as np
 
 from convsmith.compiler import cache
 from convsmith.compiler.build import lower
 from convsmith.compiler.choice import job_of
 from convsmith.compiler.request import Request
 from convsmith.core.hardware import Machine
-from convsmith.core.problem import operand_shapes
+from convsmith.core.problem import operand_bytes
 from convsmith.runtime import arrays
 from convsmith.schedules.algorithm import Probe
 from convsmith.schedules.gpu import probes as gpu_probes
@@ -31,9 +28,7 @@ def least_seconds(request: Request) -> dict[str, float]:
 
 
 def probe_stopwatch(request: Request, probe: Probe) -> Stopwatch:
-    problem, job, ways = request.problem, job_of(request), []
-    types, shapes = (problem.dtype, problem.w_dtype, problem.out_dtype), operand_shapes(problem).values()
-    size = max(math.prod(shape) * np.dtype(kind).itemsize for shape, kind in zip(shapes, types, strict=True))
+    job, size, ways = job_of(request), max(operand_bytes(request.problem)), []
     first, second, out = (arrays.empty((size // 2 + (1 << 16),), "float32") for _ in range(3))
     for operand in (first, second):
         operand.fill(1)

@@ -1,6 +1,7 @@
 """An algorithm and a config, to code."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -45,11 +46,7 @@ class Lowered:
 
     def source(self) -> str:
         """Assembly, OpenCL C or CUDA C++."""
-        target = self.artefact.target
-        with _building(self.artefact.algorithm, self.artefact.problem):
-            if isinstance(target, Target):
-                return str(self._module(target).inspect_source("asm"))
-            return gpu.source(self.nests, target)
+        return self._source
 
     def fingerprint(self, code: bytes) -> str:
         """Equal for configs that lead to the same code under other names."""
@@ -58,6 +55,14 @@ class Lowered:
         return hashlib.sha256(
             (code + repr(self.artefact.entries).encode()).replace(prefix.encode(), b"")
         ).hexdigest()
+
+    @functools.cached_property
+    def _source(self) -> str:
+        target = self.artefact.target
+        with _building(self.artefact.algorithm, self.artefact.problem):
+            if isinstance(target, Target):
+                return str(self._module(target).inspect_source("asm"))
+            return gpu.source(self.nests, target)
 
     def _module(self, target: Target) -> Any:
         return cpu.generate(self.nests, target)

@@ -44,13 +44,18 @@ class Case:
 
     def check(self, kernel: Kernel, fast_math: bool = True) -> float:
         error = self.error(kernel(self.first, self.second, **self.options, out=self.empty_result()))
-        bounds = {"float32": FAST_MATH_BOUND if fast_math else STRICT_BOUND, "float16": HALF_BOUND}
-        allowed = bounds.get(self.problem.dtype, 0)
+        allowed = error_bound(self.problem, fast_math)
         if error > allowed:
             raise CheckError(
                 f"{kernel.algorithm} is off by {error:.3g} on {self.problem}; allowed is {allowed:g}"
             )
         return error
+
+
+def error_bound(problem: Problem, fast_math: bool = True) -> float:
+    """In the unit of `Case.error`."""
+    bounds = {"float32": FAST_MATH_BOUND if fast_math else STRICT_BOUND, "float16": HALF_BOUND}
+    return bounds.get(problem.dtype, 0)
 
 
 def random_array(rng: np.random.Generator, shape: tuple[int, ...], dtype: str) -> np.ndarray:

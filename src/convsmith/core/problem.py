@@ -156,6 +156,12 @@ def operand_shapes(problem: Problem) -> dict[str, tuple[int, ...]]:
     }[problem.direction]
 
 
+def operand_bytes(problem: Problem) -> list[int]:
+    """Of the first operand, the second, and the result."""
+    types, shapes = (problem.dtype, problem.w_dtype, problem.out_dtype), operand_shapes(problem).values()
+    return [math.prod(shape) * np.dtype(kind).itemsize for shape, kind in zip(shapes, types, strict=True)]
+
+
 def image_bytes(problem: Problem) -> tuple[int, int]:
     """Of one image of the first operand, and of the result, in a forward or backward-data problem."""
     first, _, out = (math.prod(shape[1:]) for shape in operand_shapes(problem).values())

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from convsmith.compiler.checking import FAST_MATH_BOUND, HALF_BOUND, case_for
-from convsmith.core.problem import Problem, is_quantized, operand_shapes, result_channels
+from convsmith.compiler.checking import case_for, error_bound
+from convsmith.core.problem import BYTE_TYPES, Problem, is_quantized, operand_shapes, result_channels
 from convsmith.core.quant import Quant
 
 from .c_interface import Interface
@@ -215,5 +215,6 @@ def _samples(problem: Problem) -> tuple[list[str], float]:
     )
     expected = case.lowest.ravel()
     places = np.random.default_rng(0).choice(expected.size, min(SAMPLES, expected.size), replace=False)
-    bounds = {"float32": FAST_MATH_BOUND * case.scale, "float16": HALF_BOUND * case.scale, "int32": 0}
-    return [f"{{{i}, {expected[i]:.10g}}}" for i in sorted(places)], bounds.get(problem.out_dtype, 1)
+    is_rounded = problem.out_dtype in BYTE_TYPES  # and a tie may go either way
+    allowed = 1 if is_rounded else error_bound(problem) * case.scale
+    return [f"{{{i}, {expected[i]:.10g}}}" for i in sorted(places)], allowed
