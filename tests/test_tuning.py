@@ -276,6 +276,33 @@ def test_two_workers_of_which_one_is_killed(tmp_path, start, sabotage):
         assert (tuned.trials, tuned.failures) == (2, 0)
 
 
+EMULATED_NVCC = """
+import functools, pathlib, sys, types
+sys.path.insert(0, {tests!r})
+from cuda_double import Double, nvcc
+nvcc.fat_binary = functools.partial(Double.build, types.SimpleNamespace(folder=pathlib.Path({folder!r})))
+"""
+
+
+def test_cuda_is_built_here_and_run_on_a_worker_with_the_driver(tmp_path, start, double, monkeypatch):
+    address, path = f"127.0.0.1:{(port := free_port())}", tmp_path / "records.jsonl"
+    assert "listens on" in start("tracker", "--port", port).stderr.readline()
+    with monkeypatch.context() as only_there:
+        only_there.setenv("LD_LIBRARY_PATH", str(double.folder))
+        worker = start("worker", "--tracker", address, "--key", "gpu", "--port", free_port())
+    assert "listens on" in worker.stderr.readline()
+    emulated = EMULATED_NVCC.format(tests=str(ROOT / "tests"), folder=str(double.folder))
+    (tmp_path / "sitecustomize.py").write_text(emulated)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    problem = "mb1ic4ih4oc8kh3ph1"
+    flags = ["--target", "cuda", "--trials", "4", "--records", path, "--tracker", address, "--key", "gpu"]
+    subprocess.run([sys.executable, ROOT / "tune.py", problem, *flags], check=True)
+    assert {(line["cpu"], line["error"]) for line in lines(path)} == {("Test double", None)}
+    kernel = cs.compile(cs.Problem.parse(problem), target="cuda", records=path)
+    assert kernel.config == lines(path)[-1]["config"]
+    random_case(kernel.problem).check(kernel)
+
+
 def test_absent_tracker_is_named():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

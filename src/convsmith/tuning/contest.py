@@ -17,12 +17,14 @@ from convsmith.core.problem import Problem
 
 from .candidate import Binary, Candidate
 from .crew import Crew
+from .standings import Standings
 from .worker import WorkerError
 
-FINALISTS, LEAST_RUN_TIMEOUT = 3, 20.0
-FINAL_ROUNDS, INTERIM_ROUNDS = 11, 5
-MARGIN = 0.98  # a challenger must beat the default by more than the noise
-CLEAR_LEAD = 0.95  # worth a rematch at once, so that a stopped run keeps it
+LEAST_RUN_TIMEOUT = 20.0
+FINALISTS, SEMIFINALISTS, TRIALS_PER_SEMIFINALIST = 3, 8, 6
+FINAL_ROUNDS, INTERIM_ROUNDS = 15, 7
+CLEAR_LEAD = 0.97  # worth a rematch at once, so that a stopped run keeps it
+CONTENDER = 1.1  # times the champion's time; no luck explains more
 PROPOSE = "convsmith.tuning.search:propose"
 
 
@@ -60,8 +62,8 @@ class Contest:
         self.errors: list[tuple[Candidate, Error]] = []
         self.history: list[float] = []  # the best time after each trial; 0 until there is one
         self.spent = collections.defaultdict[str, float](float)  # seconds, by activity
-        self._times: dict[Candidate, float | None] = {}  # on one scale, since each is a ratio to the best
-        self._built: dict[Candidate, Built] = {}  # checked in this run
+        self._standings = Standings()
+        self._recalled: set[Candidate] = set()  # earlier runs' trials
         self._by_code: dict[str, Candidate] = {}
         self._outsiders: dict[Candidate, Built] = {}
         self._verdict: dict[Candidate, float] = {}  # the last rematch's times, the winner first
@@ -71,7 +73,7 @@ class Contest:
 
     @property
     def best_seconds(self) -> float:
-        return (self._times[self._ranking()[0]] or 0) if self._built else 0
+        return self._standings.best_seconds
 
     def search(self, trials: float, deadline: float) -> None:
         """Goes on until this problem has had `trials` in all, and ends with a rematch by the deadline."""
@@ -80,7 +82,7 @@ class Contest:
         while self.trials < trials and time.monotonic() + self._closing_seconds() < deadline:
             with self._doing("proposing"):
                 self._waiting = self._waiting or self._crew.search(
-                    self._propose, self.request, self._times, self._crew.batch
+                    self._propose, self.request, self._standings.times, self._crew.batch
                 )
             if not self._waiting:
                 self.is_exhausted = True
@@ -88,13 +90,14 @@ class Contest:
             count = int(min(self._crew.batch, trials - self.trials))
             batch, self._waiting = self._waiting[:count], self._waiting[count:]
             self._try(batch)
-            leader = next((each for each in self._verdict if each in self._built), self._default)
-            if self._built and self.best_seconds < CLEAR_LEAD * ((leader and self._times.get(leader)) or 1e9):
-                self._rematch(1, INTERIM_ROUNDS)
-        self._rematch(FINALISTS, FINAL_ROUNDS)
+            if leaders := self._standings.challengers(CLEAR_LEAD):
+                self._rematch(leaders[:2], INTERIM_ROUNDS)
+        if len(semifinalists := self._semifinalists()) > FINALISTS:
+            self._rematch(semifinalists, INTERIM_ROUNDS)
+        self._rematch(self._standings.challengers()[:FINALISTS], FINAL_ROUNDS)
 
     def result(self) -> Tuned | None:
-        winner = next((each for each in self._verdict if each in self._built), None)
+        winner = next((each for each in self._verdict if each in self._standings.built), None)
         if winner is None:
             return None
         seconds = self._verdict[winner]
@@ -132,13 +135,16 @@ class Contest:
         }
         champions = [_candidate(record) for record in records.leaders(earlier)[:1] if record.final]
         timed = sorted((each for each in recalled if recalled[each]), key=lambda each: recalled[each] or 0)
-        self._times |= recalled
+        self._standings.times |= recalled
+        self._recalled = set(recalled)
         rivals = [each for each in (*champions, *timed[:1]) if each[:2] in allowed]
         self._try(list(dict.fromkeys([self._default, *rivals])))
-        self._waiting = [each for each in defaults if each not in self._times]
+        self._waiting = [each for each in defaults if each not in self._standings.times]
         # A narrowed search must not unseat what `compile` gives unless it beats that too.
         outsiders = [
-            each for each in dict.fromkeys([self._usual, *champions]) if each and each not in self._built
+            each
+            for each in dict.fromkeys([self._usual, *champions])
+            if each and each not in self._standings.built
         ]
         if self._path and request != unrestricted:
             with self._doing("building"):
@@ -161,107 +167,86 @@ class Contest:
         fresh, twins = {}, {}
         for candidate, made in outcomes.items():
             if isinstance(made, UnsupportedError):  # over this run's limit, which says nothing to another run
-                self._times[candidate] = None
+                self._standings.times[candidate] = None
                 self.trials += 1
             elif isinstance(made, Error):
-                self._note(candidate, made)
+                self._fail(candidate, made)
             elif self._by_code.setdefault(made.fingerprint, candidate) != candidate:
                 twins[candidate] = self._by_code[made.fingerprint]
             else:
                 fresh[candidate] = made.built
         while fresh:  # until one has been timed, there is nothing to time the others against
-            self._measure({each: fresh.pop(each) for each in list(fresh)[: None if self._built else 1]})
+            self._measure(
+                {each: fresh.pop(each) for each in list(fresh)[: None if self._standings.built else 1]}
+            )
         for candidate, twin in twins.items():
-            if candidate not in self._times:
+            if candidate not in self._standings.times:
                 self.duplicates += 1
-                seconds = self._times[candidate] = self._times[twin]
+                seconds = self._standings.times[candidate] = self._standings.times[twin]
                 self._write(
                     self._record(candidate, seconds, error=None if seconds else "the same code failed before")
                 )
 
     def _measure(self, binaries: dict[Candidate, Built]) -> None:
-        scales = {}
+        standings = self._standings
+        champion = standings.champion and standings.built[standings.champion]
 
         def call(candidate: Candidate) -> tuple[Any, ...]:
-            scales[candidate] = self.best_seconds or 1
-            best = self._built[self._ranking()[0]] if self._built else None
-            return "convsmith.tuning.runner:measure", self.request, binaries[candidate], best
+            return "convsmith.tuning.runner:measure", self.request, binaries[candidate], champion
 
         with self._doing("timing"):
             for candidate, outcome in self._crew.run_each(
                 self.request, list(binaries), call, self._timeout()
             ):
                 if isinstance(outcome, Error):
-                    self._note(candidate, outcome)
+                    self._fail(candidate, outcome)
                     continue
-                self._built[candidate] = binaries[candidate]
                 self.spent["checking"] += outcome.checking_seconds
                 self.spent["timing"] -= outcome.checking_seconds
-                self._note(candidate, outcome.time * scales[candidate])
+                standings.enter(candidate, binaries[candidate], outcome.time)
+                self._note(candidate)
 
-    def _note(self, candidate: Candidate, outcome: float | Error) -> None:
-        seconds, is_new = None if isinstance(outcome, Error) else outcome, candidate not in self._times
-        self._times[candidate] = seconds
-        if isinstance(outcome, Error):
-            self.errors.append((candidate, outcome))
-        if is_new:
-            self._write(self._record(candidate, seconds, error=None if seconds else str(outcome)))
+    def _fail(self, candidate: Candidate, error: Error) -> None:
+        self._standings.times[candidate] = None
+        self.errors.append((candidate, error))
+        self._note(candidate, str(error))
+
+    def _note(self, candidate: Candidate, error: str | None = None) -> None:
+        if candidate not in self._recalled:
+            self._write(self._record(candidate, self._standings.times[candidate], error=error))
             self.trials += 1
             self.history.append(self.best_seconds)
         self._progress(self)
 
-    def _rematch(self, challengers: int, rounds: int) -> None:
-        if not self._built:
+    def _semifinalists(self) -> list[Candidate]:
+        most = min(self.trials // TRIALS_PER_SEMIFINALIST, SEMIFINALISTS)
+        return self._standings.challengers(CONTENDER)[:most]
+
+    def _rematch(self, challengers: Sequence[Candidate], rounds: int) -> None:
+        if not (champion := self._standings.champion):
             return
-        holders = [self._default, *list(self._verdict)[:1]]
-        entrants = {
-            each: self._built[each]
-            for each in (*holders, *self._ranking()[:challengers])
-            if each and each in self._built
-        }
-        entrants |= self._outsiders
+        at_hand = self._outsiders | self._standings.built
+        defaults = [each for each in (self._default, self._usual) if each and each in at_hand]
+        entrants = {each: at_hand[each] for each in (champion, *defaults, *challengers, *self._outsiders)}
+        call = ("convsmith.tuning.runner:rematch", rounds, *entrants.values())
         try:
             with self._doing("rematches"):
-                call = ("convsmith.tuning.runner:rematch", rounds, *entrants.values())
-                times = dict(
-                    zip(
-                        entrants,
-                        self._crew.run(self.request, *call, timeout=rounds * self._timeout()),
-                        strict=True,
-                    )
-                )
+                outcome = self._crew.run(self.request, *call, timeout=rounds * self._timeout())
         except WorkerError as error:  # which of them did it is unknown, so the last verdict stands
-            self.errors.append((self._ranking()[0], error))
+            self.errors.append((champion, error))
             return
-        ranked = sorted(
-            entrants, key=lambda each: times[each] * (MARGIN if each in (self._default, self._usual) else 1)
-        )
-        self._verdict = {each: times[each] for each in ranked}
-        self._write(*(self._record(each, times[each], final=True) for each in reversed(ranked)))
-        self._correct(times)
-
-    def _correct(self, rematch: dict[Candidate, float]) -> None:
-        """The leader was partly lucky. The others were timed against it, so their times follow its own."""
-        anchor, leader = next(iter(rematch)), self._ranking()[0]
-        surer = {
-            each: seconds * (self._times[anchor] or 0) / rematch[anchor] for each, seconds in rematch.items()
-        }
-        luck = max(surer[leader] / self.best_seconds, 1)
-        for each, seconds in self._times.items():
-            self._times[each] = (
-                surer[each] if each in surer and each in self._built else seconds and seconds * luck
-            )
-
-    def _ranking(self) -> list[Candidate]:
-        return sorted(self._built, key=lambda candidate: self._times[candidate] or 0)
+        times = dict(zip(entrants, outcome, strict=True))
+        self._verdict = {each: times[each].warm for each in self._standings.judge(times, defaults)}
+        self._write(*(self._record(*each, final=True) for each in reversed(self._verdict.items())))
 
     def _timeout(self) -> float:
         return LEAST_RUN_TIMEOUT + max(self.request.problem.flops / 1e8, 200 * self.best_seconds)
 
     def _closing_seconds(self) -> float:
-        """Half a batch, by which the deadline is missed as often early as late, and the rematch."""
+        """Half a batch, by which the deadline is missed as often early as late, and the rematches."""
         batch = self._crew.batch * sum(self.spent.values()) / max(self.trials, self._crew.batch)
-        return batch / 2 + FINAL_ROUNDS * (FINALISTS + 1) * max(0.01, 2 * self.best_seconds)
+        bursts = FINAL_ROUNDS * (FINALISTS + 1) + INTERIM_ROUNDS * len(self._semifinalists())
+        return batch / 2 + bursts * max(0.012, 4 * self.best_seconds)
 
     @contextlib.contextmanager
     def _doing(self, activity: str) -> Iterator[None]:

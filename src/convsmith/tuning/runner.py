@@ -2,7 +2,6 @@
 
 import functools
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,23 +10,24 @@ import numpy as np
 from convsmith.compiler.cache import Built
 from convsmith.compiler.checking import Case, random_case
 from convsmith.compiler.request import Request
-from convsmith.core.hardware import Machine
+from convsmith.core.hardware import Machine, Target
 from convsmith.core.problem import Problem
 from convsmith.runtime import threads
 from convsmith.runtime.kernel import Kernel, make_kernel
 from convsmith.runtime.targets import Hardware, find_target, hardware_for
 
-from .timing import Stopwatch, burst, in_turns, stopwatch
+from .eviction import CAN_EVICT
+from .standings import Times
+from .timing import Stopwatch, burst, in_turns, ratio, stopwatch
 
-HOPELESS = 1.5  # times the best so far; one burst is enough to tell
-BURST_SECONDS, REMATCH_BURST_SECONDS = 0.004, 0.008
+REMATCH_BURST_SECONDS = 0.008
 KEPT_LOADED = 16
 
 _loaded: dict[Path, Kernel] = {}
 
 
 class Measurement(NamedTuple):
-    time: float  # as a multiple of the best's; in seconds if there is no best yet
+    time: float  # as a multiple of the champion's; in seconds if there is none yet
     checking_seconds: float
 
 
@@ -44,26 +44,22 @@ def prepare(request: Request) -> None:
     _case(request.problem)
 
 
-def measure(request: Request, built: Built, best: Built | None) -> Measurement:
+def measure(request: Request, built: Built, champion: Built | None) -> Measurement:
     """A wrong result raises."""
     start = time.perf_counter()
     _case(request.problem)[0].check(_kernel(built), request.fast_math)
     checking = time.perf_counter() - start
-    if best is None:
+    if champion is None:
         return Measurement(burst(_stopwatch(built), 0.03), checking)
-    bursts = [functools.partial(burst, _stopwatch(each), BURST_SECONDS) for each in (best, built)]
-    for rounds in (1, 5):
-        times = in_turns(bursts, rounds)
-        if (ratio := times[1] / times[0]) > HOPELESS:
-            break
-    return Measurement(ratio, checking)
+    return Measurement(ratio(_stopwatch(built), _stopwatch(champion)), checking)
 
 
-def rematch(rounds: int, *finalists: Built) -> list[float]:
-    bursts: Sequence[Stopwatch] = [
-        functools.partial(burst, _stopwatch(built), REMATCH_BURST_SECONDS) for built in finalists
-    ]
-    return in_turns(bursts, rounds)
+def rematch(rounds: int, *finalists: Built) -> list[Times]:
+    bursts = [functools.partial(burst, _stopwatch(built), REMATCH_BURST_SECONDS) for built in finalists]
+    warm = cold = in_turns(bursts, rounds)
+    if CAN_EVICT and isinstance(finalists[0].artefact.target, Target):
+        cold = in_turns([_stopwatch(built, cold=True) for built in finalists], rounds)
+    return list(map(Times, warm, cold))
 
 
 @functools.lru_cache(maxsize=1)
@@ -81,5 +77,5 @@ def _kernel(built: Built) -> Kernel:
     return kernel
 
 
-def _stopwatch(built: Built) -> Stopwatch:
-    return stopwatch(_kernel(built), *_case(built.artefact.problem))
+def _stopwatch(built: Built, *, cold: bool = False) -> Stopwatch:
+    return stopwatch(_kernel(built), *_case(built.artefact.problem), cold=cold)

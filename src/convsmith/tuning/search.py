@@ -30,6 +30,7 @@ from .space import Space
 POPULATION = 48
 CONTENTION = 8  # an algorithm's share of the trials falls with this power of its best time
 LONG_SEARCH, LEAST_AUTO_SHARE = 256, 0.1  # from this many trials of a problem on, `auto` takes part
+WARM_MODEL = 20  # samples; with fewer, its proposals are no better than random ones
 MOST_RECALLED = 600  # records of other problems
 
 Measured = Mapping[Candidate, float | None]
@@ -169,6 +170,18 @@ class _KnobSearch(_Search):
         config = candidate.config
         is_usable = self.space.holds(config) and not self.algorithm.conflict(self.job, config)
         return self.space.sample(Schedule(self.space.module), config) if is_usable else None
+
+    def propose(self, count: int, measured: Measured) -> list[Candidate]:
+        """Neighbours of the best show the model what each knob does; it then combines the good turns."""
+        name, version = self.algorithm.name, self.algorithm.version
+        own = sorted((c for c in measured if c[:2] == (name, version)), key=lambda c: measured[c] or FAILED)
+        tried = [each.config for each in own if self.space.holds(each.config)]
+        near = [Candidate.of(name, version, each) for each in self.space.neighbours(tried, count, rng)]
+        kept = count // 2 if self.model.xgboost.data_size >= WARM_MODEL else count
+        evolved = super().propose(count, measured) if len(near[:kept]) < count else []
+        found = list(dict.fromkeys([*near[:kept], *evolved, *near]))[:count]
+        self.is_exhausted = not found
+        return found
 
 
 class _RuleSearch(_Search):

@@ -49,6 +49,29 @@ class Space:
         decisions = (int(trace.get_decision(instruction)) for instruction in _samples(trace))
         return {name: values[i] for (name, values), i in zip(self.knobs.items(), decisions, strict=True)}
 
+    def neighbours(self, tried: Sequence[Config], count: int, rng: random.Random) -> list[Config]:
+        """New configs one knob away from the first that was tried. The knobs least turned so far lead."""
+        if not tried:
+            return []
+        centre, found = tried[0], list[Config]()
+        turns = {
+            name: [
+                config
+                for value in _small_turns_first(values, centre[name], rng)
+                if (config := centre | {name: value}) not in tried
+                and not self.algorithm.conflict(self.job, config)
+            ]
+            for name, values in self.knobs.items()
+        }
+
+        def coverage(name: str) -> float:
+            seen = {config[name] for config in (*tried, *found)}
+            return (len(seen) - 1 + rng.random()) / math.sqrt(len(self.knobs[name]))
+
+        while len(found) < count and (names := [name for name in turns if turns[name]]):
+            found.append(turns[min(names, key=coverage)].pop(0))
+        return found
+
     def features(self, config: Config) -> list[float]:
         shape = self.job.geometry
         knobs = [
@@ -81,6 +104,12 @@ class Space:
         return ms.space_generator.ScheduleFn(
             self.sample, sch_rules=[], postprocs=[_Fits(self)], mutator_probs={_TurnKnob(self, rng): 1.0}
         )
+
+
+def _small_turns_first(values: Sequence[Any], now: Any, rng: random.Random) -> list[Any]:
+    """The other values, shuffled so that each one's chance to lead is inverse to its distance."""
+    distances = {value: abs(i - values.index(now)) for i, value in enumerate(values) if value != now}
+    return sorted(distances, key=lambda value: rng.expovariate(1 / distances[value]))
 
 
 def _samples(trace: Any) -> list[Any]:
@@ -119,9 +148,10 @@ class _TurnKnob(ms.mutator.PyMutator):
             pair for pair in zip(_samples(trace), self.space.knobs.values(), strict=True) if len(pair[1]) > 1
         ]
         for instruction, values in self.rng.sample(knobs, min(len(knobs), self.rng.choice((1, 1, 2)))):
-            now = int(trace.get_decision(instruction))
-            weights = [i != now and 1 / abs(i - now) for i in range(len(values))]
-            trace = trace.with_decision(instruction, self.rng.choices(range(len(values)), weights)[0], True)
+            turned, *_ = _small_turns_first(
+                range(len(values)), int(trace.get_decision(instruction)), self.rng
+            )
+            trace = trace.with_decision(instruction, turned, True)
         return trace
 
     def clone(self) -> "_TurnKnob":

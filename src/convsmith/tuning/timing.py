@@ -10,6 +10,12 @@ from convsmith.compiler.checking import Case
 from convsmith.core.hardware import Target
 from convsmith.runtime.kernel import Kernel, WeightGradientKernel
 
+from .eviction import evict
+
+TRIAL_BURST_SECONDS = 0.004
+HOPELESS, CLOSE = 1.5, 1.02  # times the rival's time
+USUAL_ROUNDS, MOST_ROUNDS, MOST_TRIAL_SECONDS = 5, 13, 0.4
+
 Run = Callable[[], object]
 Stopwatch = Callable[[], float]  # runs something once, and returns its seconds
 
@@ -23,27 +29,49 @@ def wall_clock(run: Run) -> Stopwatch:
     return timed
 
 
-def stopwatch(kernel: Kernel, case: Case, out: np.ndarray) -> Stopwatch:
-    """Weights are packed ahead, and nothing is allocated. A GPU's operands stay on the device."""
-    first, second, residual = case.first, case.second, case.options.get("residual")
-    on_cpu = isinstance(kernel._artefact.target, Target)
+def stopwatch(kernel: Kernel, case: Case, out: np.ndarray, *, cold: bool = False) -> Stopwatch:
+    """Weights are packed ahead, and nothing is allocated. A GPU's operands stay on the device.
+
+    With `cold`, a CPU finds no operand in its caches.
+    """
+    first, residual = case.first, case.options.get("residual")
     if isinstance(kernel, WeightGradientKernel):
-        if on_cpu:
-            return wall_clock(lambda: kernel(first, second, out=out))
-        return kernel._module.stopwatch((first, second, kernel._usual_factors, out))
-    bound = kernel.bind(second, case.options.get("bias"), quant=case.options.get("quant"))
-    if on_cpu:
-        return wall_clock(lambda: bound(first, residual=residual, out=out))
-    return kernel._module.stopwatch((first, bound._packed, residual, out))
+        operands = (first, case.second, kernel._usual_factors, out)
+        timed = wall_clock(lambda: kernel(first, case.second, out=out))
+    else:
+        bound = kernel.bind(case.second, case.options.get("bias"), quant=case.options.get("quant"))
+        operands = (first, bound._packed, residual, out)
+        timed = wall_clock(lambda: bound(first, residual=residual, out=out))
+    if not isinstance(kernel._artefact.target, Target):
+        return kernel._module.stopwatch(operands)
+
+    def from_memory() -> float:
+        for operand in operands:
+            if isinstance(operand, np.ndarray):
+                evict(operand)
+        return timed()
+
+    return from_memory if cold else timed
 
 
 def burst(timed: Stopwatch, seconds: float) -> float:
-    """The median time of a call, after one that warms the caches."""
-    timed()
-    end, times = time.perf_counter() + seconds, [timed()]
-    while time.perf_counter() < end:
-        times.append(timed())
-    return statistics.median(times)
+    """The median time of a call."""
+    return statistics.median(_calls(timed, seconds))
+
+
+def ratio(timed: Stopwatch, rival: Stopwatch) -> float:
+    """Its time over the rival's. A hopeless one gets one round, and a close one the most.
+
+    Interference only ever adds time, so a short burst's fastest call is steadier than its median.
+    """
+    end, ratios = time.perf_counter() + MOST_TRIAL_SECONDS, []
+    while True:
+        theirs, own = (min(_calls(each, TRIAL_BURST_SECONDS)) for each in (rival, timed))
+        ratios.append(own / theirs)
+        estimate = statistics.median(ratios)
+        is_close = estimate < CLOSE and time.perf_counter() < end
+        if min(ratios) > HOPELESS or len(ratios) >= (MOST_ROUNDS if is_close else USUAL_ROUNDS):
+            return estimate
 
 
 def in_turns(bursts: Sequence[Callable[[], float]], rounds: int) -> list[float]:
@@ -51,3 +79,12 @@ def in_turns(bursts: Sequence[Callable[[], float]], rounds: int) -> list[float]:
     table = [[take() for take in bursts] for _ in range(rounds)]
     base = statistics.median(row[0] for row in table)
     return [base * statistics.median(row[i] / row[0] for row in table) for i in range(len(bursts))]
+
+
+def _calls(timed: Stopwatch, seconds: float) -> list[float]:
+    """Their times, after one that warms the caches."""
+    timed()
+    end, times = time.perf_counter() + seconds, [timed()]
+    while time.perf_counter() < end:
+        times.append(timed())
+    return times

@@ -1,0 +1,91 @@
+"""The times of one problem's candidates, on one scale however the machine drifts."""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from convsmith.compiler.cache import Built
+
+from .candidate import Candidate
+
+MARGIN = 0.98  # a challenger must beat the default by more than the noise
+FRAGILE = 1.05  # times the default's cold time
+
+
+class Times(NamedTuple):
+    """A candidate's seconds in a rematch."""
+
+    warm: float
+    cold: float  # with its operands in main memory
+
+
+class Standings:
+    """The default's time stands still. A trial is a ratio to the champion, and follows that one's time.
+
+    Only a rematch moves the title. If it went to each trial that looks faster, luck would compound: the
+    scale would shrink, and the latest trials would always seem the best.
+    """
+
+    def __init__(self) -> None:
+        self.times: dict[Candidate, float | None] = {}  # None for one that failed
+        self.built: dict[Candidate, Built] = {}  # checked in this run
+        self.champion: Candidate | None = None
+        self._timed_against: dict[Candidate, Candidate] = {}
+
+    @property
+    def best_seconds(self) -> float:
+        return self._seconds(self.champion) if self.champion else 0
+
+    def challengers(self, below: float = math.inf) -> list[Candidate]:
+        """Those whose time is under `below` times the champion's, the fastest first."""
+        limit = below * self.best_seconds
+        rivals = [each for each in self.built if each != self.champion and self._seconds(each) < limit]
+        return sorted(rivals, key=self._seconds)
+
+    def enter(self, candidate: Candidate, built: Built, time: float) -> None:
+        """`time` is a multiple of the champion's, or the first one's seconds."""
+        self.built[candidate] = built
+        if self.champion:
+            self.times[candidate], self._timed_against[candidate] = time * self.best_seconds, self.champion
+        else:  # an earlier run's time for it keeps both runs on one scale
+            self.times[candidate], self.champion = self.times.get(candidate) or time, candidate
+
+    def judge(self, rematch: Mapping[Candidate, Times], defaults: Collection[Candidate]) -> list[Candidate]:
+        """Ranks the entrants, who include the champion, and crowns the first that was built in this run.
+
+        A lead can hang on a quiet last cache or on where the threads happen to run, and be a heavy loss a
+        minute later. So it must hold now, in the run so far, and roughly also when the caches are cold.
+        """
+        assert self.champion
+        default = min(rematch.keys() & defaults or [self.champion], key=lambda each: rematch[each].warm)
+        usual, scores = rematch[default], {}
+        for each, (warm, cold) in rematch.items():
+            is_fragile = each not in defaults and cold > FRAGILE * usual.cold
+            scores[each] = max(warm, usual.warm * cold / usual.cold) if is_fragile else warm
+        self._pool(scores, default if default in self.built else self.champion)
+        for each in scores:
+            if each in defaults:
+                scores[each] *= MARGIN
+            elif each in self.built and default in self.built:
+                scores[each] = max(scores[each], usual.warm * self._seconds(each) / self._seconds(default))
+        ranked = sorted(scores, key=scores.__getitem__)
+        self.champion = next(each for each in ranked if each in self.built)
+        return ranked
+
+    def _pool(self, rematch: Mapping[Candidate, float], anchor: Candidate) -> None:
+        """A rematch counts as much as all that was known before."""
+        scale = self._seconds(anchor) / rematch[anchor]
+        moves = {
+            each: math.sqrt(seconds * scale / self._seconds(each))
+            for each, seconds in rematch.items()
+            if each in self.built
+        }
+        self._timed_against = {
+            each: rival for each, rival in self._timed_against.items() if each not in moves
+        }
+        moves |= {each: moves.get(rival, 1) for each, rival in self._timed_against.items()}
+        for each, move in moves.items():
+            self.times[each] = self._seconds(each) * move
+
+    def _seconds(self, candidate: Candidate) -> float:
+        return self.times[candidate] or math.inf

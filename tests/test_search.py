@@ -1,0 +1,130 @@
+"""The search's choices, on made-up times."""
+
+import itertools
+import random
+import types
+
+import numpy as np
+import pytest
+from helpers import python
+
+import convsmith as cs
+from convsmith.compiler.checking import random_case
+from convsmith.compiler.request import make_request
+from convsmith.tuning import eviction, timing
+from convsmith.tuning.candidate import Binary, Candidate
+from convsmith.tuning.contest import Contest
+from convsmith.tuning.runner import Measurement
+from convsmith.tuning.standings import Standings, Times
+
+
+class NoisyCrew:
+    """Candidate i truly takes `truth(i)`, and 0 is the default. Each timing is a few percent off."""
+
+    batch = 6
+
+    def __init__(self, truth, seed):
+        self.truth, self.rng = truth, random.Random(seed)
+        self.unseen = (Candidate.of("made_up", 1, {"i": i}) for i in itertools.count())
+
+    def seconds(self, built, noise):
+        return self.truth(built.config["i"]) * self.rng.lognormvariate(0, noise)
+
+    def search(self, function, *args):
+        if function.endswith("openings"):
+            default = next(self.unseen)
+            return [default], default, {default[:2]}
+        return list(itertools.islice(self.unseen, self.batch))
+
+    def build(self, request, candidates):
+        return {each: Binary(each, str(each)) for each in candidates}
+
+    def run_each(self, request, tasks, call, timeout):
+        for task in tasks:
+            built, champion = call(task)[2:]
+            yield (
+                task,
+                Measurement(self.seconds(built, 0.03) / (self.seconds(champion, 0) if champion else 1), 0),
+            )
+
+    def run(self, request, function, rounds, *entrants, timeout):
+        return [Times(self.seconds(each, 0.01), 2 * self.seconds(each, 0.01)) for each in entrants]
+
+
+def searched(truth, seed):
+    request = make_request(cs.Problem.parse("ic16ih12oc32kh3"), "host")
+    contest = Contest(request, NoisyCrew(truth, seed), None, lambda _: None)
+    contest.search(300, float("inf"))
+    return contest
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_luck_neither_compounds_nor_buries_an_early_winner(seed):
+    contest = searched(lambda i: 1, seed)
+    assert contest.best_seconds > 0.9 * contest.history[0]
+    assert searched(lambda i: 0.92 if i == 3 else 1, seed).result().config == {"i": 3}
+
+
+@pytest.mark.parametrize(
+    ("so_far", "warm", "cold", "winner"),
+    [
+        (0.9, 0.9, 2.0, "challenger"),
+        (0.9, 0.9, 2.08, "challenger"),
+        (0.9, 0.9, 2.4, "default"),  # its lead needs warm caches
+        (0.9, 0.99, 1.8, "default"),  # within the noise
+        (1.3, 0.9, 1.8, "default"),  # it lost heavily a while ago
+    ],
+)
+def test_a_lead_must_hold_now_so_far_and_cold(so_far, warm, cold, winner):
+    standings = Standings()
+    standings.times, standings.champion = {"default": 7, "challenger": 7 * so_far}, "default"
+    standings.built = dict.fromkeys(standings.times)
+    ranked = standings.judge({"default": Times(1, 2), "challenger": Times(warm, cold)}, ["default"])
+    assert ranked[0] == standings.champion == winner
+
+
+@pytest.mark.parametrize(("seconds", "rounds"), [(0.02, 1), (0.012, 5), (0.0099, 13)])
+def test_closer_candidates_get_more_rounds(monkeypatch, seconds, rounds):
+    calls = []
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: 0))
+    monkeypatch.setattr(timing, "TRIAL_BURST_SECONDS", 0)
+    assert timing.ratio(lambda: calls.append(0) or seconds, lambda: 0.01) == pytest.approx(seconds / 0.01)
+    assert len(calls) == 2 * rounds  # one of each pair warms the caches
+
+
+@pytest.mark.skipif(not eviction.CAN_EVICT, reason="only x86 caches can be flushed")
+def test_a_cold_call_evicts_every_operand_and_changes_none(monkeypatch):
+    problem, evicted = cs.Problem((1, 3, 9), (5, 3, 2), residual=True), []
+    case = random_case(problem)
+    monkeypatch.setattr(timing, "evict", lambda array: eviction.evict(array) or evicted.append(array))
+    timing.stopwatch(cs.compile(problem), case, out := case.empty_result(), cold=True)()
+    first, packed, *others = evicted
+    assert list(map(id, [first, *others])) == list(map(id, [case.first, case.options["residual"], out]))
+    assert np.isin(case.second, packed.view("float32")).any()
+    assert case.error(out) < 1e-5
+
+
+def test_proposals_turn_each_knob_of_the_best_and_then_combine_the_good_turns():
+    program = """
+    import convsmith as cs
+    from convsmith.compiler.request import make_request
+    from convsmith.tuning.worker import import_tvm_quickly
+    import_tvm_quickly()
+    from convsmith.tuning import search
+    request = make_request(cs.Problem.parse("ic64ih28oc64kh3"), "avx2", algorithm="direct")
+    (default,), *_ = search.openings(request, request)
+    measured = {default: 1.0}
+    turns = [set(each.knobs) - set(default.knobs) for each in search.propose(request, measured, 6)]
+    assert [len(turn) for turn in turns] == [1] * 6 and len(dict(set.union(*turns))) >= 5
+
+    def seconds(each):
+        changed = dict(set(each.knobs) - set(default.knobs))
+        return 0.9 ** len(changed.keys() & {"order", "unroll", "prefetch"}) * 1.2 ** ("pixels" in changed)
+
+    while len(measured) < 36:
+        found = search.propose(request, measured, 6)
+        assert len(set(found) - set(measured)) == 6
+        measured |= {each: seconds(each) for each in found}
+    assert min(measured.values()) == 0.9**3
+    """
+    python(program)
