@@ -128,3 +128,25 @@ def test_proposals_turn_each_knob_of_the_best_and_then_combine_the_good_turns():
     assert min(measured.values()) == 0.9**3
     """
     python(program)
+
+
+def test_a_turn_that_lost_heavily_waits_and_so_do_the_values_beyond_it():
+    program = """
+    import random, convsmith as cs
+    from convsmith.compiler.choice import find_algorithm, job_of
+    from convsmith.compiler.request import make_request
+    from convsmith.tuning.worker import import_tvm_quickly
+    import_tvm_quickly()
+    from convsmith.tuning.candidate import Candidate
+    from convsmith.tuning.space import Space
+    job = job_of(make_request(cs.Problem.parse("ic64ih28oc64kh3"), "avx2"))
+    space = Space(job, find_algorithm(job, "direct"))
+    start = space.algorithm.default(job) | {"unroll": 4, "order": "blocks"}
+    times = [(start, 1.0), (start | {"unroll": 2}, 2.0), (best := start | {"order": "tiles"}, 0.9)]
+    tried = {Candidate.of("direct", 1, config): seconds for config, seconds in times}
+    for seed in range(20):
+        found = space.neighbours(tried, 1000, random.Random(seed))
+        assert sorted(config["unroll"] for config in found[-2:]) == [1, 2]
+        assert all(len(config.items() - best.items()) == 1 and config != start for config in found)
+    """
+    python(program)

@@ -174,8 +174,7 @@ class _KnobSearch(_Search):
     def propose(self, count: int, measured: Measured) -> list[Candidate]:
         """Neighbours of the best show the model what each knob does; it then combines the good turns."""
         name, version = self.algorithm.name, self.algorithm.version
-        own = sorted((c for c in measured if c[:2] == (name, version)), key=lambda c: measured[c] or FAILED)
-        tried = [each.config for each in own if self.space.holds(each.config)]
+        tried = {each: seconds or FAILED for each, seconds in measured.items() if each[:2] == (name, version)}
         near = [Candidate.of(name, version, each) for each in self.space.neighbours(tried, count, rng)]
         kept = count // 2 if self.model.xgboost.data_size >= WARM_MODEL else count
         evolved = super().propose(count, measured) if len(near[:kept]) < count else []

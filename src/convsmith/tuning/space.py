@@ -6,7 +6,7 @@ stand-in function, and the builder makes the real schedule from the config that 
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,13 @@ from convsmith.core.hardware import Machine
 from convsmith.core.problem import DIRECTIONS
 from convsmith.schedules.algorithm import Algorithm, Config, Job
 
+from .candidate import Candidate
+
 FEATURE_SLOTS = 12  # more than any algorithm has knobs
+# These scale the time hoped for from a neighbour.
+CURIOSITY = 0.92  # for a value that is new, less and less so the further away it is
+SAME_KNOB = 1.02  # for each earlier turn of its knob in the batch
+CHANCE = 0.03  # the spread of a random factor, about that of a trial's noise
 
 
 class Space:
@@ -49,28 +55,22 @@ class Space:
         decisions = (int(trace.get_decision(instruction)) for instruction in _samples(trace))
         return {name: values[i] for (name, values), i in zip(self.knobs.items(), decisions, strict=True)}
 
-    def neighbours(self, tried: Sequence[Config], count: int, rng: random.Random) -> list[Config]:
-        """New configs one knob away from the first that was tried. The knobs least turned so far lead."""
-        if not tried:
+    def neighbours(self, tried: Mapping[Candidate, float], count: int, rng: random.Random) -> list[Config]:
+        """New configs one knob away from the fastest that was tried, the most promising first."""
+        timed = [(each.config, tried[each]) for each in sorted(tried, key=tried.__getitem__)]
+        if not (timed := [(config, seconds) for config, seconds in timed if self.holds(config)]):
             return []
-        centre, found = tried[0], list[Config]()
-        turns = {
-            name: [
-                config
-                for value in _small_turns_first(values, centre[name], rng)
-                if (config := centre | {name: value}) not in tried
-                and not self.algorithm.conflict(self.job, config)
+        centre, known, turns = timed[0][0], [config for config, _ in timed], []
+        for name, values in self.knobs.items():
+            least = {config[name]: seconds for config, seconds in reversed(timed)}
+            hopes = _hopes(values, centre[name], least)
+            configs = [centre | {name: value} for value in sorted(hopes, key=hopes.__getitem__)]
+            usable = [c for c in configs if c not in known and not self.algorithm.conflict(self.job, c)]
+            turns += [
+                (hopes[config[name]] * SAME_KNOB**rank * rng.lognormvariate(0, CHANCE), config)
+                for rank, config in enumerate(usable)
             ]
-            for name, values in self.knobs.items()
-        }
-
-        def coverage(name: str) -> float:
-            seen = {config[name] for config in (*tried, *found)}
-            return (len(seen) - 1 + rng.random()) / math.sqrt(len(self.knobs[name]))
-
-        while len(found) < count and (names := [name for name in turns if turns[name]]):
-            found.append(turns[min(names, key=coverage)].pop(0))
-        return found
+        return [config for _, config in sorted(turns, key=lambda turn: turn[0])[:count]]
 
     def features(self, config: Config) -> list[float]:
         shape = self.job.geometry
@@ -106,10 +106,18 @@ class Space:
         )
 
 
-def _small_turns_first(values: Sequence[Any], now: Any, rng: random.Random) -> list[Any]:
-    """The other values, shuffled so that each one's chance to lead is inverse to its distance."""
-    distances = {value: abs(i - values.index(now)) for i, value in enumerate(values) if value != now}
-    return sorted(distances, key=lambda value: rng.expovariate(1 / distances[value]))
+def _hopes(values: Sequence[Any], now: Any, least: Mapping[Any, float]) -> dict[Any, float]:
+    """The time to hope for from each other value of a knob, given the least that each has had so far.
+
+    One that was never tried is taken to be a little better than the last one tried on the way to it.
+    """
+    hopes, start = {}, values.index(now)
+    for way in (values[start + 1 :], values[:start][::-1]):
+        last, steps = least[now], 0
+        for value in way:
+            last, steps = (least[value], 0) if value in least else (last, steps + 1)
+            hopes[value] = last * CURIOSITY ** (1 / steps) if steps else last
+    return hopes
 
 
 def _samples(trace: Any) -> list[Any]:
@@ -148,10 +156,9 @@ class _TurnKnob(ms.mutator.PyMutator):
             pair for pair in zip(_samples(trace), self.space.knobs.values(), strict=True) if len(pair[1]) > 1
         ]
         for instruction, values in self.rng.sample(knobs, min(len(knobs), self.rng.choice((1, 1, 2)))):
-            turned, *_ = _small_turns_first(
-                range(len(values)), int(trace.get_decision(instruction)), self.rng
-            )
-            trace = trace.with_decision(instruction, turned, True)
+            now = int(trace.get_decision(instruction))
+            weights = [i != now and 1 / abs(i - now) for i in range(len(values))]
+            trace = trace.with_decision(instruction, self.rng.choices(range(len(values)), weights)[0], True)
         return trace
 
     def clone(self) -> "_TurnKnob":
