@@ -48,7 +48,9 @@ class NoisyCrew:
             )
 
     def run(self, request, function, rounds, *entrants, timeout):
-        return [Times(self.seconds(each, 0.01), 2 * self.seconds(each, 0.01)) for each in entrants]
+        table = [[self.seconds(each, 0.03) for each in entrants] for _ in range(rounds)]
+        warm = timing.typical(table)
+        return list(map(Times, warm, warm, zip(*table, strict=True)))
 
 
 def searched(truth, seed):
@@ -66,20 +68,22 @@ def test_luck_neither_compounds_nor_buries_an_early_winner(seed):
 
 
 @pytest.mark.parametrize(
-    ("so_far", "warm", "cold", "winner"),
+    ("so_far", "rounds", "cold", "winner"),
     [
-        (0.9, 0.9, 2.0, "challenger"),
-        (0.9, 0.9, 2.08, "challenger"),
-        (0.9, 0.9, 2.4, "default"),  # its lead needs warm caches
-        (0.9, 0.99, 1.8, "default"),  # within the noise
-        (1.3, 0.9, 1.8, "default"),  # it lost heavily a while ago
+        (0.9, (0.9, 0.9, 0.9, 1.1), 2.0, "challenger"),
+        (0.9, (0.9,) * 4, 2.08, "challenger"),
+        (0.9, (0.9,) * 4, 2.4, "default"),  # its lead needs warm caches
+        (0.9, (0.99,) * 4, 1.8, "default"),  # within the margin
+        (0.9, (0.7, 0.8, 1.05, 1.1), 1.8, "default"),  # within the noise
+        (1.3, (0.9,) * 4, 1.8, "default"),  # it lost heavily a while ago
     ],
 )
-def test_a_lead_must_hold_now_so_far_and_cold(so_far, warm, cold, winner):
+def test_a_lead_must_hold_in_most_rounds_so_far_and_cold(so_far, rounds, cold, winner):
     standings = Standings()
     standings.times, standings.champion = {"default": 7, "challenger": 7 * so_far}, "default"
     standings.built = dict.fromkeys(standings.times)
-    ranked = standings.judge({"default": Times(1, 2), "challenger": Times(warm, cold)}, ["default"])
+    rematch = {"default": Times(1, 2, (1,) * 4), "challenger": Times(np.median(rounds), cold, rounds)}
+    ranked = standings.judge(rematch, ["default"])
     assert ranked[0] == standings.champion == winner
 
 

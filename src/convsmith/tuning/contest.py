@@ -22,7 +22,7 @@ from .worker import WorkerError
 
 LEAST_RUN_TIMEOUT = 20.0
 FINALISTS, SEMIFINALISTS, TRIALS_PER_SEMIFINALIST = 3, 8, 6
-FINAL_ROUNDS, INTERIM_ROUNDS = 15, 7
+FINAL_ROUNDS, INTERIM_ROUNDS, UNCONTESTED_ROUNDS = 15, 7, 3
 CLEAR_LEAD = 0.97  # worth a rematch at once, so that a stopped run keeps it
 CONTENDER = 1.1  # times the champion's time; no luck explains more
 PROPOSE = "convsmith.tuning.search:propose"
@@ -92,9 +92,11 @@ class Contest:
             self._try(batch)
             if leaders := self._standings.challengers(CLEAR_LEAD):
                 self._rematch(leaders[:2], INTERIM_ROUNDS)
-        if len(semifinalists := self._semifinalists()) > FINALISTS:
+        if semifinalists := self._semifinalists():
             self._rematch(semifinalists, INTERIM_ROUNDS)
-        self._rematch(self._standings.challengers()[:FINALISTS], FINAL_ROUNDS)
+        finalists = self._finalists()
+        is_contested = finalists or self._outsiders or self._standings.champion != self._default
+        self._rematch(finalists, FINAL_ROUNDS if is_contested else UNCONTESTED_ROUNDS)
 
     def result(self) -> Tuned | None:
         winner = next((each for each in self._verdict if each in self._standings.built), None)
@@ -220,7 +222,11 @@ class Contest:
 
     def _semifinalists(self) -> list[Candidate]:
         most = min(self.trials // TRIALS_PER_SEMIFINALIST, SEMIFINALISTS)
-        return self._standings.challengers(CONTENDER)[:most]
+        found = self._standings.challengers(CONTENDER)[:most]
+        return found if len(found) > FINALISTS else []
+
+    def _finalists(self) -> list[Candidate]:
+        return self._standings.challengers(CONTENDER)[:FINALISTS]
 
     def _rematch(self, challengers: Sequence[Candidate], rounds: int) -> None:
         if not (champion := self._standings.champion):
@@ -245,7 +251,7 @@ class Contest:
     def _closing_seconds(self) -> float:
         """Half a batch, by which the deadline is missed as often early as late, and the rematches."""
         batch = self._crew.batch * sum(self.spent.values()) / max(self.trials, self._crew.batch)
-        bursts = FINAL_ROUNDS * (FINALISTS + 1) + INTERIM_ROUNDS * len(self._semifinalists())
+        bursts = FINAL_ROUNDS * (len(self._finalists()) + 1) + INTERIM_ROUNDS * len(self._semifinalists())
         return batch / 2 + bursts * max(0.012, 4 * self.best_seconds)
 
     @contextlib.contextmanager

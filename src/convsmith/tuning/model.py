@@ -1,10 +1,13 @@
 """Runs in a worker: the XGBoost model that all problems and hand-written algorithms of a run share."""
 
+import collections
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 from tvm.s_tir import meta_schedule as ms
+
+from convsmith.schedules.algorithm import Algorithm
 
 from .space import KnobFeatures
 
@@ -15,6 +18,7 @@ STALE_SHARE = 0.04  # of new samples, at which the model is trained again
 class Model:
     def __init__(self, extractor: Any) -> None:
         self.extractor, self._trained_on = extractor, 0
+        self.samples = collections.Counter[Algorithm]()
         self.xgboost = ms.cost_model.XGBModel(
             extractor=extractor,
             config=ms.cost_model.xgb_model.XGBConfig(max_depth=6, eta=0.3, nthread=1),

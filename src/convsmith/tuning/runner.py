@@ -18,7 +18,7 @@ from convsmith.runtime.targets import Hardware, find_target, hardware_for
 
 from .eviction import CAN_EVICT
 from .standings import Times
-from .timing import Stopwatch, burst, in_turns, ratio, stopwatch
+from .timing import Stopwatch, burst, in_turns, ratio, stopwatch, typical
 
 REMATCH_BURST_SECONDS = 0.008
 KEPT_LOADED = 16
@@ -49,17 +49,18 @@ def measure(request: Request, built: Built, champion: Built | None) -> Measureme
     start = time.perf_counter()
     _case(request.problem)[0].check(_kernel(built), request.fast_math)
     checking = time.perf_counter() - start
-    if champion is None:
-        return Measurement(burst(_stopwatch(built), 0.03), checking)
+    if champion is None:  # threads that have just started may share a core
+        return Measurement(min(burst(_stopwatch(built), 0.02) for _ in range(4)), checking)
     return Measurement(ratio(_stopwatch(built), _stopwatch(champion)), checking)
 
 
 def rematch(rounds: int, *finalists: Built) -> list[Times]:
     bursts = [functools.partial(burst, _stopwatch(built), REMATCH_BURST_SECONDS) for built in finalists]
-    warm = cold = in_turns(bursts, rounds)
+    table = [[take() for take in bursts] for _ in range(rounds)]
+    warm = cold = typical(table)
     if CAN_EVICT and isinstance(finalists[0].artefact.target, Target):
         cold = in_turns([_stopwatch(built, cold=True) for built in finalists], rounds)
-    return list(map(Times, warm, cold))
+    return list(map(Times, warm, cold, zip(*table, strict=True)))
 
 
 @functools.lru_cache(maxsize=1)

@@ -30,7 +30,7 @@ from .space import Space
 POPULATION = 48
 CONTENTION = 8  # an algorithm's share of the trials falls with this power of its best time
 LONG_SEARCH, LEAST_AUTO_SHARE = 256, 0.1  # from this many trials of a problem on, `auto` takes part
-WARM_MODEL = 20  # samples; with fewer, its proposals are no better than random ones
+WARM_MODEL = 20  # samples of an algorithm; with fewer, its proposals are no better than random ones
 MOST_RECALLED = 600  # records of other problems
 
 Measured = Mapping[Candidate, float | None]
@@ -114,6 +114,7 @@ class _Search(abc.ABC):
         self.learned.update(fresh)
         if samples := [(sch, measured[each]) for each in fresh if (sch := self.replay(each))]:
             self.model.learn(self.context, *zip(*samples, strict=True), train=train)
+            self.model.samples[self.algorithm] += len(samples)
         workload = self.database.commit_workload(self.context.mod)
         for sch, seconds in samples if train else ():  # only configs near the best become parents
             for _ in range(math.ceil(POPULATION / 4 * min(self.best / seconds, 1) ** 32) if seconds else 0):
@@ -176,7 +177,7 @@ class _KnobSearch(_Search):
         name, version = self.algorithm.name, self.algorithm.version
         tried = {each: seconds or FAILED for each, seconds in measured.items() if each[:2] == (name, version)}
         near = [Candidate.of(name, version, each) for each in self.space.neighbours(tried, count, rng)]
-        kept = count // 2 if self.model.xgboost.data_size >= WARM_MODEL else count
+        kept = count // 2 if self.model.samples[self.algorithm] >= WARM_MODEL else count
         evolved = super().propose(count, measured) if len(near[:kept]) < count else []
         found = list(dict.fromkeys([*near[:kept], *evolved, *near]))[:count]
         self.is_exhausted = not found

@@ -9,6 +9,7 @@ from convsmith.compiler.cache import Built
 from .candidate import Candidate
 
 MARGIN = 0.98  # a challenger must beat the default by more than the noise
+STEADY = 0.7  # the share of the rounds that it must win, which asks for more where the noise is greater
 FRAGILE = 1.05  # times the default's cold time
 
 
@@ -17,6 +18,11 @@ class Times(NamedTuple):
 
     warm: float
     cold: float  # with its operands in main memory
+    rounds: tuple[float, ...]  # warm, in each round
+
+    def beats_steadily(self, other: "Times") -> bool:
+        wins = sum(own < theirs for own, theirs in zip(self.rounds, other.rounds, strict=True))
+        return wins >= STEADY * len(self.rounds)
 
 
 class Standings:
@@ -54,18 +60,20 @@ class Standings:
         """Ranks the entrants, who include the champion, and crowns the first that was built in this run.
 
         A lead can hang on a quiet last cache or on where the threads happen to run, and be a heavy loss a
-        minute later. So it must hold now, in the run so far, and roughly also when the caches are cold.
+        minute later. So it must hold in most rounds, in the run so far, and roughly also with cold caches.
         """
         assert self.champion
         default = min(rematch.keys() & defaults or [self.champion], key=lambda each: rematch[each].warm)
         usual, scores = rematch[default], {}
-        for each, (warm, cold) in rematch.items():
+        for each, (warm, cold, _) in rematch.items():
             is_fragile = each not in defaults and cold > FRAGILE * usual.cold
             scores[each] = max(warm, usual.warm * cold / usual.cold) if is_fragile else warm
         self._pool(scores, default if default in self.built else self.champion)
         for each in scores:
             if each in defaults:
                 scores[each] *= MARGIN
+            elif not rematch[each].beats_steadily(usual):
+                scores[each] = max(scores[each], usual.warm)
             elif each in self.built and default in self.built:
                 scores[each] = max(scores[each], usual.warm * self._seconds(each) / self._seconds(default))
         ranked = sorted(scores, key=scores.__getitem__)

@@ -75,10 +75,13 @@ def ratio(timed: Stopwatch, rival: Stopwatch) -> float:
 
 
 def in_turns(bursts: Sequence[Callable[[], float]], rounds: int) -> list[float]:
+    return typical([[take() for take in bursts] for _ in range(rounds)])
+
+
+def typical(rounds: Sequence[Sequence[float]]) -> list[float]:
     """Each contender's time: the first one's median, times the median of its ratio to the first."""
-    table = [[take() for take in bursts] for _ in range(rounds)]
-    base = statistics.median(row[0] for row in table)
-    return [base * statistics.median(row[i] / row[0] for row in table) for i in range(len(bursts))]
+    base = statistics.median(row[0] for row in rounds)
+    return [base * statistics.median(row[i] / row[0] for row in rounds) for i in range(len(rounds[0]))]
 
 
 def _calls(timed: Stopwatch, seconds: float) -> list[float]:
