@@ -48,12 +48,15 @@ def compare(requests: Sequence[Request], peers: Sequence[str], rounds: int) -> I
                     ready[peer] = worker
                 except Error as error:
                     errors[peer] = str(error)
-            least = ours.call("convsmith.bench.limits:least_seconds", request)
-            seconds, *theirs = in_turns([functools.partial(_burst, *side) for side in ready.items()], rounds)
-            limit = max(least, key=least.get)
-            peer_seconds = dict(zip(list(ready)[1:], theirs, strict=True))
+            limits = ours.call("convsmith.bench.limits:prepare", request)
+            # The probes take turns too, or the machine's drift would pass for a share of its limit.
+            bursts = {name: functools.partial(_burst, name, worker) for name, worker in ready.items()}
+            bursts |= {limit: functools.partial(_probe, limit, ours) for limit in limits}
+            times = dict(zip(bursts, in_turns(list(bursts.values()), rounds), strict=True))
+            seconds, limit = times["ours"], max(limits, key=times.__getitem__)
+            peer_seconds = {peer: times[peer] for peer in peers if peer in times}
             yield Comparison(
-                request.problem, algorithm, seconds, limit, least[limit] / seconds, peer_seconds, errors
+                request.problem, algorithm, seconds, limit, times[limit] / seconds, peer_seconds, errors
             )
 
 
@@ -61,3 +64,7 @@ def _burst(name: str, worker: Worker) -> float:
     seconds = worker.call("convsmith.bench.sides:burst")
     time.sleep(SETTLE_SECONDS.get(name, USUAL_SETTLE_SECONDS))
     return float(seconds)
+
+
+def _probe(limit: str, worker: Worker) -> float:
+    return float(worker.call("convsmith.bench.limits:one_burst", limit))

@@ -15,16 +15,27 @@ from convsmith.schedules.gpu import probes as gpu_probes
 from convsmith.schedules.x86 import probes as x86_probes
 from convsmith.tuning.timing import Stopwatch, burst
 
+BURST_SECONDS = 0.01
+_current: dict[str, Stopwatch] = {}
 
-def least_seconds(request: Request) -> dict[str, float]:
+
+def prepare(request: Request) -> list[str]:
+    """Returns the limits' names."""
     probes = x86_probes if isinstance(request.machine, Machine) else gpu_probes
     arithmetic = probes.ArithmeticProbe()
-    return {
-        "compute": request.problem.flops
-        / arithmetic.operations(job_of(request))
-        * _seconds(request, arithmetic),
-        "memory": _seconds(request, probes.MemoryProbe()),
-    }
+    repeats = request.problem.flops / arithmetic.operations(job_of(request))
+    timed = probe_stopwatch(request, arithmetic)
+    _current.update(compute=lambda: repeats * timed(), memory=probe_stopwatch(request, probes.MemoryProbe()))
+    return list(_current)
+
+
+def one_burst(limit: str) -> float:
+    return burst(_current[limit], BURST_SECONDS)
+
+
+def least_seconds(request: Request) -> dict[str, float]:
+    """For a kernel that isn't there to take turns with the probes."""
+    return {limit: min(one_burst(limit) for _ in range(5)) for limit in prepare(request)}
 
 
 def probe_stopwatch(request: Request, probe: Probe) -> Stopwatch:
@@ -38,8 +49,3 @@ def probe_stopwatch(request: Request, probe: Probe) -> Stopwatch:
             module = cache.store(Path(folder) / "probe", lowered.artefact, lowered.code()).load()
         ways.append(module.stopwatch((first, second, None, out)))
     return min(ways, key=lambda timed: burst(timed, 0.02))
-
-
-def _seconds(request: Request, probe: Probe) -> float:
-    timed = probe_stopwatch(request, probe)
-    return min(burst(timed, 0.01) for _ in range(5))
