@@ -1,4 +1,6 @@
+import contextlib
 import io
+import itertools
 import json
 import sys
 
@@ -6,7 +8,7 @@ import pytest
 from helpers import WORKLOADS, python
 
 import convsmith as cs
-from convsmith.bench import peers
+from convsmith.bench import compare, peers
 from convsmith.cli import main
 
 SMALL = 'g8mb1ic8ih9oc8kh3ph1n"small"'
@@ -175,6 +177,21 @@ def test_bench(run, tmp_path, peer, missing):
     assert [peer in row["peer_seconds"] for row in rows] == ran
     assert all(row["seconds"] > 0 and row["share_of_limit"] > 0 for row in rows)
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_drift_does_not_pass_for_a_share_of_the_limit(run, monkeypatch):
+    seconds = {"ours": 1.0, "compute": 0.8, "memory": 0.2}
+    slowdowns = (slowdown for slowdown in itertools.count(1) for _ in seconds)
+
+    class SlowingMachine:
+        def call(self, function, *args):
+            if function.endswith("burst"):
+                return seconds[args[0] if args else "ours"] * next(slowdowns)
+            return ["compute", "memory"] if function.endswith("limits:prepare") else "direct"
+
+    monkeypatch.setattr(compare, "Worker", lambda _: contextlib.nullcontext(SlowingMachine()))
+    (row,), _ = run("bench", SMALL, "--against", "none", "--rounds", 5, "--json")
+    assert (row["seconds"], row["limit"], row["share_of_limit"]) == (3, "compute", pytest.approx(0.8))
 
 
 def test_bench_refuses_an_unknown_peer(run):
