@@ -97,11 +97,11 @@ def test_closer_candidates_get_more_rounds(monkeypatch, seconds, rounds):
 
 
 @pytest.mark.skipif(not eviction.CAN_EVICT, reason="only x86 caches can be flushed")
-def test_a_cold_call_evicts_every_operand_and_changes_none(monkeypatch):
+def test_a_cold_call_evicts_every_operand_and_changes_none():
     problem, evicted = cs.Problem((1, 3, 9), (5, 3, 2), residual=True), []
     case = random_case(problem)
-    monkeypatch.setattr(timing, "evict", lambda array: eviction.evict(array) or evicted.append(array))
-    timing.stopwatch(cs.compile(problem), case, out := case.empty_result(), cold=True)()
+    kernel, out = cs.compile(problem), case.empty_result()
+    timing.stopwatch(kernel, case, out, evict=lambda array: eviction.evict(array) or evicted.append(array))()
     first, packed, *others = evicted
     assert list(map(id, [first, *others])) == list(map(id, [case.first, case.options["residual"], out]))
     assert np.isin(case.second, packed.view("float32")).any()

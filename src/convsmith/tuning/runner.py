@@ -16,7 +16,7 @@ from convsmith.runtime import threads
 from convsmith.runtime.kernel import Kernel, make_kernel
 from convsmith.runtime.targets import Hardware, find_target, hardware_for
 
-from .eviction import CAN_EVICT
+from .eviction import CAN_EVICT, evict
 from .standings import Times
 from .timing import Stopwatch, burst, in_turns, ratio, stopwatch, typical
 
@@ -79,4 +79,4 @@ def _kernel(built: Built) -> Kernel:
 
 
 def _stopwatch(built: Built, *, cold: bool = False) -> Stopwatch:
-    return stopwatch(_kernel(built), *_case(built.artefact.problem), cold=cold)
+    return stopwatch(_kernel(built), *_case(built.artefact.problem), evict=evict if cold else None)

@@ -10,14 +10,13 @@ from convsmith.compiler.checking import Case
 from convsmith.core.hardware import Target
 from convsmith.runtime.kernel import Kernel, WeightGradientKernel
 
-from .eviction import evict
-
 TRIAL_BURST_SECONDS = 0.004
 HOPELESS, CLOSE = 1.5, 1.02  # times the rival's time
 USUAL_ROUNDS, MOST_ROUNDS, MOST_TRIAL_SECONDS = 5, 13, 0.4
 
 Run = Callable[[], object]
 Stopwatch = Callable[[], float]  # runs something once, and returns its seconds
+Evict = Callable[[np.ndarray], None]
 
 
 def wall_clock(run: Run) -> Stopwatch:
@@ -29,10 +28,10 @@ def wall_clock(run: Run) -> Stopwatch:
     return timed
 
 
-def stopwatch(kernel: Kernel, case: Case, out: np.ndarray, *, cold: bool = False) -> Stopwatch:
+def stopwatch(kernel: Kernel, case: Case, out: np.ndarray, *, evict: Evict | None = None) -> Stopwatch:
     """Weights are packed ahead, and nothing is allocated. A GPU's operands stay on the device.
 
-    With `cold`, a CPU finds no operand in its caches.
+    With `evict`, a CPU finds no operand in its caches.
     """
     first, residual = case.first, case.options.get("residual")
     if isinstance(kernel, WeightGradientKernel):
@@ -44,6 +43,8 @@ def stopwatch(kernel: Kernel, case: Case, out: np.ndarray, *, cold: bool = False
         timed = wall_clock(lambda: bound(first, residual=residual, out=out))
     if not isinstance(kernel._artefact.target, Target):
         return kernel._module.stopwatch(operands)
+    if evict is None:
+        return timed
 
     def from_memory() -> float:
         for operand in operands:
@@ -51,7 +52,7 @@ def stopwatch(kernel: Kernel, case: Case, out: np.ndarray, *, cold: bool = False
                 evict(operand)
         return timed()
 
-    return from_memory if cold else timed
+    return from_memory
 
 
 def burst(timed: Stopwatch, seconds: float) -> float:
