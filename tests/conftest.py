@@ -46,10 +46,16 @@ def torch(missing):
 
 @pytest.fixture(scope="session")
 def opencl(missing):
+    from convsmith.core.errors import SetupError
+    from convsmith.runtime.gpu.opencl import own_queue
     from convsmith.runtime.gpu.target import GpuTarget
 
     if GpuTarget("opencl").missing():
         missing("an OpenCL device")
+    try:
+        own_queue("").load(b"kernel void nothing() {}")
+    except SetupError:
+        missing("a PoCL that knows this CPU")
     return importlib.import_module("pyopencl")
 
 

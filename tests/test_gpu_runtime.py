@@ -75,6 +75,15 @@ def test_opencl_calls_from_several_threads(opencl):
             assert_close(y, factor * EXPECTED)
 
 
+def test_a_pocl_older_than_the_cpu_is_named_as_the_cause(opencl, monkeypatch):
+    def build(*args, **options):
+        raise opencl.RuntimeError("clBuildProgram failed: error: unknown target CPU 'generic'")
+
+    monkeypatch.setattr(opencl.Program, "build", build)
+    with pytest.raises(cs.Error, match=r"PoCL is older than the CPU.*OCL_ICD_VENDORS"):
+        cs.conv(X[:, :, 1:], W, target="opencl", **SETTINGS)
+
+
 def test_opencl_device_is_chosen_by_number_or_name(opencl):
     name = opencl.get_platforms()[0].name[:8]
     for target in ("opencl:0", f"opencl:{name}"):

@@ -35,6 +35,11 @@ def _reporting() -> Iterator[Any]:
     try:
         yield cl
     except cl.Error as error:
+        if "unknown target CPU" in str(error):
+            raise SetupError(
+                "this PoCL is older than the CPU and can't compile for it; install a newer one, such as "
+                "conda-forge's pocl-cpu, and set OCL_ICD_VENDORS to its etc/OpenCL/vendors folder"
+            ) from error
         raise DeviceError(f"OpenCL failed: {' '.join(str(error).split())[:600]}") from error
 
 
