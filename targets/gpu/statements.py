@@ -78,17 +78,13 @@ class Statements:
             shifts = {tile.name: ix.remainder(now, 2).times(tile.size) for tile in tiles}
             return replace(outer.at(loop.depth, now), shifts={**outer.shifts, **shifts})
 
-        self._land(self._fetch(fills, during(ix.ZERO, scope), ()))
+        self._land(self._fetch(fills, during(ix.ZERO, scope), ()), tiles)
         with self._rolled(loop, scope) as inner:
-            if self._copies_asynchronously:
-                self.out.line("__pipeline_wait_prior(0);")
-            self._barrier(tiles)
             exists = loop.extent.plus(step, -1).shifted(-1)  # of the step that the scope stands at
             underway = self._fetch(fills, during(step.shifted(1), inner), (exists,))
             self.sequence([each for each in loop.body if each not in fills], during(step, inner))
-            self._land(underway)
-        if scope.repeats:
-            self._barrier(tiles)
+            # The barrier must come last: PoCL 7.1 miscompiles a loop with guarded stores behind it.
+            self._land(underway, tiles)
 
     def _fetch(
         self, fills: Sequence[Statement], scope: Scope, tests: Tests
@@ -103,9 +99,12 @@ class Statements:
             self.out.line("__pipeline_commit();")
         return underway
 
-    def _land(self, underway: Sequence[tuple[Store, Scope, Value]]) -> None:
+    def _land(self, underway: Sequence[tuple[Store, Scope, Value]], tiles: set[Memory]) -> None:
         for store, scope, value in underway:
             self._put(store, scope, value)
+        if self._copies_asynchronously:
+            self.out.line("__pipeline_wait_prior(0);")
+        self._barrier(tiles)
 
     def _copy_asynchronously(self, store: Store, scope: Scope) -> bool:
         tests, copy = scope.open_tests(store.tests), intrinsics.asynchronous_copy(self.out, store, scope)
