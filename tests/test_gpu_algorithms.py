@@ -53,6 +53,21 @@ def test_emulated_double_buffers_with_whole_vectors(double, flags, sm):
         check_gpu_kernel(kernel, random_case(problem))
 
 
+@pytest.mark.parametrize(
+    ("descriptor", "knobs"),
+    [
+        ("mb2ic16iw28oc12kw1", {"items_x": 16, "items_y": 16, "vectors": 2, "depth": 8, "unroll": 64}),
+        (
+            "--dir=BWD_D --layout=NCHW8c mb1ic4iw50oc17kw5",
+            {"items_x": 4, "items_y": 4, "vectors": 1, "depth": 4, "unroll": 4},
+        ),
+    ],
+)
+def test_double_buffers_on_opencl_with_partial_tiles(opencl, descriptor, knobs):
+    problem = cs.Problem.parse(descriptor)
+    random_case(problem).check(kernel_with(problem, "gemm", "opencl", rows=1, lanes=4, buffers=2, **knobs))
+
+
 @pytest.mark.parametrize("needed", ["__syncthreads();", "__syncwarp();", "__pipeline_wait_prior(0);"])
 def test_emulator_notices_a_missing_wait(double, needed):
     problem = cs.Problem.parse("--dt=f16 mb1ic32ih9oc48kh3ph1")
