@@ -1,5 +1,6 @@
 """Every GPU algorithm, on drawn problems and configs: on OpenCL devices, and CUDA's in an emulator."""
 
+import dataclasses
 import re
 import subprocess
 import sys
@@ -16,7 +17,9 @@ from convsmith.compiler.checking import random_case
 from convsmith.compiler.choice import choose, find_algorithm, job_of
 from convsmith.compiler.request import make_request
 from convsmith.runtime.gpu.module import GpuModule
+from convsmith.runtime.gpu.target import Device, GpuTarget
 from convsmith.runtime.kernel import make_kernel
+from convsmith.schedules.algorithm import Job
 
 GPU_SEEDS = SEEDS[::6]  # a build takes far longer than on the CPU
 TESTS = {"PYTHONPATH": str(ROOT / "tests")}
@@ -53,6 +56,7 @@ def test_emulated_double_buffers_with_whole_vectors(double, flags, sm):
         check_gpu_kernel(kernel, random_case(problem))
 
 
+@pytest.mark.parametrize("cpu_lanes", [0, 8])
 @pytest.mark.parametrize(
     ("descriptor", "knobs"),
     [
@@ -63,9 +67,14 @@ def test_emulated_double_buffers_with_whole_vectors(double, flags, sm):
         ),
     ],
 )
-def test_double_buffers_on_opencl_with_partial_tiles(opencl, descriptor, knobs):
-    problem = cs.Problem.parse(descriptor)
-    random_case(problem).check(kernel_with(problem, "gemm", "opencl", rows=1, lanes=4, buffers=2, **knobs))
+def test_double_buffers_on_opencl_with_partial_tiles(opencl, descriptor, knobs, cpu_lanes):
+    device = Device.of(GpuTarget("opencl"))
+    device = Device(device.target, dataclasses.replace(device.limits, cpu_lanes=cpu_lanes))
+    job = Job(cs.Problem.parse(descriptor), device)
+    gemm = find_algorithm(job, "gemm")
+    low = lower(job, gemm, knobs | {"rows": 1, "lanes": 4, "buffers": 2})
+    module = GpuModule(low.artefact, low.source().encode())
+    random_case(job.problem).check(make_kernel(low.artefact, lambda: module, str))
 
 
 @pytest.mark.parametrize("needed", ["__syncthreads();", "__syncwarp();", "__pipeline_wait_prior(0);"])
