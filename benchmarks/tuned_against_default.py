@@ -7,24 +7,26 @@ import statistics
 import convsmith as cs
 from convsmith.compiler.checking import random_case
 from convsmith.sources.reading import read_sources
-from convsmith.tuning.timing import burst, in_turns, stopwatch
+from convsmith.tuning.timing import burst, in_turns, placements, stopwatch
 
 ROUNDS, BURST_SECONDS = 31, 0.025
 
 
 def speedup(problem: cs.Problem, records: str) -> float:
+    """With the result placed where that is worse for the winner."""
     tuned, default = (cs.compile(problem, records=each) for each in (records, False))
     if (tuned.algorithm, tuned.config) == (default.algorithm, default.config):
         print(f"{problem}: the default stayed", flush=True)
         return 1
-    case = random_case(problem)
-    out = case.empty_result()
-    bursts = [
-        functools.partial(burst, stopwatch(each, case, out), BURST_SECONDS) for each in (tuned, default)
-    ]
-    own, usual = in_turns(bursts, ROUNDS)
-    print(f"{problem}: {usual / own:.2f}x", flush=True)
-    return usual / own
+    case, ratios = random_case(problem), []
+    for out in placements(case):
+        bursts = [
+            functools.partial(burst, stopwatch(each, case, out), BURST_SECONDS) for each in (tuned, default)
+        ]
+        own, usual = in_turns(bursts, ROUNDS)
+        ratios.append(usual / own)
+    print(f"{problem}: {min(ratios):.2f}x to {max(ratios):.2f}x", flush=True)
+    return min(ratios)
 
 
 def main() -> None:

@@ -11,10 +11,10 @@ from helpers import python
 import convsmith as cs
 from convsmith.compiler.checking import random_case
 from convsmith.compiler.request import make_request
-from convsmith.tuning import eviction, timing
+from convsmith.runtime import arrays
+from convsmith.tuning import eviction, runner, timing
 from convsmith.tuning.candidate import Binary, Candidate
-from convsmith.tuning.contest import Contest
-from convsmith.tuning.runner import Measurement
+from convsmith.tuning.contest import FINAL_ROUNDS, INTERIM_ROUNDS, Contest
 from convsmith.tuning.standings import Standings, Times
 
 
@@ -44,7 +44,9 @@ class NoisyCrew:
             built, champion = call(task)[2:]
             yield (
                 task,
-                Measurement(self.seconds(built, 0.03) / (self.seconds(champion, 0) if champion else 1), 0),
+                runner.Measurement(
+                    self.seconds(built, 0.03) / (self.seconds(champion, 0) if champion else 1), 0
+                ),
             )
 
     def run(self, request, function, rounds, *entrants, timeout):
@@ -85,6 +87,33 @@ def test_a_lead_must_hold_in_most_rounds_so_far_and_cold(so_far, rounds, cold, w
     rematch = {"default": Times(1, 2, (1,) * 4), "challenger": Times(np.median(rounds), cold, rounds)}
     ranked = standings.judge(rematch, ["default"])
     assert ranked[0] == standings.champion == winner
+
+
+@pytest.mark.parametrize("rounds", [INTERIM_ROUNDS, FINAL_ROUNDS])
+@pytest.mark.parametrize(
+    ("by_line", "winner"), [((0.5, 1.2), "default"), ((1.2, 0.5), "default"), ((0.5, 0.9), "challenger")]
+)
+def test_a_lead_must_hold_whether_the_result_starts_on_an_even_or_an_odd_cache_line(
+    monkeypatch, rounds, by_line, winner
+):
+    def stopwatch(built, case, out, evict):
+        return lambda: built.by_line[arrays.address(out) // arrays.CACHE_LINE % 2]
+
+    monkeypatch.setattr(runner, "stopwatch", stopwatch)
+    monkeypatch.setattr(runner, "_kernel", lambda built: built)
+    monkeypatch.setattr(runner, "CAN_EVICT", False)
+    monkeypatch.setattr(runner, "REMATCH_BURST_SECONDS", 0)
+    problem = cs.Problem((1, 3, 9), (5, 3, 2))
+    artefact = types.SimpleNamespace(problem=problem, target=make_request(problem, "generic").machine.target)
+    standings = Standings()
+    standings.times, standings.champion = {"default": 1, "challenger": 0.5}, "default"
+    standings.built = {
+        name: types.SimpleNamespace(artefact=artefact, by_line=times)
+        for name, times in (("default", (1, 1)), ("challenger", by_line))
+    }
+    times = dict(zip(standings.built, runner.rematch(rounds, *standings.built.values()), strict=True))
+    assert times["challenger"].warm == pytest.approx(np.mean(by_line))
+    assert standings.judge(times, ["default"])[0] == winner
 
 
 @pytest.mark.parametrize(("seconds", "rounds"), [(0.02, 1), (0.012, 5), (0.0099, 13)])

@@ -1,6 +1,8 @@
 """Runs in a worker, on the hardware that is tuned for: checks built candidates, then times them."""
 
 import functools
+import itertools
+import statistics
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +20,7 @@ from convsmith.runtime.targets import Hardware, find_target, hardware_for
 
 from .eviction import CAN_EVICT, evict
 from .standings import Times
-from .timing import Stopwatch, burst, in_turns, ratio, stopwatch, typical
+from .timing import Stopwatch, burst, in_turns, placements, ratio, stopwatch, typical
 
 REMATCH_BURST_SECONDS = 0.008
 KEPT_LOADED = 16
@@ -55,18 +57,25 @@ def measure(request: Request, built: Built, champion: Built | None) -> Measureme
 
 
 def rematch(rounds: int, *finalists: Built) -> list[Times]:
-    bursts = [functools.partial(burst, _stopwatch(built), REMATCH_BURST_SECONDS) for built in finalists]
-    table = [[take() for take in bursts] for _ in range(rounds)]
-    warm = cold = typical(table)
-    if CAN_EVICT and isinstance(finalists[0].artefact.target, Target):
+    """On a CPU the rounds alternate between the placements, so a lead that needs one of them isn't steady."""
+    is_cpu = isinstance(finalists[0].artefact.target, Target)
+    places = 2 if is_cpu else 1
+    lineups = [[_stopwatch(built, place) for built in finalists] for place in range(places)]
+    table = [
+        [burst(timed, REMATCH_BURST_SECONDS) for timed in lineup]
+        for lineup in itertools.islice(itertools.cycle(lineups), rounds)
+    ]
+    by_place = [typical(table[place::places]) for place in range(places)]
+    warm = cold = [statistics.fmean(times) for times in zip(*by_place, strict=True)]
+    if CAN_EVICT and is_cpu:
         cold = in_turns([_stopwatch(built, cold=True) for built in finalists], rounds)
     return list(map(Times, warm, cold, zip(*table, strict=True)))
 
 
 @functools.lru_cache(maxsize=1)
-def _case(problem: Problem) -> tuple[Case, np.ndarray]:
+def _case(problem: Problem) -> tuple[Case, tuple[np.ndarray, np.ndarray]]:
     case = random_case(problem)
-    return case, case.empty_result()
+    return case, placements(case)
 
 
 def _kernel(built: Built) -> Kernel:
@@ -78,5 +87,6 @@ def _kernel(built: Built) -> Kernel:
     return kernel
 
 
-def _stopwatch(built: Built, *, cold: bool = False) -> Stopwatch:
-    return stopwatch(_kernel(built), *_case(built.artefact.problem), evict=evict if cold else None)
+def _stopwatch(built: Built, place: int = 0, *, cold: bool = False) -> Stopwatch:
+    case, results = _case(built.artefact.problem)
+    return stopwatch(_kernel(built), case, results[place], evict=evict if cold else None)

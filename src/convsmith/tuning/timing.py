@@ -8,6 +8,7 @@ import numpy as np
 
 from convsmith.compiler.checking import Case
 from convsmith.core.hardware import Target
+from convsmith.runtime import arrays
 from convsmith.runtime.kernel import Kernel, WeightGradientKernel
 
 TRIAL_BURST_SECONDS = 0.004
@@ -26,6 +27,18 @@ def wall_clock(run: Run) -> Stopwatch:
         return time.perf_counter() - start
 
     return timed
+
+
+def placements(case: Case) -> tuple[np.ndarray, np.ndarray]:
+    """Two results, one cache line apart in the same memory.
+
+    A kernel that strides over every other line can be 1.5x faster with one than with the other, and which
+    of them a caller gets is up to the allocator.
+    """
+    like = case.empty_result()
+    step = arrays.CACHE_LINE // like.itemsize
+    memory = arrays.empty((like.size + step,), like.dtype.name)
+    return memory[:-step].reshape(like.shape), memory[step:].reshape(like.shape)
 
 
 def stopwatch(kernel: Kernel, case: Case, out: np.ndarray, *, evict: Evict | None = None) -> Stopwatch:
