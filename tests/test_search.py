@@ -15,6 +15,7 @@ from convsmith.runtime import arrays
 from convsmith.tuning import eviction, runner, timing
 from convsmith.tuning.candidate import Binary, Candidate
 from convsmith.tuning.contest import FINAL_ROUNDS, INTERIM_ROUNDS, Contest
+from convsmith.tuning.runner import Measurement
 from convsmith.tuning.standings import Standings, Times
 
 
@@ -44,9 +45,7 @@ class NoisyCrew:
             built, champion = call(task)[2:]
             yield (
                 task,
-                runner.Measurement(
-                    self.seconds(built, 0.03) / (self.seconds(champion, 0) if champion else 1), 0
-                ),
+                Measurement(self.seconds(built, 0.03) / (self.seconds(champion, 0) if champion else 1), 0),
             )
 
     def run(self, request, function, rounds, *entrants, timeout):

@@ -35,10 +35,10 @@ def placements(case: Case) -> tuple[np.ndarray, np.ndarray]:
     A kernel that strides over every other line can be 1.5x faster with one than with the other, and which
     of them a caller gets is up to the allocator.
     """
-    like = case.empty_result()
-    step = arrays.CACHE_LINE // like.itemsize
-    memory = arrays.empty((like.size + step,), like.dtype.name)
-    return memory[:-step].reshape(like.shape), memory[step:].reshape(like.shape)
+    shape, dtype = case.lowest.shape, case.problem.out_dtype
+    step = arrays.CACHE_LINE // np.dtype(dtype).itemsize
+    memory = arrays.empty((case.lowest.size + step,), dtype)
+    return memory[:-step].reshape(shape), memory[step:].reshape(shape)
 
 
 def stopwatch(kernel: Kernel, case: Case, out: np.ndarray, *, evict: Evict | None = None) -> Stopwatch:
