@@ -28,5 +28,5 @@ stem = cs.Problem((1, 3, 64, 64), (16, 3, 3, 3), stride=2, activation="relu", na
 cs.export([stem], "build/net", name="net", target="host,generic")
 
 Path("build/main.c").write_text(PROGRAM)
-subprocess.run(["cc", "main.c", "-Inet", "net/libnet.a", "-fopenmp", "-o", "main"], cwd="build", check=True)
+subprocess.run(["cc", "main.c", "-Inet", "net/libnet.a", "-pthread", "-o", "main"], cwd="build", check=True)
 subprocess.run(["build/main"], check=True)

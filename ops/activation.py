@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
-from .signature import Expr
+from .stages import Expr
 
 LEAKY_SLOPE = 0.01
 ROUNDER = 1.5 * 2**23  # adding it leaves a float32's nearest integer, ties to even, in the low bits

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 from tvm import tirx
 
-from .signature import Expr
+from convsmith.core.elements import ELEMENTS
 
-SHORT_PRODUCT = "convsmith_short_product"
+from .stages import Expr
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Arithmetic:
 
     @property
     def x_bytes(self) -> int:
-        return np.dtype(self.x).itemsize
+        return ELEMENTS[self.x].bytes
 
     @property
     def passes(self) -> int:
@@ -28,7 +27,7 @@ class Arithmetic:
 
     def product(self, x: Expr, w: Expr) -> Expr:
         if self == WIDENED:
-            return tirx.call_pure_extern("int32", SHORT_PRODUCT, x, w)
+            w = w.astype("int16")
         return x.astype(self.sums) * w.astype(self.sums)
 
     def stored_weight(self, weight: Expr, summand: Expr = 0) -> Expr:

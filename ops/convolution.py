@@ -18,7 +18,8 @@ from .activation import activate, round_to_int
 from .arithmetic import BYTE_QUADS, Arithmetic
 from .geometry import Geometry
 from .image import Image
-from .signature import Expr, Signature, Slot, reduce_axes, where
+from .signature import Place, Signature
+from .stages import Axes, Expr, by_name, reduction, total, where
 
 
 class Element(NamedTuple):
@@ -34,35 +35,31 @@ class Convolution:
     def __init__(self, problem: Problem, arithmetic: Arithmetic, batch: int | None = None) -> None:
         self.problem, self.arithmetic = problem, arithmetic
         self.geometry = shape = Geometry.of(problem)
-        self.run, self.pack = Signature(batch), Signature()
-        self.packed_bytes = 0
+        self.run = Signature("x", "packed", *["residual"] * problem.residual, "y", batch=batch)
+        self.pack, self.packed_bytes = Signature("w", "parameters", "packed"), 0
         sizes, channels = [axis.size for axis in shape.axes], shape.groups * shape.outputs
-        self.x = Image.declare(
-            self.run, "x", Slot.FIRST, problem.dtype, shape.layout, shape.groups * shape.inputs, sizes
-        )
+        self.x = Image.declare(self.run, "x", problem.dtype, shape.layout, shape.groups * shape.inputs, sizes)
         result = (problem.out_dtype, shape.layout, channels, shape.out)
-        self.y = Image.declare(self.run, "y", Slot.OUT, *result)
-        self._residual = (
-            Image.declare(self.run, "residual", Slot.EXTRA, *result) if problem.residual else None
-        )
-        self._w = self.pack.operand("w", problem.w_shape, problem.w_dtype, Slot.FIRST)
-        if shape.quantized:
+        self.y = Image.declare(self.run, "y", *result)
+        self._residual = Image.declare(self.run, "residual", *result) if problem.residual else None
+        self._w = self.pack.tensor("w", problem.w_shape, problem.w_dtype)
+        if shape.element.is_integer:
             self._pack_quantization(channels)
         else:
-            bias = self.pack.operand("given_bias", (channels,), problem.dtype, Slot.SECOND)
+            bias = self.pack.tensor("given_bias", (channels,), problem.dtype, "parameters")
             self._bias = self.packed(te.compute((channels,), lambda c: bias[c].astype("float32"), "bias"))
 
     def packed(self, stage: te.Tensor) -> te.Tensor:
         """Make `stage` a result of `pack`, and return it as an operand of `run`."""
         shape, dtype, start = [int(size) for size in stage.shape], str(stage.dtype), self.packed_bytes
         self.packed_bytes += -(-math.prod(shape) * np.dtype(dtype).itemsize // 64) * 64
-        self.pack.output(stage, Slot.OUT, start)
-        return self.run.operand(stage.op.name, shape, dtype, Slot.SECOND, start)
+        self.pack.output(stage, "packed", start)
+        return self.run.tensor(stage.op.name, shape, dtype, "packed", start)
 
     def input(self, image: Expr, channel: Expr, position: Sequence[Expr], conditions: Sequence[Expr]) -> Expr:
         """An input element in the arithmetic's type; padding unless the conditions hold."""
         value = self.x.at(image, channel, position)
-        if not self.geometry.quantized:
+        if not self.geometry.element.is_integer:
             return where(conditions, value.astype(self.arithmetic.x))
         if self.arithmetic != BYTE_QUADS:
             return where(
@@ -86,23 +83,21 @@ class Convolution:
             (group * shape.inputs + input, output) if backward else (group * shape.outputs + output, input)
         )
         value = self._w(row, column, *taps)
-        return where(inside, value.astype("int32") - self._w_zero_points[row] if shape.quantized else value)
+        return where(
+            inside, value.astype("int32") - self._w_zero_points[row] if shape.element.is_integer else value
+        )
 
-    def write(self, shape: Sequence[int], sums: Callable[..., Expr], element: Callable[..., Element]) -> None:
-        """Define the stage "result": index `i` of `(batch, *shape)` finishes `sums(i)` into `element(i)`."""
-        self.write_tiles((self.run.batch, *shape), sums, element)
+    def write(self, axes: Axes, sums: Callable[..., Expr], element: Callable[..., Element]) -> None:
+        """Define the stage "result", which finishes `sums` into the `element` that each index stands for."""
 
-    def write_tiles(
-        self, shape: Sequence[Expr], sums: Callable[..., Expr], element: Callable[..., Element]
-    ) -> None:
-        """`write`, with the images wherever `element` finds them in `shape`."""
+        def finished(*index: Expr) -> Expr:
+            return self._finish(sums(*index), element(*by_name(axes, index)))
 
-        def place(*index: Expr) -> tuple[Sequence[Expr], Sequence[Expr]]:
+        def place(*index: Expr) -> Place:
             *at, conditions = element(*index)
             return self.y.index(*at), conditions
 
-        stage = te.compute(tuple(shape), lambda *i: self._finish(sums(*i), element(*i)), "result")
-        self.run.scatter(stage, self.y.tensor, place)
+        self.run.store("result", axes, finished, self.y.tensor, place)
 
     def _finish(self, value: Expr, at: Element) -> Expr:
         value = value.astype(self._bias.dtype) + self._bias[at.channel]
@@ -115,7 +110,7 @@ class Convolution:
                 tirx.max(scaled, (least - zero).astype("float32")), (most - zero).astype("float32")
             )
             return (round_to_int(scaled) + zero).astype(self.problem.out_dtype)
-        if self.geometry.quantized:
+        if self.geometry.element.is_integer:
             return tirx.max(value, 0) if self.problem.activation else value
         value = activate(self.problem.activation, value) if self.problem.activation else value
         return value.astype(self.problem.out_dtype)
@@ -132,11 +127,11 @@ class Convolution:
 
     def _pack_quantization(self, channels: int) -> None:
         count, rows = len(quant.SCALARS), self.problem.w_shape[0]
-        scalars = self.pack.operand("given_scalars", (count,), "int32", Slot.SECOND)
-        bias = self.pack.operand("given_bias", (channels,), "int32", Slot.SECOND, 4 * count)
-        scale = self.pack.operand("given_scale", (channels,), "float32", Slot.SECOND, 4 * (count + channels))
-        self._w_zero_points = self.pack.operand(
-            "w_zero", (rows,), "int32", Slot.SECOND, 4 * (count + 2 * channels)
+        scalars = self.pack.tensor("given_scalars", (count,), "int32", "parameters")
+        bias = self.pack.tensor("given_bias", (channels,), "int32", "parameters", 4 * count)
+        scale = self.pack.tensor("given_scale", (channels,), "float32", "parameters", 4 * (count + channels))
+        self._w_zero_points = self.pack.tensor(
+            "w_zero", (rows,), "int32", "parameters", 4 * (count + 2 * channels)
         )
         self._scalars = self.packed(te.compute((count,), lambda i: scalars[i], "scalars"))
         self._scale = self.packed(te.compute((channels,), lambda c: scale[c], "scale"))
@@ -145,14 +140,16 @@ class Convolution:
             return
         # The sum of (x - zero) * w is that of x * w less zero * sum(w).
         shape, zero = self.geometry, scalars[quant.SCALARS.index("x_zero_point")] + self._x_shift
-        terms = reduce_axes("term", (shape.inputs, *shape.kernel))
+        terms = reduction(input=shape.inputs, taps=shape.kernel)
         totals = te.compute(
             (channels,),
-            lambda c: te.sum(self.weight(c // shape.outputs, c % shape.outputs, terms[0], terms[1:]), terms),
+            lambda c: total(
+                self.weight(c // shape.outputs, c % shape.outputs, terms.input, terms.taps), terms
+            ),
             "weight_totals",
         )
         self._bias = self.packed(te.compute((channels,), lambda c: bias[c] - zero * totals[c], "bias"))
-        (row,) = reduce_axes("row", (rows,))
+        (row,) = reduction(row=rows)
         offset = self._w_zero_points[row] - 128 * (self.problem.w_dtype == "uint8")
         needed = tirx.Select(offset == 0, 1, tirx.Select(offset == -128, 3, 2))
         self.packed(te.compute((1,), lambda _: te.max(needed, row), "passes"))

@@ -2,34 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from convsmith.core.elements import ELEMENTS, ElementType
+from convsmith.core.geometry import Axis
 from convsmith.core.layout import Layout
-from convsmith.core.problem import Problem, is_quantized
+from convsmith.core.problem import Problem
 
 LONGEST_FLOAT_SUM = 1 << 16
-
-
-class Axis(NamedTuple):
-    """Output `o` reads point `o * stride + tap * dilation - before`. Input `i` is at point `i * spacing`."""
-
-    size: int
-    out: int
-    kernel: int
-    stride: int
-    dilation: int
-    before: int
-    spacing: int = 1
-
-    @property
-    def span(self) -> int:
-        return (self.kernel - 1) * self.dilation + 1
-
-    @property
-    def is_padded(self) -> bool:
-        """Outputs are computed a whole period at a time, so the last period's spare ones count too."""
-        last_point = (self.out - 1 + -self.out % self.spacing) * self.stride + self.span - 1 - self.before
-        return self.before > 0 or last_point >= self.size * self.spacing
 
 
 @dataclass(frozen=True)
@@ -39,20 +18,15 @@ class Geometry:
     inputs: int  # channels in a group
     outputs: int
     layout: Layout
-    quantized: bool
+    element: ElementType  # of the input
 
     @staticmethod
     def of(problem: Problem) -> "Geometry":
-        axes = [Axis(*axis) for axis in problem._axes]
-        channels = [problem.w_shape[1], problem.w_shape[0] // problem.groups]
+        axes, inputs, outputs = problem._axes, problem.w_shape[1], problem.w_shape[0] // problem.groups
         if problem.direction == "backward_data":
-            axes = [
-                Axis(a.out, a.size, a.kernel, 1, a.dilation, a.span - 1 - a.before, a.stride) for a in axes
-            ]
-            channels.reverse()
-        inputs, outputs = channels
+            axes, inputs, outputs = tuple(axis.transposed() for axis in axes), outputs, inputs
         layout = Layout.named(problem.layout)
-        return Geometry(tuple(axes), problem.groups, inputs, outputs, layout, is_quantized(problem))
+        return Geometry(axes, problem.groups, inputs, outputs, layout, ELEMENTS[problem.dtype])
 
     @property
     def rank(self) -> int:
@@ -82,7 +56,7 @@ class Geometry:
     @property
     def has_long_sums(self) -> bool:
         """Whether rounding could carry a plain float32 sum over a window past the error bound."""
-        return not self.quantized and self.inputs * self.taps > LONGEST_FLOAT_SUM
+        return not self.element.is_integer and self.inputs * self.taps > LONGEST_FLOAT_SUM
 
     @property
     def is_padded(self) -> bool:

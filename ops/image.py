@@ -7,7 +7,8 @@ from tvm import te
 
 from convsmith.core.layout import Layout
 
-from .signature import Expr, Signature, Slot
+from .signature import Signature
+from .stages import Expr
 
 
 @dataclass(frozen=True)
@@ -21,13 +22,12 @@ class Image:
     def declare(
         signature: Signature,
         name: str,
-        slot: Slot,
         dtype: str,
         layout: Layout,
         channels: int,
         sizes: Sequence[int],
     ) -> "Image":
-        tensor = signature.operand(name, layout.shape(signature.batch, channels, sizes), dtype, slot)
+        tensor = signature.tensor(name, layout.shape(signature.batch, channels, sizes), dtype)
         return Image(tensor, layout, channels, tuple(sizes))
 
     def index(self, image: Expr, channel: Expr, position: Sequence[Expr]) -> tuple[Expr, ...]:
@@ -41,14 +41,16 @@ class Image:
         return [condition for at, size in pairs for condition in (at >= 0, at < size)]
 
 
-def zero_spare_lanes(signature: Signature, image: Image, batch: Expr) -> te.Tensor | None:
+def zero_spare_lanes(signature: Signature, image: Image, batch: Expr) -> str | None:
     """A stage that clears what the last block of a blocked result holds beyond the last channel."""
     spare = -image.channels % (image.layout.block or 1)
     if not spare:
         return None
-    zero = te.const(0, image.tensor.dtype)
-    stage = te.compute((batch, *image.sizes, spare), lambda *_: zero, "spare_lanes")
-    signature.scatter(
-        stage, image.tensor, lambda n, *at: (image.index(n, image.channels + at[-1], at[:-1]), [])
+    signature.store(
+        "spare_lanes",
+        {"image": batch, "positions": image.sizes, "lane": spare},
+        lambda *_: te.const(0, image.tensor.dtype),
+        image.tensor,
+        lambda number, at, lane: (image.index(number, image.channels + lane, at), []),
     )
-    return stage
+    return "spare_lanes"

@@ -6,8 +6,10 @@ Outputs a period apart use the same taps, so no inserted zero is multiplied. For
 import math
 from collections.abc import Sequence
 
-from .geometry import Axis, Geometry
-from .signature import Expr, unravel
+from convsmith.core.geometry import Axis
+
+from .geometry import Geometry
+from .stages import Expr, unravel
 
 
 class Phases:

@@ -3,6 +3,7 @@
 Each has the stages "padded", "sums" and "result", with the axes in the order of the layout.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from tvm import te
@@ -13,13 +14,13 @@ from .arithmetic import FLOAT, SHORTS
 from .convolution import Convolution, Element
 from .geometry import Geometry
 from .image import zero_spare_lanes
-from .signature import Expr, ravel, reduce_axes
+from .stages import Expr, ravel, reduction
 from .weight_gradient import WeightGradient, gradient_images
 
 
 def plain_convolution(problem: Problem, images: int) -> Convolution:
     shape = Geometry.of(problem)
-    conv = Convolution(problem, SHORTS if shape.quantized else FLOAT, images)
+    conv = Convolution(problem, SHORTS if shape.element.is_integer else FLOAT, images)
 
     def pad(*index: Expr) -> Expr:
         image, group, input, at = _parts(shape, index)
@@ -38,19 +39,19 @@ def plain_convolution(problem: Problem, images: int) -> Convolution:
     weights = conv.packed(
         te.compute((*shape.kernel, shape.inputs, shape.groups, shape.outputs), pack, "weights")
     )
-    *taps, input = terms = reduce_axes("k", (*shape.kernel, shape.inputs))
+    *taps, input = terms = list(reduction(taps=shape.kernel, input=shape.inputs))
 
     def add_up(*index: Expr) -> Expr:
         image, group, output, at = _parts(shape, index)
         x = padded(*_index(shape, image, group, input, _reach(shape, at, taps)))
         return te.sum(conv.arithmetic.product(x, weights(*terms, group, output)), terms)
 
-    def element(*index: Expr) -> Element:
+    def element(index: Sequence[Expr]) -> Element:
         image, group, output, at = _parts(shape, index)
         return Element(image, group * shape.outputs + output, at, [])
 
     extents = _index(shape, images, shape.groups, shape.outputs, shape.out)
-    conv.write_tiles(extents, te.compute(extents, add_up, "sums"), element)
+    conv.write({"axes": extents}, te.compute(extents, add_up, "sums"), element)
     zero_spare_lanes(conv.run, conv.y, images)
     return conv
 
@@ -68,21 +69,21 @@ def plain_weight_gradient(problem: Problem, *, copies_input: bool) -> WeightGrad
 
     sizes = _index(shape, images, shape.groups, shape.inputs, _padded_sizes(shape))
     padded = te.compute(sizes, pad, "padded") if copies_input else pad
-    image, *at = terms = reduce_axes("k", (images, *shape.out))
+    image, *at = terms = list(reduction(image=images, positions=shape.out))
 
     def add_up(*index: Expr) -> Expr:
         *taps, input, group, output = index
         x = padded(*_index(shape, image, group, input, _reach(shape, at, taps)))
         return te.sum(x * gradient.dy.at(image, group * shape.outputs + output, at).astype("float32"), terms)
 
-    def place(*index: Expr) -> tuple[tuple[Expr, Expr], list[Expr]]:
+    def place(index: Sequence[Expr]) -> tuple[tuple[Expr, Expr], list[Expr]]:
         *taps, input, group, output = index
         tap = ravel(taps, shape.kernel)
         column = input * shape.taps + (shape.taps - 1 - tap if problem.flip else tap)
         return (group * shape.outputs + output, column), []
 
     extents = (*shape.kernel, shape.inputs, shape.groups, shape.outputs)
-    gradient.write(extents, te.compute(extents, add_up, "sums"), place)
+    gradient.write({"axes": extents}, te.compute(extents, add_up, "sums"), place)
     return gradient
 
 
@@ -90,7 +91,7 @@ def _index(shape: Geometry, image: Expr, group: Expr, channel: Expr, at: Any) ->
     return (image, group, channel, *at) if shape.layout.channels_first else (image, *at, group, channel)
 
 
-def _parts(shape: Geometry, index: tuple[Expr, ...]) -> tuple[Expr, Expr, Expr, tuple[Expr, ...]]:
+def _parts(shape: Geometry, index: Sequence[Expr]) -> tuple[Expr, Expr, Expr, Sequence[Expr]]:
     """The inverse of `_index`."""
     if shape.layout.channels_first:
         return index[0], index[1], index[2], index[3:]

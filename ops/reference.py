@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from convsmith.core.layout import Layout
-from convsmith.core.problem import Problem, is_quantized, result_channels
-from convsmith.core.quant import Quant
+from ..core.layout import Layout
+from ..core.problem import Problem, is_quantized, result_channels
+from ..core.quant import Quant
 
 
 def sums(problem: Problem, first: np.ndarray, second: np.ndarray, quant: Quant | None = None) -> np.ndarray:

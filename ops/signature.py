@@ -1,97 +1,135 @@
-"""A function under construction: which memory each of its operands and results lives in."""
+"""A function under construction, and how its schedule becomes the finished TIR."""
 
-import enum
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from tvm import te, tirx
+import tvm
+import tvm_ffi
+from tvm import s_tir, te, tirx
 
-Expr = Any  # a TIR expression, or a Python number
+from .stages import Axes, Expr, by_name, copy_of, opaque
+
 Place = tuple[Sequence[Expr], Sequence[Expr]]  # indices, and the conditions under which they exist
 
-OPAQUE = "convsmith_opaque"
+# Attributes of a finished function, for our calling convention; stock TVM passes each tensor by itself.
+OPERANDS = "convsmith.operands"  # their number
+HOMES = "convsmith.homes"  # for each tensor, the operand that holds it and its first byte there
+STACK_ELEMENTS = "convsmith.stack_elements"  # inner stages up to this size go on the stack
+ROUNDS = "convsmith.rounds"  # on a serial loop around all phases
+WORKSPACE = "workspace"  # stands for the memory that follows the operands
 
 
-class Slot(enum.IntEnum):
-    """The pointers that every built function takes."""
-
-    FIRST = 0
-    SECOND = 1
-    EXTRA = 2
-    OUT = 3
-    SHARED = 4  # workspace of all threads
-    SCRATCH = 5  # workspace of this thread
-
-
-class Scatter(NamedTuple):
-    variables: list[Expr]
+class _Store(NamedTuple):
     destination: str
-    indices: Sequence[Expr]
-    conditions: Sequence[Expr]
-    adds: bool
+    place: Callable[[Sequence[Expr]], Place]
+    is_atomic: bool
 
 
 class Signature:
-    def __init__(self, batch: int | None = None) -> None:
-        self.batch = te.var("batch") if batch is None else batch
-        self.homes: dict[str, tuple[Slot, int]] = {}  # by tensor: its slot, and its first byte there
-        self.scatters: dict[str, Scatter] = {}
-        self.small_elements = 0  # inner stages up to this size go on the stack, whatever their scope
+    """Its operands are named in the order that a call lists them, the result last."""
+
+    def __init__(self, *operands: str, batch: int | None = None) -> None:
+        self.operands, self.batch = operands, te.var("batch") if batch is None else batch
+        self.stack_elements = 0
+        self._homes: dict[str, list[int]] = {}
+        self._stores: dict[str, _Store] = {}
         self._tensors: list[te.Tensor] = []
 
-    def operand(self, name: str, shape: Sequence[Expr], dtype: str, slot: Slot, start: int = 0) -> te.Tensor:
-        return self.output(te.placeholder(tuple(shape), dtype, name), slot, start)
+    def tensor(
+        self, name: str, shape: Sequence[Expr], dtype: str, within: str | None = None, start: int = 0
+    ) -> te.Tensor:
+        """The operand of that name, or a part of the one named by `within`."""
+        return self.output(te.placeholder(tuple(shape), dtype, name), within or name, start)
 
-    def output(self, stage: te.Tensor, slot: Slot, start: int = 0) -> te.Tensor:
-        self.homes[stage.op.name] = (slot, start)
+    def output(self, stage: te.Tensor, within: str, start: int = 0) -> te.Tensor:
+        self._homes[stage.op.name] = [(*self.operands, WORKSPACE).index(within), start]
         self._tensors.append(stage)
         return stage
 
-    def scatter(
-        self, stage: te.Tensor, destination: te.Tensor, place: Callable[..., Place], *, adds: bool = False
+    def store(
+        self,
+        name: str,
+        axes: Axes,
+        value: Callable[..., Expr],
+        destination: te.Tensor,
+        place: Callable[..., Place],
+        *,
+        adds_atomically: bool = False,
     ) -> None:
-        """Store `stage[i]` at `destination[place(i)]`, or drop it where that place doesn't exist.
+        """A stage that stores `value(*i)` at `destination[place(i)]`, where that place exists.
 
-        So a stage can be defined over whole tiles, while its ragged edge never reaches memory.
-        With `adds`, it is added to what is there, atomically; only GPUs do that.
+        So a stage can be defined over whole tiles, while its ragged edge never reaches memory. `value`
+        takes the indices one by one, and `place` one argument for each name.
         """
-        variables = [te.var(f"i{axis}") for axis in range(len(stage.shape))]
-        self.scatters[stage.op.name] = Scatter(variables, destination.op.name, *place(*variables), adds)
-        self._tensors.append(stage)
+        self._stores[name] = _Store(destination.op.name, lambda i: place(*by_name(axes, i)), adds_atomically)
+        self._tensors.append(copy_of(name, axes, value))
 
     def function(self) -> tirx.PrimFunc:
+        """To be scheduled. TVM's primitives ask that a stage fill a tensor of its own, so here each does."""
         return te.create_prim_func(self._tensors)
 
+    def finish(self, sch: s_tir.Schedule) -> tirx.PrimFunc:
+        """The whole program: the scheduled loops, with a predicated store in each stage made by `store`."""
+        scheduled = sch.mod["main"]
+        tensors = {each.name: each for each in scheduled.params if each.name not in self._stores}
 
-def opaque(index: Expr) -> Expr:
-    """Hide an index from TVM's region analysis, which then computes the whole of that axis."""
-    return tirx.call_pure_extern("int32", OPAQUE, index)
+        def redirect(block: s_tir.SBlock) -> s_tir.SBlock:
+            written = block.body
+            if not isinstance(written, tirx.BufferStore) or written.buffer.name not in self._stores:
+                return block
+            store = self._stores[written.buffer.name]
+            (indices, conditions), tensor = store.place(list(written.indices)), tensors[store.destination]
+            indices = [tirx.convert(index) for index in indices]
+            body = tirx.BufferStore(tensor, written.value, indices)
+            if store.is_atomic:
+                address = tirx.address_of(tirx.BufferLoad(tensor, indices))
+                body = tirx.Evaluate(
+                    tirx.call_extern(written.value.ty.dtype, "atomicAdd", address, written.value)
+                )
+            if conditions:
+                body = tirx.IfThenElse(tirx.all(*map(_hidden, conditions)), body, None)
+            region = tirx.BufferRegion(tensor, [tvm.ir.Range.from_min_extent(index, 1) for index in indices])
+            return _with(block, writes=[region], body=body)
 
-
-def where(conditions: Sequence[Expr], value: Expr, otherwise: Expr = None) -> Expr:
-    """`value`, which is not even read unless all conditions hold; else `otherwise`, or 0."""
-    if not conditions:
-        return value
-    value = tirx.convert(value)
-    otherwise = tirx.const(0, value.ty.dtype) if otherwise is None else otherwise
-    return tirx.if_then_else(tirx.all(*map(tirx.convert, conditions)), value, otherwise)
-
-
-def unravel(flat: Expr, shape: Sequence[int]) -> list[Expr]:
-    """Row-major coordinates. The first is not wrapped, so it shows when `flat` is past the end."""
-    coordinates = []
-    for size in reversed(shape[1:]):
-        coordinates.append(flat % size)
-        flat = flat // size
-    return [flat, *reversed(coordinates)]
-
-
-def ravel(coordinates: Sequence[Expr], shape: Sequence[int]) -> Expr:
-    flat = 0
-    for coordinate, size in zip(coordinates, shape, strict=True):
-        flat = flat * size + coordinate
-    return flat
+        body = tvm_ffi.structural_map(scheduled.body, (s_tir.SBlock, redirect))
+        attributes = {OPERANDS: len(self.operands), HOMES: self._homes, STACK_ELEMENTS: self.stack_elements}
+        return tirx.PrimFunc(list(tensors.values()), body, attrs=scheduled.attrs).with_attr(attributes)
 
 
-def reduce_axes(name: str, extents: Sequence[int]) -> list[Expr]:
-    return [te.reduce_axis((0, extent), f"{name}{i}") for i, extent in enumerate(extents)]
+def for_each_image(function: tirx.PrimFunc, images: Sequence[str]) -> tirx.PrimFunc:
+    """A finished function in which the tensors named hold one image, repeated over any batch."""
+    batch, image = te.var("batch"), te.var("image")
+    whole = {
+        each.name: tirx.decl_buffer((batch, *each.shape[1:]), each.dtype, each.name)
+        for each in function.params
+        if each.name in images
+    }
+
+    def load(node: Any) -> Any:
+        tensor = whole.get(node.source.name)
+        return node if tensor is None else tirx.BufferLoad(tensor, [image, *node.indices[1:]])
+
+    def store(node: Any) -> Any:
+        tensor = whole.get(node.buffer.name)
+        return node if tensor is None else tirx.BufferStore(tensor, node.value, [image, *node.indices[1:]])
+
+    def region(node: Any) -> Any:
+        tensor, one = whole.get(node.source.name), tvm.ir.Range.from_min_extent(image, 1)
+        return node if tensor is None else tirx.BufferRegion(tensor, [one, *node.region[1:]])
+
+    changes = [(tvm.ir.TensorLoad, load), (tirx.BufferStore, store), (tvm.ir.TensorRegion, region)]
+    root = tvm_ffi.structural_map(function.body, changes).block
+    loop = tirx.For(image, 0, batch, tirx.ForKind.SERIAL, root.body, annotations={ROUNDS: 1})
+    body = s_tir.SBlockRealize([], True, _with(root, body=loop))
+    return tirx.PrimFunc([whole.get(each.name, each) for each in function.params], body, attrs=function.attrs)
+
+
+def _hidden(condition: Expr) -> Expr:
+    """From TVM's region analysis, which would give the tile before the store a size that varies."""
+    test = tirx.convert(condition)
+    return test if isinstance(test, tirx.IntImm) else type(test)(opaque(test.a), test.b)
+
+
+def _with(block: s_tir.SBlock, **changes: Any) -> s_tir.SBlock:
+    kept = ("iter_vars", "reads", "writes", "name_hint", "body", "init", "alloc_buffers", "annotations")
+    return s_tir.SBlock(**{name: getattr(block, name) for name in kept} | changes)

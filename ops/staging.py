@@ -8,9 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tvm import te
-
-from .signature import Expr, opaque
+from .stages import Expr, opaque, stage
 
 Source = Callable[[Expr, Expr, Sequence[Expr]], Expr]  # (image, channel, position), padding included
 Reader = Callable[[Sequence[Expr], Expr, Sequence[Expr]], Expr]  # (task, channel, position) within the piece
@@ -45,32 +43,32 @@ class Piece:
 
 def stage_pixels(piece: Piece, source: Source, name: str = "staged") -> Reader:
     """As `[*position, channel]`."""
-    n = len(piece.tasks)
-    staged = te.compute(
-        (*piece.tasks, *piece.sizes, piece.channels),
-        lambda *i: piece._read(source, i[:n], i[-1], i[n:-1]),
+    *rows, columns = piece.sizes
+    staged = stage(
         name,
+        {"tasks": piece.tasks, "rows": rows, "column": columns, "channel": piece.channels},
+        lambda task, row, column, channel: piece._read(source, task, channel, (*row, column)),
     )
     return lambda task, channel, at: staged(*task, *map(opaque, (*at, channel)))
 
 
 def stage_rows(piece: Piece, source: Source, spare: int) -> Reader:
     """As `[*rows, column * channels + channel]`, so that few channels still fill the vectors of the copy."""
-    n, channels = len(piece.tasks), piece.channels
-    staged = te.compute(
-        (*piece.tasks, *piece.sizes[:-1], piece.sizes[-1] * channels + spare),
-        lambda *i: piece._read(source, i[:n], i[-1] % channels, (*i[n:-1], i[-1] // channels)),
+    (*rows, columns), channels = piece.sizes, piece.channels
+    staged = stage(
         "staged",
+        {"tasks": piece.tasks, "rows": rows, "run": columns * channels + spare},
+        lambda task, row, run: piece._read(source, task, run % channels, (*row, run // channels)),
     )
     return lambda task, channel, at: staged(*task, *map(opaque, (*at[:-1], at[-1] * channels + channel)))
 
 
 def stage_planes(piece: Piece, source: Source) -> Reader:
     """As `[channel, *position]`."""
-    n = len(piece.tasks)
-    staged = te.compute(
-        (*piece.tasks, piece.channels, *piece.sizes),
-        lambda *i: piece._read(source, i[:n], i[n], i[n + 1 :]),
+    *rows, columns = piece.sizes
+    staged = stage(
         "staged",
+        {"tasks": piece.tasks, "rows": (piece.channels, *rows), "run": columns},
+        lambda task, row, run: piece._read(source, task, row[0], (*row[1:], run)),
     )
     return lambda task, channel, at: staged(*task, *map(opaque, (channel, *at)))

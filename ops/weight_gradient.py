@@ -10,11 +10,13 @@ from dataclasses import replace
 
 from tvm import te, tirx
 
+from convsmith.core.geometry import Axis
 from convsmith.core.problem import Problem
 
-from .geometry import Axis, Geometry
+from .geometry import Geometry
 from .image import Image
-from .signature import Expr, Signature, Slot, reduce_axes, where
+from .signature import Place, Signature
+from .stages import Axes, Expr, by_name, reduction, stage, total, where
 
 BIAS_PIECES = 32  # partial sums of the bias gradient, for the threads to share
 TINY_IMAGE = 32  # positions
@@ -53,24 +55,25 @@ class Gradient:
     def __init__(
         self, problem: Problem, geometry: Geometry, out_shape: Sequence[int], batch: int | None = None
     ) -> None:
-        self.problem, self.geometry, self.run = problem, geometry, Signature(batch)
-        self.out_shape = tuple(out_shape)
+        self.problem, self.geometry, self.out_shape = problem, geometry, tuple(out_shape)
+        self.run = Signature("x", "dy", "factors", "out", batch=batch)
         self.dy = Image.declare(
-            self.run, "dy", Slot.SECOND, problem.dtype, geometry.layout, problem.w_shape[0], geometry.out
+            self.run, "dy", problem.dtype, geometry.layout, problem.w_shape[0], geometry.out
         )
-        self._factors = self.run.operand("factors", (2,), "float32", Slot.EXTRA)
-        self._out = self.run.operand("out", out_shape, problem.dtype, Slot.OUT)
+        self._factors = self.run.tensor("factors", (2,), "float32")
+        self._out = self.run.tensor("out", out_shape, problem.dtype)
 
-    def write(self, shape: Sequence[int], sums: Callable[..., Expr], place: Callable) -> None:
+    def write(self, axes: Axes, sums: Callable[..., Expr], place: Callable[..., Place]) -> None:
         """Define the stage "result". `place` must not name any element twice."""
 
         def finish(*index: Expr) -> Expr:
-            alpha, beta, before = self._factors[0], self._factors[1], self._out(*place(*index)[0])
+            alpha, beta = self._factors[0], self._factors[1]
+            before = self._out(*place(*by_name(axes, index))[0])
             # With beta 0, not even a NaN in out may show.
             kept = tirx.if_then_else(beta == 0.0, tirx.const(0.0, "float32"), before.astype("float32") * beta)
             return (sums(*index).astype("float32") * alpha + kept).astype(self.problem.dtype)
 
-        self.run.scatter(te.compute(tuple(shape), finish, "result"), self._out, place)
+        self.run.store("result", axes, finish, self._out, place)
 
 
 class WeightGradient(Gradient):
@@ -80,9 +83,7 @@ class WeightGradient(Gradient):
         shape = gradient_geometry(problem)
         super().__init__(problem, shape, (problem.w_shape[0], shape.inputs * shape.taps), batch)
         sizes = [axis.size for axis in shape.axes]
-        self.x = Image.declare(
-            self.run, "x", Slot.FIRST, problem.dtype, shape.layout, shape.groups * shape.inputs, sizes
-        )
+        self.x = Image.declare(self.run, "x", problem.dtype, shape.layout, shape.groups * shape.inputs, sizes)
 
     def input_position(self, output: Sequence[Expr], taps: Sequence[Expr]) -> list[Expr]:
         return [
@@ -113,14 +114,14 @@ class BiasGradient(Gradient):
         apart = lanes if self.geometry.layout.channels_first else 1
         steps = -(-positions // apart)
         each = max(-(-batch * steps // BIAS_PIECES), 1)
-        (k,) = reduce_axes("k", [each])
+        (k,) = reduction(step=each)
 
         def piece(number: Expr, channel: Expr, lane: Expr) -> Expr:
             image, position = (number * each + k) // steps, (number * each + k) % steps * apart + lane
             inside = [image < batch, *[position < positions] * (apart > 1)]
             return te.sum(where(inside, self.dy.at(image, channel, [position])).astype("float64"), k)
 
-        pieces = te.compute((BIAS_PIECES, channels, apart), piece, "pieces")
-        rest = reduce_axes("piece", (BIAS_PIECES, apart))
-        total = te.compute((channels,), lambda c: te.sum(pieces[rest[0], c, rest[1]], rest), "total")
-        self.write((channels,), total, lambda c: ((c,), []))
+        pieces = stage("pieces", {"piece": BIAS_PIECES, "channel": channels, "lane": apart}, piece)
+        rest, result = reduction(piece=BIAS_PIECES, lane=apart), {"channel": channels}
+        sums = stage("total", result, lambda c: total(pieces[rest.piece, c, rest.lane], rest))
+        self.write(result, sums, lambda c: ((c,), []))

@@ -8,7 +8,7 @@ from fractions import Fraction
 
 from tvm import te, tirx
 
-from .signature import Expr
+from .stages import Expr, stage
 
 # Finite interpolation points, by the number of products. Pairs of opposite sign share sums, and
 # magnitudes on both sides of 1 keep the float32 error several times below that of (1, -1, 2, -2).
@@ -69,24 +69,29 @@ def transforms(outputs: int, taps: int) -> Transforms:
     )
 
 
-def transform(stage: te.Tensor, matrices: Sequence[Matrix], order: Sequence[int], name: str) -> te.Tensor:
+def transform(source: te.Tensor, matrices: Sequence[Matrix], order: Sequence[int], name: str) -> te.Tensor:
     """Apply one matrix to each of the axes just before the last. Axis `i` gives the stage `name + i`."""
     for axis in order:
-        stage = _along(stage, len(stage.shape) - 1 - len(matrices) + axis, matrices[axis], f"{name}{axis}")
-    return stage
+        source = _along(source, len(matrices), axis, matrices[axis], f"{name}{axis}")
+    return source
 
 
-def _along(stage: te.Tensor, axis: int, matrix: Matrix, name: str) -> te.Tensor:
-    def entry(*index: Expr) -> Expr:
-        column = [stage(*index[:axis], j, *index[axis + 1 :]) for j in range(len(matrix.rows[0]))]
+def _along(source: te.Tensor, rank: int, axis: int, matrix: Matrix, name: str) -> te.Tensor:
+    *sizes, channels = source.shape
+    *tiles, item = sizes[:-rank]
+    points = [len(matrix.rows) if i == axis else size for i, size in enumerate(sizes[-rank:])]
+
+    def entry(tile: Sequence[Expr], item: Expr, point: Sequence[Expr], lane: Expr) -> Expr:
+        along = ((*point[:axis], j, *point[axis + 1 :]) for j in range(len(matrix.rows[0])))
+        column = [source(*tile, item, *each, lane) for each in along]
         rows = [_dot(row, column, matrix.groups) for row in matrix.rows]
         # The schedule unrolls this axis, which leaves one row.
         chosen = rows[-1]
         for number in reversed(range(len(rows) - 1)):
-            chosen = tirx.Select(index[axis] <= number, rows[number], chosen)
+            chosen = tirx.Select(point[axis] <= number, rows[number], chosen)
         return chosen
 
-    return te.compute((*stage.shape[:axis], len(matrix.rows), *stage.shape[axis + 1 :]), entry, name)
+    return stage(name, {"tiles": tiles, "item": item, "points": points, "lane": channels}, entry)
 
 
 def _dot(row: Sequence[Fraction], values: Sequence[Expr], groups: Sequence[Sequence[int]]) -> Expr:

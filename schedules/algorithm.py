@@ -6,12 +6,13 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from tvm.s_tir import Schedule
+from tvm.tirx import PrimFunc
 
 from convsmith.core.hardware import Machine, Target
 from convsmith.core.problem import Problem
+from convsmith.ops.arithmetic import Arithmetic
+from convsmith.ops.convolution import Convolution
 from convsmith.ops.geometry import LONGEST_FLOAT_SUM, Geometry
-from convsmith.ops.signature import Signature
 from convsmith.runtime.gpu.target import Device
 from convsmith.runtime.targets import Hardware
 
@@ -54,18 +55,17 @@ class Job:
     def streams_from_memory(self) -> bool:
         """Whether the images are channels-last and too large for the last cache."""
         elements = math.prod(self.problem.x_shape) + math.prod(self.problem.y_shape)
-        return self.geometry.layout.channels_last and 4 * elements > LAST_CACHE_SHARE
+        return (
+            self.geometry.layout.channels_last and self.geometry.element.bytes * elements > LAST_CACHE_SHARE
+        )
 
-
-class Function(NamedTuple):
-    signature: Signature
-    schedule: Schedule
+    def convolution(self, arithmetic: Arithmetic) -> Convolution:
+        return Convolution(self.problem, arithmetic)
 
 
 class Scheduled(NamedTuple):
-    functions: dict[str, Function]  # by role; see Artefact.entries
+    functions: dict[str, PrimFunc]  # by role; see Artefact.entries
     packed_bytes: int = 0
-    by_image: bool = False  # whether "run" takes a single image, and is called for each
 
 
 class Algorithm(abc.ABC):

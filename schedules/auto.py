@@ -7,14 +7,15 @@ from typing import ClassVar
 
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import Trace
+from tvm.tirx import PrimFunc
 
 from convsmith.ops.convolution import Convolution
 from convsmith.ops.geometry import LONGEST_FLOAT_SUM
 from convsmith.ops.plain import plain_convolution, plain_weight_gradient
-from convsmith.ops.signature import Signature
+from convsmith.ops.signature import Signature, for_each_image
 from convsmith.ops.weight_gradient import WeightGradient, gradient_geometry, gradient_images
 
-from .algorithm import Algorithm, Config, Function, Job, Knobs, Scheduled
+from .algorithm import Algorithm, Config, Job, Knobs, Scheduled
 
 MOST_PADDED = 1 << 28  # elements of the padded copy of the input
 STACK_ELEMENTS = 1024
@@ -23,7 +24,7 @@ STACK_ELEMENTS = 1024
 class Auto(Algorithm):
     name = "auto"
     directions = ("forward", "backward_data", "backward_weight")
-    copies_whole_batch: ClassVar[bool]  # for a weight gradient
+    takes_any_batch: ClassVar[bool]  # by running image after image; then nothing copies the whole batch
 
     def refusal(self, job: Job) -> str | None:
         shape, is_gradient = job.geometry, job.problem.direction == "backward_weight"
@@ -58,19 +59,20 @@ class Auto(Algorithm):
 
     def define(self, job: Job) -> Convolution | WeightGradient:
         if job.problem.direction == "backward_weight":
-            return plain_weight_gradient(job.problem, copies_input=self.copies_whole_batch)
-        return plain_convolution(job.problem, self.images(job))
+            return plain_weight_gradient(job.problem, copies_input=not self.takes_any_batch)
+        return plain_convolution(job.problem, 1 if self.takes_any_batch else job.problem.batch)
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
         defined = self.define(job)
-        defined.run.small_elements = STACK_ELEMENTS
-        functions = {"run": Function(defined.run, self.replay(job, config, defined.run))}
+        defined.run.stack_elements = STACK_ELEMENTS
+        run = defined.run.finish(self.replay(job, config, defined.run))
         if isinstance(defined, WeightGradient):
-            return Scheduled(functions | {"bias": self.bias_gradient(job)})
+            return Scheduled({"run": run, "bias": self.bias_gradient(job)})
         pack = Schedule(defined.pack.function())
         self.share_out(job, pack)
-        by_image = self.images(job) == 1
-        return Scheduled(functions | {"pack": Function(defined.pack, pack)}, defined.packed_bytes, by_image)
+        if self.takes_any_batch:
+            run = for_each_image(run, ("x", "residual", "y"))
+        return Scheduled({"run": run, "pack": defined.pack.finish(pack)}, defined.packed_bytes)
 
     def replay(self, job: Job, config: Config, signature: Signature | None = None) -> Schedule:
         sch = Schedule((signature or self.define(job).run).function())
@@ -81,11 +83,7 @@ class Auto(Algorithm):
         return sch
 
     @abc.abstractmethod
-    def images(self, job: Job) -> int:
-        """How many one call of the function takes."""
-
-    @abc.abstractmethod
     def share_out(self, job: Job, sch: Schedule) -> None: ...
 
     @abc.abstractmethod
-    def bias_gradient(self, job: Job) -> Function: ...
+    def bias_gradient(self, job: Job) -> PrimFunc: ...

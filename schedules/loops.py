@@ -5,13 +5,17 @@ from typing import Any
 from tvm.s_tir import Schedule
 
 from convsmith.ops.arithmetic import Arithmetic
+from convsmith.ops.stages import Named
 from convsmith.targets import hints
 
 Loop = Any
 
 
-def loops_of(sch: Schedule, stage: str) -> list[Loop]:
-    return list(sch.get_loops(sch.get_sblock(stage)))
+def loops_of(sch: Schedule, stage: str) -> Named:
+    """One loop for each of the stage's axes, under that axis's name. None may have been split yet."""
+    block = sch.get_sblock(stage)
+    names = [axis.var.name.removeprefix("v_") for axis in sch.get(block).iter_vars]
+    return Named(names, list(sch.get_loops(block))[-len(names) :])
 
 
 def stages(sch: Schedule) -> list[Any]:

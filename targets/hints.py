@@ -1,6 +1,6 @@
 """Loop annotations through which a schedule directs its lowering."""
 
-# A parallel loop. Nested ones are shared out among the threads as one range.
+# A loop whose iterations are tasks. Nested ones form one range, of which the runtime hands out pieces.
 TASK = "convsmith.task"
 
 # The body is emitted once for each case of the conditions that depend only on this loop and outer ones.
@@ -31,7 +31,7 @@ PREFETCH = "convsmith.prefetch."
 # computes.
 STREAM = "convsmith.stream."
 
-# The name of a one-element operand that holds the loop's trip count at run time.
+# The name of a one-element operand that holds the loop's trip count at run time; later trips add only 0.
 TRIPS = "convsmith.trips"
 
 # The rest are for GPUs.

@@ -8,20 +8,20 @@ import numpy as np
 import tvm
 from tvm import s_tir, tirx
 
-from convsmith.ops.signature import OPAQUE, Signature, Slot
+from convsmith.ops.signature import HOMES, OPERANDS, ROUNDS, STACK_ELEMENTS
 
 from . import hints
 from . import index as ix
 from .index import Index
 
-BATCH = ix.variable(0, 2**31)
+MOST_EXTENT = 2**31
 Tests = tuple[Index, ...]  # holds if each index is at least 0
 
 
 class Memory(NamedTuple):
     name: str
     dtype: str
-    slot: Slot | None  # None: a variable of the kernel, and in registers if all its indices are constant
+    operand: int | None  # None: a variable of the kernel, and in registers if all its indices are constant
     start: int  # in elements
     size: int
     scope: str = "global"  # TVM's name for it
@@ -101,13 +101,19 @@ Statement = Store | Loop
 
 @dataclass
 class Nest:
+    """Variables are known by their depth: the run-time extents come first, then the round, then the loops."""
+
     phases: list[Statement]
     memories: dict[str, Memory]
-    workspace: dict[Slot, int]  # bytes
+    operands: int  # the workspace of all threads, and then that of one, count as two more
+    extents: int
+    rounds: Index  # how often the phases run
+    shared_bytes: int
+    thread_bytes: int
 
 
-def read(module: tvm.IRModule, signature: Signature) -> Nest:
-    passes = s_tir.transform
+def read(function: tirx.PrimFunc) -> Nest:
+    module, passes = tvm.IRModule({"main": function}), s_tir.transform
     for step in (
         passes.LowerInitBlock,
         passes.PlanAndUpdateBufferAllocationLocation,
@@ -116,14 +122,10 @@ def read(module: tvm.IRModule, signature: Signature) -> Nest:
         passes.LowerOpaqueBlock,
     ):
         module = step()(module)
-    reader = _Reader(signature)
-    for buffer in module["main"].params:
-        if buffer.name in signature.homes:
-            slot, start = signature.homes[buffer.name]
-            end = start + reader.declare(buffer, slot, start)
-            if slot in reader.workspace:
-                reader.workspace[slot] = max(reader.workspace[slot], -(-end // 64) * 64)
-    return Nest(reader.statements(module["main"].body, 1, ()), reader.memories, reader.workspace)
+    reader = _Reader(module["main"])
+    phases = reader.statements(module["main"].body, reader.outermost, ())
+    extents = reader.outermost - 1
+    return Nest(phases, reader.memories, reader.operands, extents, reader.rounds, *reader.workspace.values())
 
 
 def _unroll_inner_loops(node: Statement, most_stores: int) -> float:
@@ -145,7 +147,7 @@ class _NotAnIndex(Exception):
 
 def _call_name(call: Any) -> str:
     name = call.op.name.rpartition(".")[2]
-    return call.args[0].value if name == "call_pure_extern" else name
+    return call.args[0].value if name.endswith("_extern") else name
 
 
 def _dtype(node: Any) -> str:
@@ -153,16 +155,24 @@ def _dtype(node: Any) -> str:
 
 
 class _Reader:
-    def __init__(self, signature: Signature) -> None:
-        self.scatters, self.small_elements = signature.scatters, signature.small_elements
-        self.variables = {} if isinstance(signature.batch, int) else {signature.batch.__chandle__(): BATCH}
+    def __init__(self, function: tirx.PrimFunc) -> None:
+        self.operands, self.stack_elements = (int(function.attrs[key]) for key in (OPERANDS, STACK_ELEMENTS))
+        sizes = (size for tensor in function.params for size in tensor.shape)
+        extents = dict.fromkeys(size.__chandle__() for size in sizes if not isinstance(size, tirx.IntImm))
+        self.variables = {handle: ix.variable(depth, MOST_EXTENT) for depth, handle in enumerate(extents)}
+        self.outermost, self.rounds = len(extents) + 1, ix.constant(1)
         self.names: dict[int, Name] = {}
         self.memories: dict[str, Memory] = {}
         self.strides: dict[str, list[int]] = {}
-        self.workspace = {Slot.SHARED: 0, Slot.SCRATCH: 0}
+        self.workspace = {self.operands: 0, self.operands + 1: 0}
+        for tensor in function.params:
+            operand, start = map(int, function.attrs[HOMES][tensor.name])
+            end = start + self.declare(tensor, operand, start)
+            if operand in self.workspace:
+                self.workspace[operand] = max(self.workspace[operand], -(-end // 64) * 64)
 
-    def declare(self, buffer: Any, slot: Slot | None, start_byte: int = 0) -> int:
-        """Returns the buffer's size in bytes, counting a symbolic batch as 1."""
+    def declare(self, buffer: Any, operand: int | None, start_byte: int = 0) -> int:
+        """Returns the buffer's size in bytes, counting a run-time extent as 1."""
         shape = [size.value if isinstance(size, tirx.IntImm) else 1 for size in buffer.shape]
         strides = [int(step) for step in buffer.strides] or [
             math.prod(shape[i + 1 :]) for i in range(len(shape))
@@ -171,7 +181,7 @@ class _Reader:
         itemsize = np.dtype(dtype).itemsize
         self.strides[buffer.name] = strides
         self.memories[buffer.name] = Memory(
-            buffer.name.replace(".", "_"), dtype, slot, start_byte // itemsize, size, buffer.scope()
+            buffer.name.replace(".", "_"), dtype, operand, start_byte // itemsize, size, buffer.scope()
         )
         return size * itemsize
 
@@ -179,12 +189,14 @@ class _Reader:
         assert all(isinstance(size, tirx.IntImm) for size in buffer.shape), (
             f"{buffer.name} grows with the batch"
         )
-        is_small = depth > 1 and math.prod(map(int, buffer.shape)) <= self.small_elements
-        if buffer.scope() != "global" or is_small:
+        is_inner = depth > self.outermost
+        if buffer.scope() != "global" or (
+            is_inner and math.prod(map(int, buffer.shape)) <= self.stack_elements
+        ):
             self.declare(buffer, None)
         else:
-            slot = Slot.SCRATCH if depth > 1 else Slot.SHARED
-            self.workspace[slot] += -(-self.declare(buffer, slot, self.workspace[slot]) // 64) * 64
+            place = self.operands + is_inner
+            self.workspace[place] += -(-self.declare(buffer, place, self.workspace[place]) // 64) * 64
 
     def statements(self, node: Any, depth: int, tests: Tests) -> list[Statement]:
         if isinstance(node, tirx.SeqStmt):
@@ -194,6 +206,10 @@ class _Reader:
             return []
         if isinstance(node, tirx.IfThenElse) and node.else_case is None:
             return self.statements(node.then_case, depth, tests + self.tests(node.condition))
+        if isinstance(node, tirx.For) and ROUNDS in node.annotations:
+            self.rounds = self.index(node.extent)
+            self.variables[node.loop_var.__chandle__()] = ix.variable(depth - 1, MOST_EXTENT)
+            return self.statements(node.body, depth, tests)
         if isinstance(node, tirx.For):
             return [self.loop(node, depth, tests)]
         if isinstance(node, tirx.AttrStmt) and node.attr_key == "thread_extent":
@@ -204,7 +220,10 @@ class _Reader:
                 _unroll_inner_loops(each, int(node.value))
             return body
         if isinstance(node, tirx.BufferStore):
-            return [self.store(node, tests)]
+            return [self.store(node.buffer, node.indices, node.value, tests)]
+        if isinstance(node, tirx.Evaluate) and _call_name(node.value) == "atomicAdd":
+            _, address, value = node.value.args
+            return [self.store(address.args[0].source, address.args[0].indices, value, tests, adds=True)]
         raise NotImplementedError(f"can't lower a {type(node).__name__}")
 
     def loop(self, node: Any, depth: int, tests: Tests) -> Loop:
@@ -221,15 +240,9 @@ class _Reader:
         notes, body = {hints.THREAD: str(node.node.thread_tag)}, self.statements(node.body, depth + 1, tests)
         return Loop(depth, ix.constant(int(node.value)), tirx.ForKind.THREAD_BINDING, notes, body)
 
-    def store(self, node: Any, tests: Tests) -> Store:
-        name, indices = node.buffer.name, node.indices
-        if scatter := self.scatters.get(name):
-            for placeholder, value in zip(scatter.variables, indices, strict=True):
-                self.variables[placeholder.__chandle__()] = self.index(value)
-            name, indices = scatter.destination, scatter.indices
-            tests += tuple(test for condition in scatter.conditions for test in self.tests(condition))
-        offset, value = self.offset(name, indices), self.expression(node.value)
-        return Store(self.memories[name], offset, value, tests, bool(scatter and scatter.adds))
+    def store(self, tensor: Any, indices: Any, value: Any, tests: Tests, adds: bool = False) -> Store:
+        offset = self.offset(tensor.name, indices)
+        return Store(self.memories[tensor.name], offset, self.expression(value), tests, adds)
 
     def offset(self, name: str, indices: Any) -> Index:
         offset = ix.constant(self.memories[name].start)
@@ -245,8 +258,8 @@ class _Reader:
             return self.variables[node.__chandle__()]
         if kind == "Cast":
             return self.index(node.value)
-        if kind == "Call" and _call_name(node) == OPAQUE:
-            return self.index(node.args[1])
+        if kind == "Call" and _call_name(node) == "reinterpret":  # opaque to TVM only
+            return self.index(node.args[0])
         if kind not in ("Add", "Sub", "Mul", "FloorDiv", "FloorMod", "Min", "Max"):
             raise _NotAnIndex(node)
         a, b = self.index(node.a), self.index(node.b)

@@ -12,12 +12,20 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(config, items):
+    """Tests marked `long` run only with CONVSMITH_LONG=1."""
+    if not os.environ.get("CONVSMITH_LONG"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_files(tmp_path_factory):
     """The user's own cache and records are never read or written."""
     folder = tmp_path_factory.mktemp("private")
     os.environ["CONVSMITH_CACHE"] = str(folder / "cache")
     os.environ["CONVSMITH_RECORDS"] = str(folder / "records.jsonl")
+    os.environ["CONVSMITH_TRUST_TIMINGS"] = "1"  # tests run side by side, and none depends on a time
 
 
 @pytest.fixture(autouse=True)

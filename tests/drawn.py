@@ -15,7 +15,8 @@ from convsmith.schedules import gpu
 from convsmith.schedules.algorithm import Job
 
 # CONVSMITH_SEEDS=100:200 draws other and more cases.
-SEEDS = range(*map(int, os.environ.get("CONVSMITH_SEEDS", "0:6").split(":")))
+USUAL_SEEDS = "0:6" if os.environ.get("CONVSMITH_LONG") else "0:2"
+SEEDS = range(*map(int, os.environ.get("CONVSMITH_SEEDS", USUAL_SEEDS).split(":")))
 LAYOUTS = ["channels_last"] * 4 + ["channels_first"] * 3 + ["NCHW4c", "NCHW8c", "NCHW16c"]
 CHANNELS = [1, 1, 2, 3, 4, 4, 5, 8, 12, 15, 16, 17, 24, 33, 64, 70]
 GPU_KINDS = [

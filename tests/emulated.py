@@ -46,13 +46,17 @@ def run(built, case, folder):
     else:
         packed = junk(artefact.packed_bytes)
         parameters = parameters_for(case.problem, case.options["bias"], case.options.get("quant"))
-        calls = {"pack": (second, place(parameters), 0, packed), "run": (first, packed, 0, out)}
+        calls = {"pack": (second, place(parameters), packed), "run": (first, packed, out)}
     statements = []
     for role, pointers in calls.items():
         entry = artefact.entries[role]
-        arguments = (*pointers, junk(entry.shared_bytes), junk(entry.thread_bytes), case.problem.batch)
-        statements.append(f"int {entry.symbol}({', '.join(['long'] * 10)});")
-        statements += [f"{entry.symbol}{(*arguments, phase, 0, 1)};" for phase in range(entry.phases)]
+        lists = (place(np.array(each, "int64")) for each in (pointers, [case.problem.batch]))
+        head = ", ".join(map(str, (*lists, junk(entry.shared_bytes), junk(entry.thread_bytes))))
+        statements += [
+            f"int {entry.symbol}({'long, ' * 7}long *);",
+            f"for (long phase = 0, tasks; {entry.symbol}({head}, phase, 0, 0, &tasks), tasks >= 0; phase++)",
+            f"{entry.symbol}({head}, phase, 0, tasks, &tasks);",
+        ]
 
     files = {
         "main.c": f'__attribute__((section(".entry"))) void start(void) {{ {" ".join(statements)} }}\n'

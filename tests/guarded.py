@@ -1,6 +1,7 @@
 """Runs a kernel with every buffer between unreadable pages, so that one stray access is a crash."""
 
 import ctypes
+import itertools
 import mmap
 
 import numpy as np
@@ -24,21 +25,56 @@ def fenced(array, at_end):
     return copy
 
 
-def run(kernel, case, threads, at_end):
+def on_threads(threads):
+    """The runtime's own."""
+
+    def call(module, role, operands, batch, workspace):
+        module.shim.run(module.programs[role], operands, [batch], threads, workspace)
+
+    return threads, call
+
+
+def shuffled(threads, rng):
+    """One range of tasks at a time, in any order, each on the scratch memory of any of the threads."""
+
+    def call(module, role, operands, batch, workspace):
+        program = module.programs[role]
+        for phase, count in enumerate(task_counts(program, batch)):
+            cuts = sorted({0, count, *(rng.randrange(count + 1) for _ in range(4 * threads - 4))})
+            for first, last in rng.sample(list(itertools.pairwise(cuts)), len(cuts) - 1):
+                scratch = workspace + program.workspace_bytes(rng.randrange(threads))
+                _run_tasks(program, operands, batch, workspace, scratch, phase, first, last)
+
+    return threads, call
+
+
+def task_counts(program, batch):
+    counts = (_run_tasks(program, [0] * 8, batch, 0, 0, phase, 0, 0) for phase in itertools.count())
+    return list(itertools.takewhile(lambda count: count >= 0, counts))
+
+
+def _run_tasks(program, operands, batch, *numbers):
+    function, count = ctypes.CFUNCTYPE(ctypes.c_int32)(program.function), ctypes.c_int64()
+    lists = (ctypes.c_void_p * len(operands))(*operands), (ctypes.c_int64 * 1)(batch)
+    function(*lists, *map(ctypes.c_int64, numbers), ctypes.byref(count))
+    return count.value
+
+
+def run(kernel, case, way, at_end):
     """The result, computed in workspace and packed weights that start out as NaN."""
-    module, artefact, options = kernel._module, kernel._artefact, case.options
+    module, artefact, options, (threads, execute) = kernel._module, kernel._artefact, case.options, way
 
     def call(role, *operands):
         workspace = fenced(
             np.full(artefact.entries[role].workspace_bytes(threads) + 64, 255, np.uint8), at_end
         )
-        copies = [None if array is None else fenced(array, at_end) for array in operands]
-        data = [0 if array is None else array.ctypes.data for array in copies]
-        module.shim.run(module.programs[role], data, threads, workspace.ctypes.data + 64 * at_end)
+        copies = [fenced(array, at_end) for array in operands if array is not None]
+        data = [array.ctypes.data for array in copies]
+        execute(module, role, data, case.problem.batch, workspace.ctypes.data + 64 * at_end)
         return copies[-1].copy()
 
     if case.problem.direction == "backward_weight":
         return call("run", case.first, case.second, np.array([1, 0], "float32"), case.empty_result())
     parameters = parameters_for(case.problem, options["bias"], options.get("quant"))
-    packed = call("pack", case.second, parameters, None, np.full(artefact.packed_bytes, 255, np.uint8))
+    packed = call("pack", case.second, parameters, np.full(artefact.packed_bytes, 255, np.uint8))
     return call("run", case.first, packed, options.get("residual"), case.empty_result())

@@ -65,7 +65,7 @@ def built(low):
 
 
 def kernel_of(low):
-    return make_kernel(low.artefact, built(low).load, low.source)
+    return make_kernel(low.artefact, built(low).load, lambda: low)
 
 
 def kernel_with(problem, algorithm, target="host", **knobs):

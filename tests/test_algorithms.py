@@ -47,9 +47,8 @@ def test_drawn_case(algorithm, direction, dtype, seed):
     case = draw_case(rng, problem, seed)
     kernel = kernel_of(lower(job, algorithm, config))
 
-    results = [
-        guarded.run(kernel, case, threads, at_end) for threads, at_end in ((1, 0), (2, 1), (3, 0), (7, 1))
-    ]
+    ways = [*map(guarded.on_threads, (1, 2, 7)), *(guarded.shuffled(threads, rng) for threads in (1, 3, 64))]
+    results = [guarded.run(kernel, case, way, at_end=number % 2) for number, way in enumerate(ways)]
     bound = 0 if is_quantized(problem) else 1e-4 if algorithm.name == "winograd" else 2e-5
     assert case.error(results[0]) <= bound
     assert all(np.array_equal(result, results[0]) for result in results)
@@ -68,7 +67,10 @@ def test_drawn_case(algorithm, direction, dtype, seed):
 def test_spare_outputs_of_a_strided_gradient_read_nothing(algorithm):
     problem = cs.Problem.parse("--dir=BWD_D mb1ic1iw14oc70ow5kw1sw3pw1")
     case = random_case(problem)
-    assert case.error(guarded.run(kernel_with(problem, algorithm), case, 1, at_end=True)) < 1e-6
+    assert (
+        case.error(guarded.run(kernel_with(problem, algorithm), case, guarded.on_threads(1), at_end=True))
+        < 1e-6
+    )
 
 
 def test_transposing_known_zeros_builds():

@@ -192,6 +192,7 @@ def test_cuda_entry_against_the_double(double, tmp_path):
     assert run_example(exported, tmp_path, *STRICT, libraries=[double.folder]).stdout.count(": ok") == 3
 
 
+@pytest.mark.long
 def test_opencl_entry(opencl, missing, tmp_path):
     runtime = Path(sys.prefix, "lib", "libintelocl.so")
     if not runtime.exists():
@@ -219,6 +220,7 @@ def test_bad_export_options_write_nothing(tmp_path, options):
 
 
 @pytest.mark.parametrize("example", ["tune_and_call.py", "convert_and_train.py", "export_and_call_from_c.py"])
+@pytest.mark.long
 def test_examples(example, torch, tmp_path):
     assert (
         subprocess.run([sys.executable, ROOT / "examples" / example], cwd=tmp_path, check=False).returncode

@@ -186,7 +186,8 @@ def test_drift_does_not_pass_for_a_share_of_the_limit(run, monkeypatch):
     class SlowingMachine:
         def call(self, function, *args):
             if function.endswith("burst"):
-                return seconds[args[0] if args else "ours"] * next(slowdowns)
+                taken = seconds[args[0] if args else "ours"] * next(slowdowns)
+                return taken if args else (taken, 0)
             return ["compute", "memory"] if function.endswith("limits:prepare") else "direct"
 
     monkeypatch.setattr(compare, "Worker", lambda _: contextlib.nullcontext(SlowingMachine()))

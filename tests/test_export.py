@@ -79,7 +79,7 @@ def test_library_links_only_the_system(folder, tool):
         [tool("objdump"), "-p", folder / "libkernels.so"], capture_output=True, text=True, check=True
     )
     needed = {line.split()[1].split(".")[0] for line in listing.stdout.splitlines() if "NEEDED" in line}
-    assert needed <= {"libc", "libm", "libgomp", "libomp", "libpthread"}
+    assert needed <= {"libc", "libm", "libpthread"}
 
 
 def test_exporting_again_keeps_other_files_and_open_libraries(folder):

@@ -46,6 +46,7 @@ def test_drawn_case_on_emulated_cuda(double, algorithm, direction, dtype, seed):
 @pytest.mark.parametrize(
     "flags", ["--dt=f16", "--dt=f16 --dir=BWD_W", "--dt=f32 --dir=BWD_W", "--dt=u8:s8:s32"]
 )
+@pytest.mark.long
 def test_emulated_double_buffers_with_whole_vectors(double, flags, sm):
     problem = cs.Problem.parse(f"{flags} mb3ic32ih9oc48kh3ph1")
     kernel = cs.compile(problem, target=f"cuda:sm_{sm}")
@@ -111,6 +112,7 @@ def under_oclgrind(tool, program):
     return done.returncode, done.stderr
 
 
+@pytest.mark.long
 def test_oclgrind_reports_nothing(tool, opencl):
     program = """
     for algorithm, direction, dtype in OPENCL_KINDS:
@@ -128,6 +130,7 @@ def test_oclgrind_reports_nothing(tool, opencl):
     assert not (status or report), report[:3000]
 
 
+@pytest.mark.long
 def test_oclgrind_notices_a_missing_barrier(tool, opencl):
     program = """
     problem = cs.Problem.parse("g4mb1ic4ih6oc4kh3")
@@ -143,11 +146,12 @@ def test_image_input_and_constant_filter(opencl, algorithm, dtype):
     problem = cs.Problem.parse(f"--dt={dtype} g16mb2ic16ih11oc16kh3ph1")
     kernel = kernel_with(problem, algorithm, "opencl", lanes=4, input="image", filter="constant")
     assert (
-        "image1d_buffer_t first" in kernel.source() and "__constant const float *weights" in kernel.source()
+        "image1d_buffer_t operand0" in kernel.source() and "__constant const float *weights" in kernel.source()
     )
     random_case(problem).check(kernel)
 
 
+@pytest.mark.long
 def test_half4_and_images_on_a_runtime_with_fp16(opencl, missing, tmp_path):
     library = Path(sys.prefix, "lib", "libintelocl.so")
     if not library.exists():
@@ -188,6 +192,7 @@ def joined(sources):
     [("depthwise", "f32", 75), ("dense", "f32", 80), ("dense", "f16", 75), ("conv3d", "f32", 90),
      ("int8", "u8:s8:s32", 80), ("backward", "f32", 90), ("backward", "f16", 80)],
 )  # fmt: skip
+@pytest.mark.long
 def test_cuda_defaults_spill_nothing(nvcc, tmp_path, suite, dtype, sm):
     problems = [
         p if suite == "int8" else reworded(p, f"{str(p).split()[0]} --dt={dtype}") for p in workload(suite)
@@ -199,6 +204,7 @@ def test_cuda_defaults_spill_nothing(nvcc, tmp_path, suite, dtype, sm):
     assert len(spills) > len(problems) and set(spills) == {"0"}
 
 
+@pytest.mark.long
 def test_each_cuda_schedule_compiles_to_the_instructions_it_is_for(nvcc, missing, tmp_path):
     folders = [Path(nvcc).parent, *Path(sys.prefix).glob("lib/*/site-packages/nvidia/cu*/bin")]
     reader = next((f / "nvdisasm" for f in folders if (f / "nvdisasm").exists()), None) or missing("nvdisasm")

@@ -31,6 +31,7 @@ def on_device(opencl):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.long
 def test_all_functions_match_pytorch_on_opencl(opencl, torch, dtype):
     x, w, bias = (torch.from_numpy(a.astype(dtype)) for a in (X, W, random(12)))
     wide = [a.double().requires_grad_() for a in (x, w, bias)]
@@ -106,6 +107,7 @@ def test_without_a_device_it_builds_and_says_what_to_install(nvcc, target, advic
     python(program, CUDA_VISIBLE_DEVICES="")
 
 
+@pytest.mark.long
 def test_opencl_commands(opencl, tmp_path, capsys):
     common = ["g8mb1ic8ih9oc8kh3", "--target", "opencl", "--records", str(tmp_path / "records")]
 
@@ -178,6 +180,7 @@ def test_cuda_errors_are_named(double):
         cs.compile(PROBLEM, target="cuda:sm_60")
 
 
+@pytest.mark.long
 def test_cuda_export_checks_itself_without_tvm(double, tmp_path):
     gradient = cs.Problem.parse("--dir=BWD_W --dt=f16 mb4ic16ih8oc16kh3")
     cs.export([PROBLEM, gradient], tmp_path / "out", target="cuda:sm_80")

@@ -18,7 +18,7 @@ from convsmith.compiler.choice import find_algorithm
 from convsmith.core import hardware
 from convsmith.runtime.kernel import make_kernel
 from convsmith.schedules.algorithm import Job
-from convsmith.targets.cpu import codegen, intrinsics, vectors
+from convsmith.targets.cpu import codegen, evaluate, intrinsics, vectors
 
 hottest_loop = runpy.run_path(str(ROOT / "benchmarks" / "inner_loops.py"))["hottest_loop"]
 SHAPES = {
@@ -46,6 +46,7 @@ AVX512 = [
 
 @pytest.mark.parametrize(("target", "algorithm", "descriptor"), AVX512)
 @pytest.mark.parametrize("where", ["native", "bochs"])
+@pytest.mark.long
 def test_avx512_code_is_executed(target, algorithm, descriptor, where, tool, tmp_path):
     problem = cs.Problem.parse(descriptor)
     case = random_case(problem)
@@ -59,16 +60,14 @@ def test_avx512_code_is_executed(target, algorithm, descriptor, where, tool, tmp
     assert case.error(emulated.run(built(lowered(problem, algorithm, target)), case, tmp_path)) <= 1e-5
 
 
-class SpelledOut:
+def spelled_out(dot, sums, a, b, lanes, depth):
     """A dot-product instruction in plain vector arithmetic, on the same operands."""
-
-    def apply(self, sums, a, b, lanes, depth):
-        wide = [intrinsics.operate("Cast", "int32", [factor]) for factor in (a, b)]
-        products = intrinsics.operate("Mul", "int32", wide).spread(lanes * depth)
-        for i in range(depth):
-            part = vectors.Value(vectors.shuffle([products], range(i, lanes * depth, depth)), "int32", lanes)
-            sums = intrinsics.operate("Add", "int32", [sums, part])
-        return sums
+    wide = [intrinsics.operate("Cast", "int32", [factor]) for factor in (a, b)]
+    products = intrinsics.operate("Mul", "int32", wide).spread(lanes * depth)
+    for i in range(depth):
+        part = vectors.Value(vectors.shuffle([products], range(i, lanes * depth, depth)), "int32", lanes)
+        sums = intrinsics.operate("Add", "int32", [sums, part])
+    return sums
 
 
 @pytest.mark.parametrize(("algorithm", "descriptor"), INT8)
@@ -78,13 +77,13 @@ def test_avx_vnni_code_is_executed(algorithm, descriptor, where, monkeypatch, tm
     require_target("avx-vnni" if where == "native" else "avx2")
     if where == "swapped":
         target = dataclasses.replace(target, needs=hardware.TARGETS["avx2"].needs, llvm_features=())
-        monkeypatch.setattr(intrinsics, "VPDPBUSD", SpelledOut())
-        monkeypatch.setattr(intrinsics, "VPDPWSSD", SpelledOut())
+        for module in (intrinsics, evaluate):
+            monkeypatch.setattr(module, "apply_dot", spelled_out)
     job = Job(problem, hardware.this_machine(target, 2))
     chosen = find_algorithm(job, algorithm)
     low = lower(job, chosen, chosen.default(job))
     entry = cache.store(tmp_path / "kernel", low.artefact, low.code())
-    assert random_case(problem).check(make_kernel(low.artefact, entry.load, low.source)) == 0
+    assert random_case(problem).check(make_kernel(low.artefact, entry.load)) == 0
 
 
 @pytest.mark.parametrize(
@@ -98,6 +97,7 @@ def test_avx_vnni_code_is_executed(algorithm, descriptor, where, monkeypatch, tm
     ],
 )
 @pytest.mark.parametrize("problem", [p for p in workload("int8") if p.groups == 1][:5], ids=lambda p: p.name)
+@pytest.mark.long
 def test_inner_loop_multiplies_and_spills_nothing(problem, target, dtype, instruction):
     assembly = cs.compile(
         cs.Problem.parse(f"--dt={dtype} {str(problem).split()[-1]}"), target=target

@@ -154,4 +154,4 @@ def test_quant_must_suit_the_kernel():
 def test_lone_last_channel_stores_one_byte(target):
     problem = cs.Problem.parse("--dt=u8:s8:s8 --layout=channels_first mb1ic8ih4oc33kh3ph1")
     case, kernel = random_case(problem), kernel_with(problem, "winograd", target, tile_w=1, vectors=1)
-    assert case.error(guarded.run(kernel, case, 1, at_end=True)) == 0
+    assert case.error(guarded.run(kernel, case, guarded.on_threads(1), at_end=True)) == 0

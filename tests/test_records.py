@@ -77,6 +77,7 @@ for _ in range(300): append(Path({str(tmp_path / "r")!r}), {record()!r})
     assert len(lines(tmp_path / "r")) == 600
 
 
+@pytest.mark.long
 def test_full_disk_is_an_error_of_ours():
     with pytest.raises(cs.Error, match="No space left"):
         records.append(records.Path("/dev/full"), record())

@@ -1,11 +1,9 @@
-"""Choice, binding, threads, fork and the cache."""
+"""Choice, binding and the cache."""
 
 import shutil
 import subprocess
 import sys
-import threading
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -82,73 +80,6 @@ def test_bound_call_allocates_nothing():
     assert peak < 1024  # the interpreter's own argument objects
 
 
-def test_thread_count_changes_the_workspace_but_not_the_result():
-    kernel = cs.compile(PROBLEM)
-    expected, workspace = kernel(X, W), kernel.workspace_bytes
-    cs.set_num_threads(6)
-    assert kernel.workspace_bytes == 3 * workspace
-    assert np.array_equal(kernel(X, W), expected)
-    with pytest.raises(ValueError, match="threads is 0"):
-        cs.set_num_threads(0)
-    assert (
-        python("import convsmith as cs; print(cs.get_num_threads())", OMP_NUM_THREADS="5,2").stdout == "5\n"
-    )
-
-
-def test_calls_and_builds_from_several_threads():
-    run = cs.compile(PROBLEM).bind(W)
-    inputs = [X * scale for scale in range(1, 7)]
-    expected = [run(x) for x in inputs]
-
-    def work(i):
-        fresh = cs.conv(
-            np.ones((1, 2, 31 + i % 2), "float32"), np.ones((2, 2, 3), "float32"), fast_math=False
-        )
-        out = np.empty_like(expected[i])
-        return (fresh == 6).all() and all(
-            np.array_equal(run(inputs[i], out=out), expected[i]) for _ in range(40)
-        )
-
-    with ThreadPoolExecutor(6) as pool:
-        assert all(pool.map(work, range(6)))
-
-
-def test_calls_release_the_gil():
-    problem = cs.Problem.parse("mb4ic64ih64oc64kh5")
-    run, x = cs.compile(problem).bind(random(*problem.w_shape)), random(*problem.x_shape)
-    out, started, seen = np.empty(problem.y_shape, "float32"), threading.Event(), []
-    other = threading.Thread(target=lambda: (started.wait(), seen.append(True)))
-    other.start()
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1000)  # now only a call that lets go of the GIL lets the other thread run
-    try:
-        started.set()
-        assert any(run(x, out=out) is out and seen for _ in range(200))
-    finally:
-        sys.setswitchinterval(interval)
-        other.join()
-
-
-FORK = """
-import os, signal
-for generation in range(2):
-    if child := os.fork():
-        assert os.waitpid(child, 0)[1] == 0
-        check()
-        break
-    signal.alarm(60)
-    check()
-"""
-
-
-def test_fork():
-    python(CALL + "check()" + FORK + "assert len(os.listdir('/proc/self/task')) > 1")
-
-
-def test_fork_after_pytorch_has_started_its_threads(torch):
-    python(CALL + "import torch; torch.randn(2000, 2000).exp()" + FORK)
-
-
 def test_cached_kernel_needs_no_tvm_pytorch_or_compiler():
     python(CALL + "check()")
     python(
@@ -161,6 +92,7 @@ def test_building_does_not_import_pytorch_but_leaves_it_importable(torch, tmp_pa
     python(CALL + program, CONVSMITH_CACHE=str(tmp_path))
 
 
+@pytest.mark.long
 def test_damaged_cache_is_rebuilt(tmp_path):
     python(CALL + "check()", CONVSMITH_CACHE=str(tmp_path))
     for pattern in ("*.so", "*.json"):
@@ -169,6 +101,7 @@ def test_damaged_cache_is_rebuilt(tmp_path):
         python(CALL + "check()", CONVSMITH_CACHE=str(tmp_path))
 
 
+@pytest.mark.long
 def test_processes_share_a_new_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("CONVSMITH_CACHE", str(tmp_path))
     processes = [subprocess.Popen([sys.executable, "-c", CALL + "check()"]) for _ in range(3)]
@@ -176,6 +109,7 @@ def test_processes_share_a_new_cache(tmp_path, monkeypatch):
     assert len(list((tmp_path / "kernels").iterdir())) == 1
 
 
+@pytest.mark.long
 def test_full_disk_leaves_no_broken_entry(tmp_path):
     full = """
 import pathlib

@@ -45,13 +45,13 @@ class NoisyCrew:
             built, champion = call(task)[2:]
             yield (
                 task,
-                Measurement(self.seconds(built, 0.03) / (self.seconds(champion, 0) if champion else 1), 0),
+                Measurement(self.seconds(built, 0.03) / (self.seconds(champion, 0) if champion else 1), 0, 0),
             )
 
     def run(self, request, function, rounds, *entrants, timeout):
         table = [[self.seconds(each, 0.03) for each in entrants] for _ in range(rounds)]
         warm = timing.typical(table)
-        return list(map(Times, warm, warm, zip(*table, strict=True)))
+        return list(map(Times, warm, warm, zip(*table, strict=True))), 0
 
 
 def searched(truth, seed):
@@ -110,7 +110,7 @@ def test_a_lead_must_hold_whether_the_result_starts_on_an_even_or_an_odd_cache_l
         name: types.SimpleNamespace(artefact=artefact, by_line=times)
         for name, times in (("default", (1, 1)), ("challenger", by_line))
     }
-    times = dict(zip(standings.built, runner.rematch(rounds, *standings.built.values()), strict=True))
+    times = dict(zip(standings.built, runner.rematch(rounds, *standings.built.values())[0], strict=True))
     assert times["challenger"].warm == pytest.approx(np.mean(by_line))
     assert standings.judge(times, ["default"])[0] == winner
 

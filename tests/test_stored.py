@@ -1,5 +1,6 @@
 """Files of every released format. The samples in stored/ are never rewritten."""
 
+import hashlib
 import json
 import platform
 
@@ -10,6 +11,7 @@ import convsmith as cs
 from convsmith.compiler.checking import random_case
 
 STORED = ROOT / "tests" / "stored"
+BITS_OF_FORMAT_1 = {"forward": "5a3380a573d9fe2c", "int8": "720ecd31ab6e6c3e", "gradient": "54cb5c441ce29378"}
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the samples are for x86-64")
 
 
@@ -32,9 +34,17 @@ def test_export_of_format_1():
     library = cs.load(STORED / "export-1")
     assert [problem.name for problem in library] == ["forward", "int8", "gradient"]
     for problem, kernel in library.items():
-        assert random_case(problem).check(kernel) <= 1e-5
+        case = random_case(problem)
+        assert case.check(kernel) <= 1e-5
+        digest = hashlib.sha256(kernel(case.first, case.second, **case.options).tobytes()).hexdigest()
+        assert digest.startswith(BITS_OF_FORMAT_1[problem.name])
     case = random_case(library["int8"].problem)
     assert (
         case.error(library["int8"].bind(case.second, **case.options)(case.first, out=case.empty_result()))
         == 0
     )
+
+
+def test_gpu_export_of_format_1(opencl):
+    library = cs.load(STORED / "export-1-opencl")
+    assert [random_case(problem).check(kernel) <= 1e-5 for problem, kernel in library.items()] == [True] * 3

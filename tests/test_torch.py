@@ -176,6 +176,7 @@ def test_layers_that_stay_are_listed(torch, nn):
     assert [type(layer) for layer in model[:2]] == [Standardized, nn.Conv2d]
 
 
+@pytest.mark.long
 def test_torch_compile(torch, network, packings, tool):
     tool("g++")
     ours, x = cs.torch.convert(copy.deepcopy(network), fold=True), torch.randn(2, 4, 6, 6)

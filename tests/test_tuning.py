@@ -52,6 +52,7 @@ def test_search_records_what_compile_then_uses(tmp_path):
     ("target", "descriptor"),
     [("host", "--dt=u8:s8:u8 g2mb3ic16ih9oc32kh3ph1"), ("opencl", "--dir=BWD_W mb2ic8ih6oc16kh3ph1")],
 )
+@pytest.mark.long
 def test_auto_stores_a_trace_that_builds_again(tmp_path, request, target, descriptor):
     if target == "opencl":
         request.getfixturevalue("opencl")
@@ -100,6 +101,7 @@ def test_configs_with_the_same_code_have_one_fingerprint():
     )
 
 
+@pytest.mark.long
 def test_the_model_starts_from_other_problems_records():
     program = """
     import dataclasses, pathlib, tempfile, convsmith as cs
@@ -119,6 +121,7 @@ def test_the_model_starts_from_other_problems_records():
     python(program)
 
 
+@pytest.mark.long
 def test_search_stays_out_of_the_callers_process_and_ends_with_a_small_space():
     program = """
     import sys, convsmith as cs
@@ -161,6 +164,7 @@ def sabotage(tmp_path, monkeypatch):
     return lambda faults: monkeypatch.setenv("FAULTS", faults)
 
 
+@pytest.mark.long
 def test_wrong_crashing_and_hanging_candidates_never_win(tmp_path, sabotage, capsys):
     sabotage("winograd=wrong direct=crash im2col=hang")
     named = f'{PROBLEM}n"<b>&"'
@@ -179,6 +183,7 @@ def test_wrong_crashing_and_hanging_candidates_never_win(tmp_path, sabotage, cap
     assert "no answer" in errors["im2col"]
 
 
+@pytest.mark.long
 def test_when_all_fail_the_cause_is_shown(sabotage, capsys):
     sabotage("direct=wrong")
     assert main(["tune", str(PROBLEM), "--trials", "2", "--algorithm", "direct", "--no-records"]) == 1
@@ -186,6 +191,7 @@ def test_when_all_fail_the_cause_is_shown(sabotage, capsys):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.long
 def test_stopped_run_keeps_its_records_and_leaves_no_process(tmp_path, how):
     path = tmp_path / "records.jsonl"
     command = [sys.executable, ROOT / "tune.py", str(PROBLEM), "--seconds", "300", "--records", path]
@@ -210,6 +216,7 @@ def test_stopped_run_keeps_its_records_and_leaves_no_process(tmp_path, how):
     assert len(set(tried)) == len(tried) >= 12
 
 
+@pytest.mark.long
 def test_full_disk_ends_the_run_with_its_records_whole(tmp_path):
     """No file may grow beyond a size that the records, already padded, reach after a few trials."""
     path = tmp_path / "records.jsonl"
@@ -284,6 +291,7 @@ nvcc.fat_binary = functools.partial(Double.build, types.SimpleNamespace(folder=p
 """
 
 
+@pytest.mark.long
 def test_cuda_is_built_here_and_run_on_a_worker_with_the_driver(tmp_path, start, double, monkeypatch):
     address, path = f"127.0.0.1:{(port := free_port())}", tmp_path / "records.jsonl"
     assert "listens on" in start("tracker", "--port", port).stderr.readline()

@@ -1,4 +1,12 @@
-"""Depthwise: an item computes a few rows and columns of one vector of channels."""
+"""Depthwise: an item computes a few rows and columns of one vector of channels.
+
+work-group: image, phase, box of outputs, set of channels
+    patch = x or padding    in local memory, for `depthwise_local`
+    item: rows, columns, vector
+        for tap:    unrolled, by the address of the input
+            sums[rows, columns] += x[position + tap] * w[tap]
+        finish and store
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +16,7 @@ from tvm import te
 from tvm.s_tir import Schedule
 
 from convsmith.ops.phases import Phases
-from convsmith.ops.signature import Expr, opaque, reduce_axes, unravel, where
+from convsmith.ops.stages import Expr, opaque, reduction, stage, total, unravel, where
 from convsmith.schedules.algorithm import Algorithm, Config, Job, Knobs, Scheduled
 from convsmith.schedules.loops import Loop, loops_of, unroll
 from convsmith.schedules.sizes import ceil_div, power_of_two_at_least
@@ -71,7 +79,7 @@ class Depthwise(Algorithm):
             return f"{vectors * config['lanes']} sums don't fit an item's registers"
         if config["input"] == "image":
             whole = config["lanes"] % 4 == 0 and shape.groups % config["lanes"] == 0 and shape.outputs == 1
-            if shape.quantized or not shape.layout.channels_last or not whole:
+            if shape.element.is_integer or not shape.layout.channels_last or not whole:
                 return "an image needs floating-point channels-last vectors of whole four-channel pixels"
             if max(math.prod(job.problem.x_shape), math.prod(job.problem.y_shape)) > 4 * limits.image_pixels:
                 return f"the input is over the device's limit of {limits.image_pixels} pixels for an image"
@@ -103,19 +111,19 @@ class Depthwise(Algorithm):
 
         packed = (phases.count, *phases.kernel, tiles.grid[-1] * tiles.channels)
         weights = conv.packed(te.compute(packed, lambda *i: pack(*i), "weights"))
-        taps, read = reduce_axes("tap", phases.kernel), self._reader(tiles, windows)
+        taps, read = list(reduction(taps=phases.kernel)), self._reader(tiles, windows)
 
         def add_up(group: Expr, *index: Expr) -> Expr:
             within, channel = tiles.within(*index)
             _, phase, _, first = tiles.corner(group)
             x = read(group, within, taps, channel)
-            return te.sum(conv.arithmetic.product(x, weights(phase, *taps, first + channel)), taps)
+            return total(conv.arithmetic.product(x, weights(phase, *taps, first + channel)), taps)
 
         def element(group: Expr, *index: Expr) -> Expr:
             image, phase, at, channel = tiles.locate(group, *tiles.within(*index))
             return windows.element(image, channel, phase, at)
 
-        conv.write_tiles(tiles.shape, te.compute(tiles.shape, lambda *i: add_up(*i), "sums"), element)
+        conv.write(tiles.shape, stage("sums", tiles.shape, add_up), element)
         sch = rewrites.start(job, conv)
         self._stage(sch, tiles, _slide(sch, tiles))
         return rewrites.scheduled(job, conv, sch)
@@ -148,13 +156,17 @@ class LocalDepthwise(Depthwise):
     def _reader(self, tiles: "_Tiles", windows: Windows) -> Expr:
         phases = windows.phases
 
-        def copy(group: Expr, *index: Expr) -> Expr:
-            image, phase, at, channel = tiles.locate(group, [0] * len(tiles.patch), index[-1])
+        def copy(group: Expr, within: list[Expr], channel: Expr) -> Expr:
+            image, phase, at, channel = tiles.locate(group, [0] * len(tiles.patch), channel)
             corner = phases.input(phase, at, [0] * len(at))
-            position = [start + step for start, step in zip(corner, index[:-1], strict=True)]
+            position = [start + step for start, step in zip(corner, within, strict=True)]
             return windows.padded(image, channel // tiles.job.geometry.outputs, position)
 
-        patch = te.compute((tiles.shape[0], *tiles.patch, tiles.channels), lambda *i: copy(*i), "patch")
+        patch = stage(
+            "patch",
+            {"group": tiles.shape["group"], "positions": tiles.patch, "channel": tiles.channels},
+            copy,
+        )
 
         def read(group: Expr, within: Sequence[Expr], taps: Sequence[Expr], channel: Expr) -> Expr:
             value = patch(group, *map(opaque, (*phases.reach(within, taps), channel)))
@@ -163,8 +175,8 @@ class LocalDepthwise(Depthwise):
         return read
 
     def _stage(self, sch: Schedule, tiles: "_Tiles", item: Loop) -> None:
-        _, *loops = rewrites.compute_at(sch, "patch", item, "shared")
-        rewrites.share_out(sch, loops, tiles.block, tiles.config["lanes"])
+        patch = rewrites.compute_at(sch, "patch", item, "shared")
+        rewrites.share_out(sch, [*patch.positions, patch.channel], tiles.block, tiles.config["lanes"])
 
 
 @dataclass(frozen=True)
@@ -217,9 +229,10 @@ class _Tiles:
         return [self.config[f"items_{axis}"] for axis in self.axes]
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        each = (self.config[knob] for knob in ("rows", "columns", "lanes"))
-        return math.prod(self.grid), *reversed(self.block), *each
+    def shape(self) -> dict[str, int]:
+        items = dict(zip("zyx", reversed(self.block), strict=True))
+        each = {axis: self.config[f"{axis}s"] for axis in ("row", "column", "lane")}
+        return {"group": math.prod(self.grid), **items, **each}
 
     @property
     def most_packed_bytes(self) -> int:
@@ -252,19 +265,19 @@ class _Tiles:
 
 def _slide(sch: Schedule, tiles: _Tiles) -> Loop:
     """Hold an item's outputs in registers while the taps pass. Returns the innermost loop over items."""
-    group, z, y, x, row, column, lane = loops_of(sch, "result")
-    rewrites.launch(sch, group, x=x, y=y, z=z)
-    unroll(sch, row, column)
-    sch.vectorize(lane)
-    row, column, lane, *taps = rewrites.compute_at(sch, "sums", x)[4:]
-    rewrites.in_registers(sch, "sums", taps, [row, column], lane)
+    result = loops_of(sch, "result")
+    rewrites.launch(sch, result.group, x=result.x, y=result.y, z=result.z)
+    unroll(sch, result.row, result.column)
+    sch.vectorize(result.lane)
+    sums = rewrites.compute_at(sch, "sums", result.x)
+    rewrites.in_registers(sch, "sums", sums.taps, [sums.row, sums.column], sums.lane)
     kernel, outputs = tiles.phases.kernel, tiles.config["rows"] * tiles.config["columns"]
-    short = [loop for i, loop in enumerate(taps) if outputs * math.prod(kernel[i:]) <= MOST_UNROLLED]
+    short = [loop for i, loop in enumerate(sums.taps) if outputs * math.prod(kernel[i:]) <= MOST_UNROLLED]
     unroll(sch, *short)
     if short:
         sch.annotate(short[0], hints.INPUT_ORDER, 1)
     if tiles.config["input"] == "image":
-        sch.annotate(row, hints.IMAGE, "x")
+        sch.annotate(sums.row, hints.IMAGE, "x")
     if tiles.config["filter"] == "constant":
-        sch.annotate(row, hints.CONSTANT, "weights")
-    return x
+        sch.annotate(sums.row, hints.CONSTANT, "weights")
+    return result.x

@@ -1,8 +1,15 @@
-"""The weight gradient of a depthwise convolution, with any multiplier."""
+"""The weight gradient of a depthwise convolution, with any multiplier.
+
+work-group: split, chunk of taps, set of channels
+    item: strip of positions, vector
+        for step, column:
+            sums[taps] += x[position + tap] * dy[position]
+    pool the items' sums in local memory, and store the split's; a second launch adds them up
+"""
 
 from collections.abc import Sequence
 
-from convsmith.ops.signature import Expr, where
+from convsmith.ops.stages import Expr, where
 from convsmith.ops.weight_gradient import WeightGradient, gradient_geometry, gradient_images
 from convsmith.schedules.algorithm import Algorithm, Config, Job, Knobs, Scheduled
 

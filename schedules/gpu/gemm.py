@@ -1,10 +1,17 @@
 """Forward and backward-data as an implicit matrix product for each group and phase.
 
 One factor is the windows, gathered from x on their way into local memory. The other is the packed weights.
+
+    work-group: group and phase, tile of rows, tile of columns
+        for step along the depth:
+            left, right = windows of x, packed weights    in local memory
+            item or warp:
+                sums[rows, columns] += left[row] * right[column]
+        finish and store
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import ClassVar
 
@@ -14,7 +21,7 @@ from convsmith.core.problem import Problem
 from convsmith.ops.arithmetic import BYTE_QUADS, HALVES, Arithmetic
 from convsmith.ops.convolution import Element
 from convsmith.ops.phases import Phases
-from convsmith.ops.signature import Expr, unravel
+from convsmith.ops.stages import Axes, Expr, unravel
 from convsmith.ops.weight_gradient import is_plain_product
 from convsmith.schedules.algorithm import Algorithm, Config, Job, Knobs, Scheduled
 from convsmith.schedules.sizes import ceil_div
@@ -34,7 +41,7 @@ class Gemm(Algorithm):
     def arithmetic(self, job: Job) -> Arithmetic:
         return (
             BYTE_QUADS
-            if job.geometry.quantized and job.device.target.api == "cuda"
+            if job.geometry.element.is_integer and job.device.target.api == "cuda"
             else plain_arithmetic(job)
         )
 
@@ -68,7 +75,7 @@ class Gemm(Algorithm):
             *taps, input = unravel(k, window)
             return windows.input(image, group * shape.inputs + input, phase, at, taps, k < math.prod(window))
 
-        def write(extents: Sequence[int], sums: Callable[..., Expr], locate: Locate) -> None:
+        def write(axes: Axes, sums: Callable[..., Expr], locate: Locate) -> None:
             def element(*index: Expr) -> Element:
                 product, *place = locate(*index)
                 pixel, output = place[::order]
@@ -80,7 +87,7 @@ class Gemm(Algorithm):
                     image, group * shape.outputs + output, phase, at, output < shape.outputs
                 )
 
-            conv.write_tiles(extents, sums, element)
+            conv.write(axes, sums, element)
 
         left, right = (gathered, _packed_weights(job, windows, engine))[::order]
         engine.define(left, right, write)

@@ -2,16 +2,24 @@
 
 Rows are output channels, and columns taps times input channels. Narrow groups are merged into one product,
 of which only the blocks on the diagonal are kept: that wastes arithmetic, but fills vectors and tiles.
+
+    work-group: split and set of groups, tile of rows, tile of columns
+        for step along the depth:
+            left, right = dy, windows of x    in local memory
+            item or warp:
+                sums[rows, columns] += left[row] * right[column]
+        store the split's sums; a second launch adds them up
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import ClassVar
 
 from convsmith.ops.arithmetic import FLOAT, HALVES, Arithmetic
-from convsmith.ops.signature import Expr, Place, unravel
+from convsmith.ops.signature import Place
+from convsmith.ops.stages import Axes, Expr, unravel
 from convsmith.ops.weight_gradient import WeightGradient, gradient_geometry, gradient_images
-from convsmith.schedules.algorithm import Algorithm, Config, Function, Job, Knobs, Scheduled
+from convsmith.schedules.algorithm import Algorithm, Config, Job, Knobs, Scheduled
 from convsmith.schedules.sizes import ceil_div
 
 from . import split_k, tensor_cores
@@ -83,7 +91,7 @@ class GemmGradient(Algorithm):
             self.is_atomic,
         )
 
-        def write(extents: Sequence[int], sums: Callable[..., Expr], locate: Locate) -> None:
+        def write(axes: Axes, sums: Callable[..., Expr], locate: Locate) -> None:
             def place(*index: Expr) -> Place:
                 number, row, column = locate(*index)
                 output, (tap, input) = number % sets * product.rows + row, unravel(column, window)
@@ -91,12 +99,12 @@ class GemmGradient(Algorithm):
                 inside = [row < product.rows, output < joined.shape[0], tap < shape.taps]
                 return (number // sets, output, tap, input), [*inside, input >= 0, input < shape.inputs]
 
-            joined.write(extents, sums, place)
+            joined.write(axes, sums, place)
 
         engine.define(dy, x, write)
         sch = joined.start()
         engine.schedule(sch, joined.stage)
-        return Scheduled({"run": Function(gradient.run, sch), "bias": bias_gradient(job)})
+        return Scheduled({"run": gradient.run.finish(sch), "bias": bias_gradient(job)})
 
     def _engine(self, job: Job, config: Config) -> Engine:
         whole, depth = _whole_product(job, config["merge"]), config["depth"]

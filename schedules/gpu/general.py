@@ -1,16 +1,25 @@
-"""The last resort: one work-item an output, reading everything where it lies. It needs no workspace."""
+"""The last resort: one work-item an output, reading everything where it lies. It needs no workspace.
+
+item: one output
+    for run:
+        for term:
+            sums += x * w
+        total += sums
+    finish and store
+"""
 
 import math
 from collections.abc import Callable, Sequence
 
 from tvm import te
 from tvm.s_tir import Schedule
+from tvm.tirx import PrimFunc
 
 from convsmith.ops.convolution import Element
 from convsmith.ops.geometry import LONGEST_FLOAT_SUM
-from convsmith.ops.signature import Expr, ravel, reduce_axes, unravel, where
+from convsmith.ops.stages import Expr, ravel, reduction, stage, total, unravel, where
 from convsmith.ops.weight_gradient import BiasGradient, Gradient, WeightGradient, gradient_images
-from convsmith.schedules.algorithm import Algorithm, Config, Function, Job, Knobs, Scheduled
+from convsmith.schedules.algorithm import Algorithm, Config, Job, Knobs, Scheduled
 from convsmith.schedules.sizes import ceil_div
 
 from . import rewrites
@@ -46,9 +55,13 @@ class General(Algorithm):
 
         def element(*item: Expr) -> Element:
             if shape.layout.channels_first:
-                image, channel, *position = unravel(ravel(item, items), (images, channels, *shape.out))
+                image, channel, *position = unravel(
+                    rewrites.flat_number(job, *item), (images, channels, *shape.out)
+                )
             else:
-                image, *position, channel = unravel(ravel(item, items), (images, *shape.out, channels))
+                image, *position, channel = unravel(
+                    rewrites.flat_number(job, *item), (images, *shape.out, channels)
+                )
             return Element(image, channel, position, [image < images])
 
         def term(item: Sequence[Expr], index: Sequence[Expr]) -> Expr:
@@ -58,7 +71,7 @@ class General(Algorithm):
             x = windows.input(image, channel // shape.outputs * shape.inputs + input, phase, at, taps)
             return kind.product(x, weights(phase, *index, channel))
 
-        conv.write_tiles(items, _total(items, window, term), element)
+        conv.write(items, _total(items, window, term), element)
         sch = rewrites.start(job, conv)
         rewrites.launch_flat(sch, "result", "total", "sums")
         return rewrites.scheduled(job, conv, sch)
@@ -94,34 +107,32 @@ class GeneralGradient(General):
 Term = Callable[[Sequence[Expr], Sequence[Expr]], Expr]  # (of which sum, which term)
 
 
-def _one_item_a_sum(job: Job, gradient: Gradient, extents: Sequence[int], term: Term) -> Function:
+def _one_item_a_sum(job: Job, gradient: Gradient, extents: Sequence[int], term: Term) -> PrimFunc:
     shape = gradient.out_shape
     items = rewrites.flat_items(job, math.prod(shape))
 
     def place(*item: Expr) -> tuple[list[Expr], list[Expr]]:
-        index = unravel(ravel(item, items), shape)
+        index = unravel(rewrites.flat_number(job, *item), shape)
         return index, [index[0] < shape[0]]
 
     gradient.write(items, _total(items, extents, lambda item, index: term(place(*item)[0], index)), place)
     sch = Schedule(gradient.run.function())
     rewrites.launch_flat(sch, "result", "total", "sums")
-    return Function(gradient.run, sch)
+    return gradient.run.finish(sch)
 
 
-def _total(items: Sequence[int], extents: Sequence[int], term: Term) -> te.Tensor:
+def _total(items: dict[str, int], extents: Sequence[int], term: Term) -> te.Tensor:
     """In two levels, so that no float32 sum grows long enough to round too much."""
     cut = next(i for i in range(len(extents)) if math.prod(extents[i + 1 :]) <= LONGEST_FLOAT_SUM)
     runs = ceil_div(extents[cut], LONGEST_FLOAT_SUM // math.prod(extents[cut + 1 :]))
     run = ceil_div(extents[cut], runs)
-    inner, outer = (
-        reduce_axes("inner", (run, *extents[cut + 1 :])),
-        reduce_axes("outer", (*extents[:cut], runs)),
-    )
+    inner, outer = reduction(terms=(run, *extents[cut + 1 :])), reduction(terms=(*extents[:cut], runs))
 
-    def run_sum(*index: Expr) -> Expr:
-        at = index[-1] * run + inner[0]
-        value = term(index[:2], (*index[2:-1], at, *inner[1:]))
-        return te.sum(where([at < extents[cut]] * (runs > 1), value), inner)
+    def run_sum(group: Expr, item: Expr, which: list[Expr]) -> Expr:
+        step, *rest = inner
+        at = which[-1] * run + step
+        value = term((group, item), (*which[:-1], at, *rest))
+        return total(where([at < extents[cut]] * (runs > 1), value), inner)
 
-    sums = te.compute((*items, *extents[:cut], runs), run_sum, "sums")
-    return te.compute(tuple(items), lambda *item: te.sum(sums(*item, *outer), outer), "total")
+    sums = stage("sums", {**items, "runs": (*extents[:cut], runs)}, run_sum)
+    return stage("total", items, lambda group, item: total(sums(group, item, *outer), outer))

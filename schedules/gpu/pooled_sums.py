@@ -8,11 +8,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tvm import te
+from tvm.tirx import PrimFunc
 
-from convsmith.ops.signature import Expr, Place, opaque, reduce_axes, unravel, where
+from convsmith.ops.signature import Place
+from convsmith.ops.stages import Expr, opaque, reduction, stage, total, unravel, where
 from convsmith.ops.weight_gradient import BiasGradient, Gradient
-from convsmith.schedules.algorithm import Config, Function, Job, Knobs
+from convsmith.schedules.algorithm import Config, Job, Knobs
 from convsmith.schedules.loops import loops_of
 from convsmith.schedules.sizes import ceil_div, power_of_two_at_least
 
@@ -80,34 +81,34 @@ class PooledSums:
         local_bytes = 4 * math.prod(self._block(config)) * self.held_taps * config["lanes"]
         return rewrites.over_limits(self.job, self._block(config), local_bytes)
 
-    def schedule(self, gradient: Gradient, term: Term, config: Config, is_atomic: bool) -> Function:
+    def schedule(self, gradient: Gradient, term: Term, config: Config, is_atomic: bool) -> PrimFunc:
         down, across, lanes = config["items_strips"], config["items_channels"], config["lanes"]
         strips, held, taps = self._strips(config), self.held_taps, math.prod(self.kernel)
         splits, steps = split_k.share(ceil_div(math.prod(strips), down), config["columns"], config["splits"])
-        grid, k = (splits, *self._grid(config)), reduce_axes("k", (steps, config["columns"]))
+        grid, k = (splits, *self._grid(config)), reduction(step=steps, column=config["columns"])
 
         def add_up(group: Expr, y: Expr, x: Expr, tap: Expr, lane: Expr) -> Expr:
             split, chunk, tile = unravel(group, grid)
-            image, *at, strip = unravel((split * steps + k[0]) * down + y, strips)
-            position = [*at, strip * config["columns"] + k[1]]
+            image, *at, strip = unravel((split * steps + k.step) * down + y, strips)
+            position = [*at, strip * config["columns"] + k.column]
             channel = (tile * across + x) * lanes + lane
-            return te.sum(term(image, channel, position, unravel(chunk * held + tap, self.kernel)), k)
+            return total(term(image, channel, position, unravel(chunk * held + tap, self.kernel)), k)
 
-        sums = te.compute((math.prod(grid), down, across, held, lanes), add_up, "sums")
-        pool = te.compute(
-            (math.prod(grid), down, held, across, lanes), lambda g, y, t, x, i: sums[g, y, x, t, i], "pool"
-        )
+        sizes = {"group": math.prod(grid), "y": down, "x": across, "tap": held, "lane": lanes}
+        own_sums = stage("sums", sizes, add_up)
+        by_tap = {name: sizes[name] for name in ("group", "y", "tap", "x", "lane")}
+        pool = stage("pool", by_tap, lambda group, y, tap, x, lane: own_sums[group, y, x, tap, lane])
         # The items then take one tap of one channel each, for as many turns as that needs.
-        extents, (row,) = (
-            (math.prod(grid), ceil_div(held * lanes, down), down, across),
-            reduce_axes("row", [down]),
-        )
+        turns = {"group": math.prod(grid), "turn": ceil_div(held * lanes, down), "y": down, "x": across}
+        (row,) = reduction(row=down)
 
         def own(turn: Expr, y: Expr, x: Expr) -> list[Expr]:
             return unravel((turn * down + y) * across + x, (held, across, lanes))
 
         def pooled(group: Expr, *index: Expr) -> Expr:
-            return te.sum(where([own(*index)[0] < held], pool(group, *map(opaque, (row, *own(*index))))), row)
+            return total(
+                where([own(*index)[0] < held], pool(group, *map(opaque, (row, *own(*index))))), [row]
+            )
 
         def locate(group: Expr, *index: Expr) -> Place:
             (split, chunk, tile), (tap, x, lane) = unravel(group, grid), own(*index)
@@ -127,24 +128,24 @@ class PooledSums:
             splits,
             is_atomic,
         )
-        joined.write(extents, te.compute(extents, lambda *i: pooled(*i), "pooled"), locate)
+        joined.write(turns, stage("pooled", turns, pooled), locate)
 
         sch = joined.start()
         axes = ("x", "y") if self.job.geometry.layout.channels_first else ("y", "x")
-        group, turn, *items = loops_of(sch, joined.stage)
-        sch.reorder(*items, turn)
-        rewrites.launch(sch, group, **dict(zip(axes, items, strict=True)))
-        rewrites.compute_at(sch, "pooled", turn)
-        _, y, tap, x, lane = rewrites.compute_at(sch, "pool", items[-1], "shared")
-        sch.reorder(y, x, tap, lane)
-        for axis, loop in zip(axes, (y, x), strict=True):
+        result = loops_of(sch, joined.stage)
+        sch.reorder(result.y, result.x, result.turn)
+        rewrites.launch(sch, result.group, **dict(zip(axes, (result.y, result.x), strict=True)))
+        rewrites.compute_at(sch, "pooled", result.turn)
+        copy = rewrites.compute_at(sch, "pool", result.x, "shared")
+        sch.reorder(copy.y, copy.x, copy.tap, copy.lane)
+        for axis, loop in zip(axes, (copy.y, copy.x), strict=True):
             sch.bind(loop, f"threadIdx.{axis}")
-        sch.unroll(tap)
-        sch.vectorize(lane)
-        tap, lane, step, column = rewrites.compute_at(sch, "sums", x)[3:]
-        sch.unroll(column)
-        rewrites.in_registers(sch, "sums", [step, column], [tap], lane)
-        return Function(gradient.run, sch)
+        sch.unroll(copy.tap)
+        sch.vectorize(copy.lane)
+        sums = rewrites.compute_at(sch, "sums", copy.x)
+        sch.unroll(sums.column)
+        rewrites.in_registers(sch, "sums", [sums.step, sums.column], [sums.tap], sums.lane)
+        return gradient.run.finish(sch)
 
     def _strips(self, config: Config) -> tuple[int, ...]:
         return *self.positions[:-1], ceil_div(self.positions[-1], config["columns"])
@@ -159,7 +160,7 @@ class PooledSums:
         return [config["items_channels"], config["items_strips"]][::order]
 
 
-def bias_gradient(job: Job) -> Function:
+def bias_gradient(job: Job) -> PrimFunc:
     gradient = BiasGradient(job.problem)
     sums, dy = PooledSums(job, (rewrites.images(job), *gradient.geometry.out), (1,)), gradient.dy
 

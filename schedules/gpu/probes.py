@@ -2,12 +2,12 @@
 
 import math
 
-from tvm import te
 from tvm.s_tir import Schedule
 
 from convsmith.core.problem import operand_bytes
-from convsmith.ops.signature import Signature, Slot, ravel, reduce_axes
-from convsmith.schedules.algorithm import Config, Function, Job, Probe, Scheduled
+from convsmith.ops.signature import Place, Signature
+from convsmith.ops.stages import Expr, reduction, stage, total
+from convsmith.schedules.algorithm import Config, Job, Probe, Scheduled
 from convsmith.schedules.loops import loops_of, unroll
 from convsmith.schedules.sizes import ceil_div
 
@@ -22,32 +22,29 @@ class ArithmeticProbe(Probe):
     name = "arithmetic_probe"
 
     def operations(self, job: Job) -> int:
-        return 2 * STEPS * math.prod(self._shape(job))
+        return 2 * STEPS * math.prod(self._axes(job).values())
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
-        signature, shape, (k,) = Signature(), self._shape(job), reduce_axes("k", [STEPS])
-        x = signature.operand("x", (STEPS, ROWS), "float32", Slot.FIRST)
-        w = signature.operand("w", (16, *shape[3:]), "float32", Slot.SECOND)
-        sums = te.compute(shape, lambda g, i, r, v, lane: te.sum(x[k, r] * w[i % 16, v, lane], k), "sums")
-        out = signature.operand("out", shape[1:], "float32", Slot.OUT)
-        signature.scatter(te.compute(shape, lambda *i: sums(*i), "result"), out, lambda _, *i: (i, []))
-        sch = Schedule(signature.function())
-        group, item, row, vector, lane = loops_of(sch, "result")
-        rewrites.launch(sch, group, x=item)
-        unroll(sch, row, vector)
-        sch.vectorize(lane)
-        row, vector, lane, step = rewrites.compute_at(sch, "sums", item)[2:]
-        rewrites.in_registers(sch, "sums", [step], [row, vector], lane)
-        return Scheduled({"run": Function(signature, sch)})
-
-    def _shape(self, job: Job) -> tuple[int, ...]:
-        return (
-            16 * job.device.limits.units,
-            rewrites.usual_items(job),
-            ROWS,
-            VECTORS,
-            rewrites.usual_lanes(job, 16),
+        signature, axes, (k,) = Signature("x", "w", "out"), self._axes(job), reduction(step=STEPS)
+        _, *each = axes.values()
+        x = signature.tensor("x", (STEPS, ROWS), "float32")
+        w = signature.tensor("w", (16, VECTORS, axes["lane"]), "float32")
+        products = stage("sums", axes, lambda _, i, r, v, lane: total(x[k, r] * w[i % 16, v, lane], [k]))
+        signature.store(
+            "result", axes, products, signature.tensor("out", each, "float32"), lambda _, *i: (i, [])
         )
+        sch = Schedule(signature.function())
+        result = loops_of(sch, "result")
+        rewrites.launch(sch, result.group, x=result.item)
+        unroll(sch, result.row, result.vector)
+        sch.vectorize(result.lane)
+        sums = rewrites.compute_at(sch, "sums", result.item)
+        rewrites.in_registers(sch, "sums", [sums.step], [sums.row, sums.vector], sums.lane)
+        return Scheduled({"run": signature.finish(sch)})
+
+    def _axes(self, job: Job) -> dict[str, int]:
+        items = {"group": 16 * job.device.limits.units, "item": rewrites.usual_items(job)}
+        return items | {"row": ROWS, "vector": VECTORS, "lane": rewrites.usual_lanes(job, 16)}
 
 
 class MemoryProbe(Probe):
@@ -60,19 +57,18 @@ class MemoryProbe(Probe):
         return [{"lanes": lanes} for lanes in (1, 4, 16) if lanes in rewrites.lane_counts(job)]
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
-        signature, lanes = Signature(), config["lanes"]
+        signature, lanes = Signature("source", "unused", "out"), config["lanes"]
         vectors = ceil_div(sum(operand_bytes(job.problem)), 8 * lanes)
-        source = signature.operand("source", (vectors, lanes), "float32", Slot.FIRST)
-        out, items = (
-            signature.operand("out", (vectors, lanes), "float32", Slot.OUT),
-            rewrites.flat_items(job, vectors),
-        )
-        copy = te.compute((*items, lanes), lambda *i: source[ravel(i[:2], items), i[2]], "result")
-        signature.scatter(
-            copy, out, lambda *i: ((ravel(i[:2], items), i[2]), [ravel(i[:2], items) < vectors])
-        )
+        source, out = (signature.tensor(name, (vectors, lanes), "float32") for name in ("source", "out"))
+
+        def place(group: Expr, item: Expr, lane: Expr) -> Place:
+            number = rewrites.flat_number(job, group, item)
+            return (number, lane), [number < vectors]
+
+        axes = rewrites.flat_items(job, vectors) | {"lane": lanes}
+        signature.store("result", axes, lambda *index: source(*place(*index)[0]), out, place)
         sch = Schedule(signature.function())
-        group, item, lane = loops_of(sch, "result")
-        rewrites.launch(sch, group, x=item)
-        sch.vectorize(lane)
-        return Scheduled({"run": Function(signature, sch)})
+        copy = loops_of(sch, "result")
+        rewrites.launch(sch, copy.group, x=copy.item)
+        sch.vectorize(copy.lane)
+        return Scheduled({"run": signature.finish(sch)})

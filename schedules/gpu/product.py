@@ -11,11 +11,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from tvm import te
 from tvm.s_tir import Schedule
 
 from convsmith.ops.arithmetic import Arithmetic
-from convsmith.ops.signature import Expr, opaque, unravel
+from convsmith.ops.stages import Axes, Expr, opaque, stage, unravel
 from convsmith.schedules.algorithm import Config, Job, Knobs
 from convsmith.schedules.loops import Loop
 from convsmith.schedules.sizes import ceil_div
@@ -27,7 +26,7 @@ MOST_COPY_ROUNDS = 32  # they are unrolled, and a double buffer holds them in re
 
 Factor = Callable[[Expr, Expr, Expr, Expr], Expr]  # (product, row or column, depth, pass of the weights)
 Locate = Callable[..., tuple[Expr, Expr, Expr]]  # a stage's indices to (product, row, column)
-Write = Callable[[Sequence[int], Callable[..., Expr], Locate], None]  # defines the stage that stores sums
+Write = Callable[[Axes, Callable[..., Expr], Locate], None]  # defines the stage that stores sums
 
 
 class Product(NamedTuple):
@@ -62,15 +61,15 @@ class Tile(NamedTuple):
     def define(self, outer: Sequence[int], element: Callable[..., Expr]) -> Callable[..., Expr]:
         """`element` and the result take `(*outer, line, depth)`."""
         order = 1 if self.depth_is_inner else -1
-        stage = te.compute((*outer, *self.shape), lambda *i: element(*i[:-2], *i[-2:][::order]), self.name)
-        return lambda *i: stage(*i[:-2], *map(opaque, i[-2:][::order]))
+        axes = {"places": outer, "slow": self.shape[0], "fast": self.shape[1]}
+        copy = stage(self.name, axes, lambda place, *within: element(*place, *within[::order]))
+        return lambda *i: copy(*i[:-2], *map(opaque, i[-2:][::order]))
 
     def fill(self, sch: Schedule, step: Loop, block: Sequence[int]) -> None:
-        loops = rewrites.compute_at(sch, self.name, step, "shared")
+        copy = rewrites.compute_at(sch, self.name, step, "shared")
         if self.padding:
-            stride = self.shape[1] + self.padding
-            sch.storage_align(sch.get_sblock(self.name), 0, len(loops) - 2, stride, 0)
-        loops = loops[-2:][:: -1 if self.is_transposed else 1]
+            sch.storage_align(sch.get_sblock(self.name), 0, len(copy.places), self.shape[1] + self.padding, 0)
+        loops = [copy.fast, copy.slow] if self.is_transposed else [copy.slow, copy.fast]
         sch.reorder(*loops)
         sch.unroll(rewrites.share_out(sch, loops, block, self.lanes))
 
@@ -141,7 +140,7 @@ class Engine(abc.ABC):
     def _staged(self, *factors: Factor) -> list[Callable[..., Expr]]:
         """Each takes `(group, pass, step, line, depth)`."""
 
-        def stage(side: int) -> Callable[..., Expr]:
+        def copy(side: int) -> Callable[..., Expr]:
             def element(group: Expr, summand: Expr, step: Expr, line: Expr, k: Expr) -> Expr:
                 product, *lines = self._locate(group, line, line)
                 return factors[side](product, lines[side], step * self.config["depth"] + k, summand)
@@ -150,7 +149,7 @@ class Engine(abc.ABC):
                 (math.prod(self.grid), self.arithmetic.passes, self.steps), element
             )
 
-        return [stage(0), stage(1)]
+        return [copy(0), copy(1)]
 
     def _fill_tiles(self, sch: Schedule, step: Loop) -> None:
         for tile in self.tiles:

@@ -4,11 +4,10 @@ import functools
 import math
 from collections.abc import Iterator
 
-from tvm import te
 from tvm.s_tir import Schedule
 
 from convsmith.ops.arithmetic import Arithmetic
-from convsmith.ops.signature import Expr, reduce_axes
+from convsmith.ops.stages import Expr, reduction, stage, total
 from convsmith.schedules.algorithm import Config, Job, Knobs
 from convsmith.schedules.loops import loops_of, repeat_for_weight_passes, split, unroll
 from convsmith.schedules.sizes import ceil_div, power_of_two_at_least
@@ -99,7 +98,9 @@ class RegisterTiles(Engine):
     def define(self, left: Factor, right: Factor, write: Write) -> None:
         knobs, kind, (across, down) = self.config, self.arithmetic, self.block
         a, b = self._staged(left, right)
-        k = reduce_axes("k", (kind.passes, self.steps, knobs["depth"] // kind.depth, kind.depth))
+        k = reduction(
+            summand=kind.passes, step=self.steps, term=knobs["depth"] // kind.depth, quad=kind.depth
+        )
 
         def place(y: Expr, x: Expr, row: Expr, vector: Expr, lane: Expr) -> tuple[Expr, Expr]:
             """Neighbouring items read neighbouring banks."""
@@ -107,28 +108,29 @@ class RegisterTiles(Engine):
             return row, (vector * across + x) * knobs["lanes"] + lane
 
         def add_up(group: Expr, *index: Expr) -> Expr:
-            (row, column), depth = place(*index), k[2] * kind.depth + k[3]
-            return te.sum(kind.product(a(group, *k[:2], row, depth), b(group, *k[:2], column, depth)), k)
+            (row, column), depth = place(*index), k.term * kind.depth + k.quad
+            tile = (group, k.summand, k.step)
+            return total(kind.product(a(*tile, row, depth), b(*tile, column, depth)), k)
 
-        shape = (math.prod(self.grid), down, across, knobs["rows"], knobs["vectors"], knobs["lanes"])
-        sums = te.compute(shape, lambda *i: add_up(*i), "sums")
-        write(shape, sums, lambda group, *index: self._locate(group, *place(*index)))
+        axes = {"group": math.prod(self.grid), "y": down, "x": across}
+        axes |= {axis: knobs[f"{axis}s"] for axis in ("row", "vector", "lane")}
+        write(axes, stage("sums", axes, add_up), lambda group, *index: self._locate(group, *place(*index)))
 
     def schedule(self, sch: Schedule, stage: str) -> None:
-        group, y, x, row, vector, lane = loops_of(sch, stage)
-        rewrites.launch(sch, group, x=x, y=y)
-        unroll(sch, row, vector)
-        sch.vectorize(lane)
-        row, vector, lane, summand, step, k, quad = rewrites.compute_at(sch, "sums", x)[3:]
-        rolled, k = split(sch, k, self._unrolled)
-        sch.reorder(summand, step, rolled, k, row, vector, lane, quad)
-        unroll(sch, k, row, vector)
-        sch.vectorize(lane)
+        result = loops_of(sch, stage)
+        rewrites.launch(sch, result.group, x=result.x, y=result.y)
+        unroll(sch, result.row, result.vector)
+        sch.vectorize(result.lane)
+        sums = rewrites.compute_at(sch, "sums", result.x)
+        rolled, term = split(sch, sums.term, self._unrolled)
+        sch.reorder(sums.summand, sums.step, rolled, term, sums.row, sums.vector, sums.lane, sums.quad)
+        unroll(sch, term, sums.row, sums.vector)
+        sch.vectorize(sums.lane)
         if self.arithmetic.depth > 1:
-            sch.annotate(quad, hints.DOT, 1)
-        repeat_for_weight_passes(sch, summand, self.arithmetic)
-        self._fill_tiles(sch, step)
-        sch.decompose_reduction(sch.get_sblock("sums"), summand)
+            sch.annotate(sums.quad, hints.DOT, 1)
+        repeat_for_weight_passes(sch, sums.summand, self.arithmetic)
+        self._fill_tiles(sch, sums.step)
+        sch.decompose_reduction(sch.get_sblock("sums"), sums.summand)
 
     @property
     def _unrolled(self) -> int:

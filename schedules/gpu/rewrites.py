@@ -8,7 +8,8 @@ from tvm.s_tir import Schedule
 
 from convsmith.ops.convolution import Convolution
 from convsmith.ops.image import zero_spare_lanes
-from convsmith.schedules.algorithm import Function, Job, Scheduled
+from convsmith.ops.stages import Expr, Named
+from convsmith.schedules.algorithm import Job, Scheduled
 from convsmith.schedules.loops import Loop, loops_of, spatial_loops, split, stages, unroll
 from convsmith.schedules.sizes import ceil_div
 
@@ -19,9 +20,13 @@ def usual_items(job: Job) -> int:
     return min(USUAL_ITEMS, job.device.limits.items, job.device.limits.block[0])
 
 
-def flat_items(job: Job, count: int) -> tuple[int, int]:
+def flat_items(job: Job, count: int) -> dict[str, int]:
     """Work-groups and items, for one item an element."""
-    return ceil_div(count, usual_items(job)), usual_items(job)
+    return {"group": ceil_div(count, usual_items(job)), "item": usual_items(job)}
+
+
+def flat_number(job: Job, group: Expr, item: Expr) -> Expr:
+    return group * usual_items(job) + item
 
 
 def launch(sch: Schedule, group: Loop, **items: Loop) -> None:
@@ -31,12 +36,12 @@ def launch(sch: Schedule, group: Loop, **items: Loop) -> None:
         sch.bind(loop, f"threadIdx.{axis}")
 
 
-def compute_at(sch: Schedule, stage: str, loop: Loop, scope: str = "local") -> list[Loop]:
+def compute_at(sch: Schedule, stage: str, loop: Loop, scope: str = "local") -> Named:
     """TVM's "local" is an item's registers, and its "shared" a group's local memory."""
     block = sch.get_sblock(stage)
     sch.set_scope(block, 0, scope)
     sch.compute_at(block, loop, preserve_unit_loops=True)
-    return list(sch.get_loops(block))[-len(sch.get(block).iter_vars) :]
+    return loops_of(sch, stage)
 
 
 def in_registers(sch: Schedule, stage: str, steps: Sequence[Loop], tile: Sequence[Loop], lane: Loop) -> None:
@@ -64,26 +69,22 @@ def one_item_each(sch: Schedule, job: Job, block: Any) -> None:
 
 
 def launch_flat(sch: Schedule, stage: str, *private: str) -> None:
-    """For a stage of the shape `flat_items`. Each of `private` is computed inside the one before."""
-    group, at = loops_of(sch, stage)
-    launch(sch, group, x=at)
-    outermost = {}
+    """For a stage over `flat_items`. Each of `private` sums over `terms`, inside the one before."""
+    loops = loops_of(sch, stage)
+    launch(sch, loops.group, x=loops.item)
+    at, outermost = loops.item, {}
     for name in private:
-        outermost[name] = compute_at(sch, name, at)[-_reduction_rank(sch, name)]
-        at = loops_of(sch, name)[-1]
+        terms = compute_at(sch, name, at).terms
+        outermost[name], at = terms[0], terms[-1]
     for name, loop in outermost.items():
         sch.decompose_reduction(sch.get_sblock(name), loop)
-
-
-def _reduction_rank(sch: Schedule, stage: str) -> int:
-    return sum(axis.iter_type == axis.CommReduce for axis in sch.get(sch.get_sblock(stage)).iter_vars)
 
 
 def start(job: Job, conv: Convolution) -> Schedule:
     spare = zero_spare_lanes(conv.run, conv.y, images(job))
     sch = Schedule(conv.run.function())
-    if spare is not None:
-        one_item_each(sch, job, sch.get_sblock(spare.op.name))
+    if spare:
+        one_item_each(sch, job, sch.get_sblock(spare))
     return sch
 
 
@@ -91,7 +92,7 @@ def scheduled(job: Job, conv: Convolution, run: Schedule) -> Scheduled:
     pack = Schedule(conv.pack.function())
     for block in stages(pack):
         one_item_each(pack, job, block)
-    return Scheduled({"run": Function(conv.run, run), "pack": Function(conv.pack, pack)}, conv.packed_bytes)
+    return Scheduled({"run": conv.run.finish(run), "pack": conv.pack.finish(pack)}, conv.packed_bytes)
 
 
 def images(job: Job) -> int:

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tvm import te
 from tvm.s_tir import Schedule
 
 from convsmith.ops.geometry import LONGEST_FLOAT_SUM
-from convsmith.ops.signature import Expr, Place, Slot, ravel, reduce_axes, unravel, where
+from convsmith.ops.signature import WORKSPACE, Place
+from convsmith.ops.stages import Axes, Expr, ravel, reduction, stage, total, unravel, where
 from convsmith.ops.weight_gradient import Gradient
 from convsmith.schedules.algorithm import Counts, Job
 from convsmith.schedules.sizes import ceil_div, ladder
@@ -51,7 +51,7 @@ class SplitSums:
         """The one that `write` defines for the producer."""
         return "result" if self.splits == 1 else "partial"
 
-    def write(self, extents: Sequence[int], sums: Callable[..., Expr], locate: Callable[..., Place]) -> None:
+    def write(self, axes: Axes, sums: Callable[..., Expr], locate: Callable[..., Place]) -> None:
         """`locate` gives a split, followed by indices into `shape`."""
 
         def in_result(*index: Expr) -> Place:
@@ -63,24 +63,24 @@ class SplitSums:
             return (0 if self.is_atomic else split, ravel(at, self.shape)), conditions
 
         if self.splits == 1:
-            self.gradient.write(extents, sums, in_result)
+            self.gradient.write(axes, sums, in_result)
             return
         run, size, slices = self.gradient.run, math.prod(self.shape), 1 if self.is_atomic else self.splits
-        partials = run.operand("partials", (slices, size), "float32", Slot.SHARED)
+        partials = run.tensor("partials", (slices, size), "float32", WORKSPACE)
         if self.is_atomic:
-            run.scatter(te.compute((size,), lambda _: 0.0, "cleared"), partials, lambda i: ((0, i), []))
-        stage = te.compute(tuple(extents), lambda *i: sums(*i), self.stage)
-        run.scatter(stage, partials, in_workspace, adds=self.is_atomic)
-        items, (split,) = rewrites.flat_items(self.job, size), reduce_axes("split", [slices])
+            run.store("cleared", {"element": size}, lambda _: 0.0, partials, lambda i: ((0, i), []))
+        run.store(self.stage, axes, sums, partials, in_workspace, adds_atomically=self.is_atomic)
+        items, (split,) = rewrites.flat_items(self.job, size), reduction(terms=[slices])
 
         def add_up(*item: Expr) -> Expr:
-            return te.sum(where([ravel(item, items) < size], partials[split, ravel(item, items)]), split)
+            number = rewrites.flat_number(self.job, *item)
+            return total(where([number < size], partials[split, number]), [split])
 
-        self.gradient.write(
-            items,
-            te.compute(items, add_up, "total"),
-            lambda *item: (self.place(*unravel(ravel(item, items), self.shape)), [ravel(item, items) < size]),
-        )
+        def place(*item: Expr) -> Place:
+            number = rewrites.flat_number(self.job, *item)
+            return self.place(*unravel(number, self.shape)), [number < size]
+
+        self.gradient.write(items, stage("total", items, add_up), place)
 
     def start(self) -> Schedule:
         """All but the producer is scheduled."""

@@ -4,11 +4,10 @@ import functools
 import math
 from collections.abc import Iterator
 
-from tvm import te
 from tvm.s_tir import Schedule
 
 from convsmith.ops.arithmetic import Arithmetic
-from convsmith.ops.signature import Expr, opaque, reduce_axes, unravel
+from convsmith.ops.stages import Expr, copy_of, opaque, reduction, stage, total, unravel
 from convsmith.schedules.algorithm import Config, Job, Knobs
 from convsmith.schedules.loops import loops_of, unroll
 from convsmith.schedules.sizes import ceil_div, power_of_two_at_least
@@ -84,7 +83,7 @@ class TensorCores(Engine):
 
     def define(self, left: Factor, right: Factor, write: Write) -> None:
         knobs, (a, b) = self.config, self._staged(left, right)
-        k = reduce_axes("k", (self.steps, knobs["depth"] // FRAGMENT, FRAGMENT))
+        k = reduction(step=self.steps, fragment=knobs["depth"] // FRAGMENT, term=FRAGMENT)
 
         def place(y: Expr, x: Expr, down: Expr, across: Expr, row: Expr, column: Expr) -> tuple[Expr, Expr]:
             return (y * knobs["rows"] + down) * FRAGMENT + row, (
@@ -92,43 +91,37 @@ class TensorCores(Engine):
             ) * FRAGMENT + column
 
         def add_up(group: Expr, *index: Expr) -> Expr:
-            (row, column), depth = place(*index), k[1] * FRAGMENT + k[2]
-            return te.sum(
-                self.arithmetic.product(a(group, 0, k[0], row, depth), b(group, 0, k[0], column, depth)), k
+            (row, column), depth = place(*index), k.fragment * FRAGMENT + k.term
+            return total(
+                self.arithmetic.product(a(group, 0, k.step, row, depth), b(group, 0, k.step, column, depth)),
+                k,
             )
 
-        fragments = (
-            math.prod(self.grid),
-            knobs["warps_y"],
-            knobs["warps_x"],
-            knobs["rows"],
-            knobs["columns"],
-        )
-        sums = te.compute((*fragments, FRAGMENT, FRAGMENT), lambda *i: add_up(*i), "sums")
+        fragments = {"group": math.prod(self.grid), "y": knobs["warps_y"], "x": knobs["warps_x"]}
+        fragments |= {"down": knobs["rows"], "along": knobs["columns"]}
+        elements = fragments | {"row": FRAGMENT, "column": FRAGMENT}
         # Which thread holds which sum is not documented, so each fragment is finished from local memory.
-        patch = te.compute(sums.shape, lambda *i: sums(*i), "patch")
+        patch = copy_of("patch", elements, stage("sums", elements, add_up))
 
         def within(turn: Expr, thread: Expr, lane: Expr) -> list[Expr]:
             return unravel((turn * WARP + thread) * LANES + lane, (FRAGMENT, FRAGMENT))
 
         write(
-            (*fragments, FRAGMENT**2 // (WARP * LANES), WARP, LANES),
+            fragments | {"turn": FRAGMENT**2 // (WARP * LANES), "thread": WARP, "lane": LANES},
             lambda *i: patch(*i[:5], *map(opaque, within(*i[5:]))),
             lambda *i: self._locate(i[0], *place(*i[1:5], *within(*i[5:]))),
         )
 
     def schedule(self, sch: Schedule, stage: str) -> None:
-        group, y, x, down, across, turn, thread, lane = loops_of(sch, stage)
-        rewrites.launch(sch, group, x=thread, y=x, z=y)
-        unroll(sch, down, across, turn)
-        sch.vectorize(lane)
-        sch.annotate(rewrites.compute_at(sch, "patch", across, "warp")[-2], hints.FRAGMENT, 1)
-        down, across, row, column, step, k, inner = rewrites.compute_at(sch, "sums", x, "wmma.accumulator")[
-            3:
-        ]
-        sch.reorder(step, k, down, across, row, column, inner)
-        unroll(sch, k, down, across)
-        self._fill_tiles(sch, step)
-        clearing = sch.decompose_reduction(sch.get_sblock("sums"), step)
-        for loop in (row, sch.get_loops(clearing)[-2]):
+        result = loops_of(sch, stage)
+        rewrites.launch(sch, result.group, x=result.thread, y=result.x, z=result.y)
+        unroll(sch, result.down, result.along, result.turn)
+        sch.vectorize(result.lane)
+        sch.annotate(rewrites.compute_at(sch, "patch", result.along, "warp").row, hints.FRAGMENT, 1)
+        sums = rewrites.compute_at(sch, "sums", result.x, "wmma.accumulator")
+        sch.reorder(sums.step, sums.fragment, sums.down, sums.along, sums.row, sums.column, sums.term)
+        unroll(sch, sums.fragment, sums.down, sums.along)
+        self._fill_tiles(sch, sums.step)
+        *_, cleared_row, _ = sch.get_loops(sch.decompose_reduction(sch.get_sblock("sums"), sums.step))
+        for loop in (sums.row, cleared_row):
             sch.annotate(loop, hints.FRAGMENT, 1)

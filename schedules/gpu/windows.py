@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 
 from convsmith.ops.arithmetic import FLOAT, SHORTS, Arithmetic
-from convsmith.ops.convolution import Convolution, Element
+from convsmith.ops.convolution import Element
 from convsmith.ops.phases import Phases
-from convsmith.ops.signature import Expr, where
+from convsmith.ops.stages import Expr, where
 from convsmith.schedules.algorithm import Job
 
 
 def plain_arithmetic(job: Job) -> Arithmetic:
-    return SHORTS if job.geometry.quantized else FLOAT
+    return SHORTS if job.geometry.element.is_integer else FLOAT
 
 
 class Windows:
     """Positions count outputs of one phase, and taps those that the phase uses."""
 
     def __init__(self, job: Job, arithmetic: Arithmetic) -> None:
-        self.conv, self.phases = Convolution(job.problem, arithmetic), Phases(job.geometry)
+        self.conv, self.phases = job.convolution(arithmetic), Phases(job.geometry)
         self._batch = max(job.problem.batch, 1)
 
     def input(

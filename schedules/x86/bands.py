@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convsmith.ops.geometry import Axis
-from convsmith.ops.signature import Expr, unravel
+from convsmith.core.geometry import Axis
+from convsmith.ops.stages import Expr, unravel
 from convsmith.schedules.sizes import ceil_div, round_up
 
 SMALL_PLANE = 100  # items; below it, a band of a volume runs on from one plane to the next

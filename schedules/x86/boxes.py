@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from convsmith.ops.geometry import Axis
-from convsmith.ops.signature import Expr
+from convsmith.core.geometry import Axis
+from convsmith.ops.stages import Expr
 from convsmith.schedules.algorithm import Counts
 from convsmith.schedules.sizes import ceil_div, ladder, round_up
 

@@ -3,18 +3,26 @@
 The product gives each input pixel's share of every tap of the row, and an output then adds up the shares
 that land on it. Taps and output channels fill the vectors together, so this suits results with few
 channels, such as the data gradient of a first layer.
+
+    for image, box, group:    tasks
+        staged[rows, columns, channels] = x or padding
+        for row:
+            for block of shares, strip of input pixels:
+                for row of taps, input channel:
+                    sums[pixels, vectors] += staged[pixel] * w[vector]
+            for strip of outputs, vector:
+                for tap:
+                    gathered[pixels] += shares[pixel + tap, tap]
+                finish and store the strip
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-from tvm import te
-
+from convsmith.core.elements import SUM_BYTES
 from convsmith.ops.arithmetic import FLOAT, SHORT_PAIRS, Arithmetic
 from convsmith.ops.convolution import Convolution, Element
-from convsmith.ops.signature import Expr, opaque, reduce_axes, where
+from convsmith.ops.stages import Axes, Expr, opaque, reduction, stage, total, where
 from convsmith.ops.staging import Corner, Piece, stage_pixels
 from convsmith.schedules.algorithm import Algorithm, Config, Counts, Job, Knobs, Scheduled
 from convsmith.schedules.loops import loops_of, split, unroll
@@ -70,45 +78,43 @@ class Col2im(Algorithm):
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
         shape, tile = job.geometry, tiles.tile_of(_product(job), config)
-        conv, rank = Convolution(job.problem, _arithmetic(job)), shape.rank
+        conv = job.convolution(_arithmetic(job))
         _define(conv, _boxes(job, config["bands"]), tile, tiles.lanes_for(job))
 
         sch = rewrites.start(conv.run, conv.y)
-        loops = loops_of(sch, "result")
-        tasks, (*rows, column, channel) = loops[: rank + 2], loops[rank + 2 :]
-        strip, pixel = split(sch, column, _strip(job))
-        vector, lane = split(sch, channel, tiles.lanes_for(job))
+        result = loops_of(sch, "result")
+        strip, pixel = split(sch, result.item, _strip(job))
+        vector, lane = split(sch, result.channel, tiles.lanes_for(job))
         sch.reorder(strip, vector, pixel, lane)
-        rewrites.parallelize(sch, *tasks)
-        rewrites.specialize(sch, *rows[-1:], strip, vector)
-        pixels, lanes, taps = rewrites.compute_at(sch, "gathered", vector, local=True)[-3:]
-        sch.reorder(taps, pixels, lanes)
-        unroll(sch, taps, pixels)
-        sch.vectorize(lanes)
-        sch.decompose_reduction(sch.get_sblock("gathered"), taps)
+        rewrites.parallelize(sch, *result.tasks)
+        rewrites.specialize(sch, *result.rows[-1:], strip, vector)
+        gathered = rewrites.compute_at(sch, "gathered", vector, local=True)
+        sch.reorder(gathered.tap, gathered.item, gathered.channel)
+        unroll(sch, gathered.tap, gathered.item)
+        sch.vectorize(gathered.channel)
+        sch.decompose_reduction(sch.get_sblock("gathered"), gathered.tap)
         rewrites.store_tile(sch, shape.layout, pixel, lane)
 
-        source, share = rewrites.compute_at(sch, "shares", [*tasks, *rows][-1])[-2:]
-        strip, pixel = split(sch, source, tile.pixels)
-        block, vector, lane = split(sch, share, tile.vectors, tile.lanes)
+        shares = rewrites.compute_at(sch, "shares", [*result.tasks, *result.rows][-1])
+        strip, pixel = split(sch, shares.item, tile.pixels)
+        block, vector, lane = split(sch, shares.channel, tile.vectors, tile.lanes)
         sch.reorder(block, strip, pixel, vector, lane)
         rewrites.specialize(sch, block, strip)
-        pixels, channels, *tap_rows, steps, depth = rewrites.compute_at(sch, "sums", strip, local=True)[
-            -rank - 3 :
-        ]
-        tiles.multiply_tile(sch, "sums", tap_rows, [pixels, channels, steps, depth], tile, config["unroll"])
-        rewrites.specialize(sch, *tap_rows, on=hints.ANY)
+        sums = rewrites.compute_at(sch, "sums", strip, local=True)
+        tiles.multiply_tile(sch, "sums", sums, sums.taps, tile, config["unroll"])
+        rewrites.specialize(sch, *sums.taps, on=hints.ANY)
         unroll(sch, pixel, vector)
         sch.vectorize(lane)
-        rewrites.copy_pixels(sch, "staged", tasks[-1], shape.layout, job.target.lanes)
+        rewrites.copy_pixels(sch, "staged", result.tasks[-1], shape.layout, job.target.lanes)
 
         pack = rewrites.start(conv.pack)
-        rewrites.parallelize(pack, *loops_of(pack, "weights")[:2])
+        weights = loops_of(pack, "weights")
+        rewrites.parallelize(pack, weights.group, weights.block)
         return rewrites.scheduled(conv, sch, pack)
 
 
 def _arithmetic(job: Job) -> Arithmetic:
-    return SHORT_PAIRS if job.geometry.quantized else FLOAT
+    return SHORT_PAIRS if job.geometry.element.is_integer else FLOAT
 
 
 def _product(job: Job) -> Job:
@@ -132,68 +138,68 @@ def _boxes(job: Job, bands: int) -> Boxes:
 
 def _box_bytes(job: Job, bands: int) -> int:
     shape, sizes = job.geometry, _boxes(job, bands).input_sizes
-    return 4 * (math.prod(sizes) * shape.inputs + sizes[-1] * shape.kernel[-1] * shape.outputs)
+    return SUM_BYTES * (math.prod(sizes) * shape.inputs + sizes[-1] * shape.kernel[-1] * shape.outputs)
 
 
 def _define(conv: Convolution, boxes: Boxes, tile: tiles.Tile, lanes: int) -> None:
-    shape, arithmetic, rank = conv.geometry, conv.arithmetic, conv.geometry.rank
+    shape, arithmetic = conv.geometry, conv.arithmetic
     count, sources, width = shape.kernel[-1] * shape.outputs, boxes.input_sizes[-1], tile.channels
     steps, tasks = ceil_div(shape.inputs, arithmetic.depth), (conv.run.batch, *boxes.shape, shape.groups)
 
-    def packed_weight(group: Expr, block: Expr, *index: Expr) -> Expr:
-        *rows, step, lane, within = index
+    def packed_weight(
+        group: Expr, block: Expr, rows: list[Expr], step: Expr, lane: Expr, depth: Expr
+    ) -> Expr:
         tap, output = (block * width + lane) // shape.outputs, (block * width + lane) % shape.outputs
         return arithmetic.stored_weight(
-            conv.weight(group, output, step * arithmetic.depth + within, [*rows, tap])
+            conv.weight(group, output, step * arithmetic.depth + depth, [*rows, tap])
         )
 
-    layout = (shape.groups, ceil_div(count, width), *shape.kernel[:-1], steps, width, arithmetic.depth)
-    weights = conv.packed(te.compute(layout, packed_weight, "weights"))
+    layout = {
+        "group": shape.groups,
+        "block": ceil_div(count, width),
+        "taps": shape.kernel[:-1],
+        "step": steps,
+    }
+    weights = conv.packed(
+        stage("weights", layout | {"lane": width, "depth": arithmetic.depth}, packed_weight)
+    )
 
     def corner(image: Expr, *task: Expr) -> Corner:
         return Corner(image, task[-1] * shape.inputs, boxes.corner(task[:-1]))
 
     staged = stage_pixels(Piece(tasks, corner, boxes.input_sizes, steps * arithmetic.depth), conv.padded)
-    *tap_rows, step, within = reduction = reduce_axes("k", (*shape.kernel[:-1], steps, arithmetic.depth))
+    k = reduction(taps=shape.kernel[:-1], step=steps, depth=arithmetic.depth)
 
-    def sums(*index: Expr) -> Expr:
-        task, (*rows, source, share) = index[: rank + 2], index[rank + 2 :]
-        outputs = boxes.outputs(task[1:-1], [*rows, 0])
-        position, is_a_term = inputs_under(shape.axes[:-1], outputs[:-1], tap_rows)
-        local = [*relative(position, boxes.corner(task[1:-1])[:-1]), source]
-        x = where([*is_a_term, source < sources], staged(task, step * arithmetic.depth + within, local))
-        return te.sum(
-            arithmetic.product(x, weights(task[-1], share // width, *tap_rows, step, share % width, within)),
-            reduction,
+    def sums(task: list[Expr], rows: list[Expr], source: Expr, share: Expr) -> Expr:
+        _, *box, group = task
+        position, is_a_term = inputs_under(shape.axes[:-1], boxes.outputs(box, [*rows, 0])[:-1], k.taps)
+        local = [*relative(position, boxes.corner(box)[:-1]), source]
+        x = where([*is_a_term, source < sources], staged(task, k.step * arithmetic.depth + k.depth, local))
+        w = weights(group, share // width, *k.taps, k.step, share % width, k.depth)
+        return total(arithmetic.product(x, w), k)
+
+    a_row: Axes = {"tasks": tasks, "rows": boxes.sizes[:-1]}
+    products = {**a_row, "item": round_up(sources, tile.pixels), "channel": round_up(count, width)}
+    tile_sums = stage("sums", products, sums)
+
+    def kept(task: list[Expr], rows: list[Expr], source: Expr, share: Expr) -> Expr:
+        return where([share // tile.lanes * tile.lanes < count], tile_sums(*task, *rows, source, share))
+
+    shares, (tap,) = stage("shares", products, kept), reduction(tap=shape.kernel[-1])
+
+    def gathered(task: list[Expr], rows: list[Expr], column: Expr, channel: Expr) -> Expr:
+        _, *box, _ = task
+        (position,), is_a_term = inputs_under(
+            shape.axes[-1:], boxes.outputs(box, [*rows, column])[-1:], [tap]
         )
+        place = map(opaque, (position - boxes.corner(box)[-1], tap * shape.outputs + channel))
+        return total(where([*is_a_term, channel < shape.outputs], shares(*task, *rows, *place)), [tap])
 
-    extents: Any = (*tasks, *boxes.sizes[:-1], round_up(sources, tile.pixels), round_up(count, width))
-    tile_sums = te.compute(extents, sums, "sums")
+    def element(task: list[Expr], rows: list[Expr], column: Expr, channel: Expr) -> Element:
+        image, *box, group = task
+        position = boxes.outputs(box, [*rows, column])
+        exists = [*boxes.exist(position), channel < shape.outputs]
+        return Element(image, group * shape.outputs + channel, position, exists)
 
-    def kept(*index: Expr) -> Expr:
-        return where([index[-1] // tile.lanes * tile.lanes < count], tile_sums(*index))
-
-    shares, (tap,) = te.compute(extents, kept, "shares"), reduce_axes("tap", shape.kernel[-1:])
-
-    def gathered(*index: Expr) -> Expr:
-        task, (*rows, column, channel) = index[: rank + 2], index[rank + 2 :]
-        outputs = boxes.outputs(task[1:-1], [*rows, column])
-        (position,), is_a_term = inputs_under(shape.axes[-1:], outputs[-1:], [tap])
-        source, share = position - boxes.corner(task[1:-1])[-1], tap * shape.outputs + channel
-        return te.sum(
-            where([*is_a_term, channel < shape.outputs], shares(*task, *rows, opaque(source), opaque(share))),
-            tap,
-        )
-
-    def element(image: Expr, *index: Expr) -> Element:
-        box, group, channel = index[:rank], index[rank], index[-1]
-        position: Sequence[Expr] = boxes.outputs(box, index[rank + 1 : -1])
-        return Element(
-            image,
-            group * shape.outputs + channel,
-            position,
-            [*boxes.exist(position), channel < shape.outputs],
-        )
-
-    result = (*tasks, *boxes.sizes, round_up(shape.outputs, lanes))
-    conv.write(result[1:], te.compute(result, gathered, "gathered"), element)
+    result = {**a_row, "item": boxes.sizes[-1], "channel": round_up(shape.outputs, lanes)}
+    conv.write(result, stage("gathered", result, gathered), element)

@@ -1,4 +1,15 @@
-"""The weight gradient of wide groups: values of x are broadcast against vectors of dy."""
+"""The weight gradient of wide groups: values of x are broadcast against vectors of dy.
+
+for split, set of channels:    tasks
+    for chunk:
+        copy its x and dy, if asked to
+        for tile of output vectors, inputs and taps:
+            for position:
+                sums[tile] += x[position + tap, input] * dy[position, vector]
+            partial += sums
+for set, vector:    tasks
+    add up the splits, transpose, finish and store
+"""
 
 import itertools
 import math
@@ -6,7 +17,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from convsmith.ops.geometry import Geometry
-from convsmith.ops.signature import Expr
+from convsmith.ops.stages import Expr
 from convsmith.ops.weight_gradient import gradient_geometry, is_plain_product
 from convsmith.schedules.algorithm import Config, Counts, Job, Knobs
 from convsmith.schedules.sizes import ceil_div, divisor_at_most, divisors, ladder
@@ -69,13 +80,13 @@ class DenseGradient(SplitKAlgorithm):
         config |= {"unroll": 2 if config["taps"] == 1 else 1, "stage": self._what_to_stage(job, config)}
         # A set's partial sums stay in L2. Where they are large beside an image, threads take sets of their
         # own too, because splits would have to be added up afterwards.
-        image_bytes = 4 * math.prod(shape.out) * (shape.inputs + shape.outputs)
+        image_bytes = shape.element.bytes * math.prod(shape.out) * (shape.inputs + shape.outputs)
         while True:
-            plan = self.plan(job, config)
-            sets, (vectors, inputs, lanes) = math.prod(plan.channels.sets), plan.channels.extents
-            wants_sets = splits_for(job, sets) > 1 and sets < threads and 4 * plan.set_bytes > image_bytes
+            chunking = self.chunking(job, config)
+            sets, (vectors, inputs, lanes) = math.prod(chunking.channels.sets), chunking.channels.extents
+            wants_sets = splits_for(job, sets) > 1 and sets < threads and 4 * chunking.set_bytes > image_bytes
             output_blocks, input_blocks = vectors // config["vectors"], inputs // config["inputs"]
-            if not (plan.set_bytes > l2 * 5 // 8 or wants_sets) or output_blocks == input_blocks == 1:
+            if not (chunking.set_bytes > l2 * 5 // 8 or wants_sets) or output_blocks == input_blocks == 1:
                 break
             # Each cut copies the other operand again, so the longer side is cut, if it comes out even.
             is_even = output_blocks % 2 == 0 and shape.outputs % (config["vectors"] * lanes) == 0
@@ -120,7 +131,7 @@ class DenseGradient(SplitKAlgorithm):
         if not shape.layout.channels_last or (passes_over_dy > 32 and shape.taps > 1):
             return "x+dy"
         # In place, pixels that are a multiple of 1 KiB apart would crowd into a few of the cache's sets.
-        return "x" if shape.inputs * shape.groups % 256 == 0 else "none"
+        return "x" if shape.inputs * shape.groups * shape.element.bytes % 1024 == 0 else "none"
 
 
 def _as_product(tile: Config) -> Config:

@@ -1,4 +1,13 @@
-"""Depthwise convolution, of any rank and kernel size, with multipliers up to a vector's width."""
+"""Depthwise convolution, of any rank and kernel size, with multipliers up to a vector's width.
+
+for image, box, sweep of vectors:    tasks; without a copy, each row is one
+    copy the box's input, if asked to
+    for row, strip of pixels, vector:
+        for row of taps:
+            for input pixel:    unrolled
+                sums[pixels that see it] += x[input pixel] * w[tap]
+        finish and store the strip
+"""
 
 from convsmith.schedules.algorithm import Job
 

@@ -1,4 +1,12 @@
-"""Direct convolution: register tiles slide over a padded copy of one band of the input."""
+"""Direct convolution: register tiles slide over a padded copy of one band of the input.
+
+for image, band, group, part of the channels:    tasks
+    staged[rows, columns, channels] = x or padding
+    for block of channels, strip of pixels:
+        for tap, input channel:
+            sums[pixels, vectors] += staged[pixel + tap] * w[vector]
+        finish and store the tile
+"""
 
 from tvm.s_tir import Schedule
 
@@ -8,7 +16,7 @@ from convsmith.schedules.sizes import round_up
 
 from . import rewrites
 from .bands import Reach, flat_axes_for_staging
-from .gemm import GemmAlgorithm, Plan, Window, can_read_in_place
+from .gemm import GemmAlgorithm, Product, Window, can_read_in_place
 from .rewrites import Loop
 
 
@@ -24,11 +32,13 @@ class Direct(GemmAlgorithm):
             [Reach.of(axis) for axis in shape.axes], pixel_bytes, job.machine.l2 // 2
         )
 
-    def window(self, plan: Plan, job: Job) -> Window:
+    def window(self, product: Product, job: Job) -> Window:
         if can_read_in_place(job):
-            return plan.in_place
-        return plan.staged(stage_pixels, round_up(job.geometry.inputs, plan.conv.arithmetic.depth))
+            return product.in_place
+        return product.staged(stage_pixels, round_up(job.geometry.inputs, product.conv.arithmetic.depth))
 
-    def place_stages(self, sch: Schedule, task: Loop, plan: Plan, job: Job) -> None:
-        if not can_read_in_place(job):
-            rewrites.copy_pixels(sch, "staged", task, job.geometry.layout, job.target.lanes)
+    def copies_input(self, job: Job) -> bool:
+        return not can_read_in_place(job)
+
+    def place_stages(self, sch: Schedule, task: Loop, product: Product, job: Job) -> None:
+        rewrites.copy_pixels(sch, "staged", task, job.geometry.layout, job.target.lanes)

@@ -1,15 +1,24 @@
-"""Images with 1 to 4 channels. A row of the window is one run of the sum, and the copy ignores channels."""
+"""Images with 1 to 4 channels. A row of the window is one run of the sum, and the copy ignores channels.
+
+for image, band, part of the channels:    tasks
+    staged[rows, columns * channels] = x or padding
+    for block of channels, strip of pixels:
+        for row of taps, value in that row:
+            sums[pixels, vectors] += staged[row, pixel * stride * channels + value] * w[vector]
+        finish and store the tile
+"""
 
 import functools
 
 from tvm.s_tir import Schedule
 
+from convsmith.core.elements import SUM_BYTES
 from convsmith.ops.staging import stage_planes, stage_rows
 from convsmith.schedules.algorithm import Config, Job
 
 from . import rewrites
 from .bands import Reach, flat_axes_for_staging
-from .gemm import GemmAlgorithm, Plan, Window
+from .gemm import GemmAlgorithm, Product, Window
 from .rewrites import Loop
 
 MAX_CHANNELS, MAX_RUN = 4, 48
@@ -30,22 +39,24 @@ class FirstLayer(GemmAlgorithm):
 
     def flat_axes(self, job: Job) -> int:
         reaches = [Reach.of(axis) for axis in job.geometry.axes]
-        return flat_axes_for_staging(reaches, 4 * job.geometry.inputs, job.machine.l2 // 2)
+        return flat_axes_for_staging(reaches, SUM_BYTES * job.geometry.inputs, job.machine.l2 // 2)
 
     def merges_rows(self, job: Job) -> bool:
         return True
 
     def default(self, job: Job) -> Config:
         # One tap at a time: across taps, LLVM would keep the values that neighbours share, and spill.
-        return super().default(job) | {"unroll": 1 if job.geometry.quantized else job.geometry.inputs}
+        return super().default(job) | {
+            "unroll": 1 if job.geometry.element.is_integer else job.geometry.inputs
+        }
 
-    def window(self, plan: Plan, job: Job) -> Window:
+    def window(self, product: Product, job: Job) -> Window:
         # Floats are broadcast one at a time, so planes can stay planes; a dot product needs neighbours.
-        if job.geometry.layout.channels_first and not job.geometry.quantized:
-            return plan.staged(stage_planes, job.geometry.inputs)
-        spare = plan.conv.arithmetic.depth - 1
-        return plan.staged(functools.partial(stage_rows, spare=spare), job.geometry.inputs)
+        if job.geometry.layout.channels_first and not job.geometry.element.is_integer:
+            return product.staged(stage_planes, job.geometry.inputs)
+        spare = product.conv.arithmetic.depth - 1
+        return product.staged(functools.partial(stage_rows, spare=spare), job.geometry.inputs)
 
-    def place_stages(self, sch: Schedule, task: Loop, plan: Plan, job: Job) -> None:
-        *_, row, run = rewrites.compute_at(sch, "staged", task)
-        rewrites.copy_in_vectors(sch, [row], run, job.target.lanes)
+    def place_stages(self, sch: Schedule, task: Loop, product: Product, job: Job) -> None:
+        copy = rewrites.compute_at(sch, "staged", task)
+        rewrites.copy_in_vectors(sch, [*copy.tasks, *copy.rows][-1:], copy.run, job.target.lanes)

@@ -1,20 +1,26 @@
 """Convolution as a matrix product, pixels by output channels, with register tiles and packed weights.
 
 The algorithms built on this differ only in where a pixel's window is read from.
+
+    for image, band, group, part of the channels:    tasks
+        copy the band's input, if the algorithm does
+        for phase, block of channels, strip:         or strip first; without a copy, the outer is a task too
+            for tap, input channel:
+                sums[pixels, vectors] += x[pixel] * w[vector]    in registers
+            finish and store the tile
 """
 
 import abc
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tvm import te
 from tvm.s_tir import Schedule
 
 from convsmith.ops.arithmetic import BYTE_QUADS, Arithmetic
 from convsmith.ops.convolution import Convolution, Element
-from convsmith.ops.signature import Expr, reduce_axes, unravel, where
+from convsmith.ops.stages import Expr, reduction, stage, total, unravel, where
 from convsmith.ops.staging import Corner, Piece, Reader
 from convsmith.schedules.algorithm import Algorithm, Config, Counts, Job, Knobs, Scheduled
 from convsmith.schedules.loops import loops_of, repeat_for_weight_passes, split
@@ -42,7 +48,9 @@ Window = Callable[[Term], Expr]
 
 
 @dataclass(frozen=True)
-class Plan:
+class Product:
+    """How the matrix product is cut into tasks and register tiles."""
+
     conv: Convolution
     bands: Bands
     tile: tiles.Tile
@@ -53,19 +61,17 @@ class Plan:
         return (self.conv.run.batch, *self.bands.shape, self.conv.geometry.groups)
 
     @property
-    def reduction(self) -> tuple[int, ...]:
-        """Extents of (*taps, step, depth)."""
-        shape, depth = self.conv.geometry, self.conv.arithmetic.depth
-        *taps, run = (
-            (*shape.kernel[:-1], shape.kernel[-1] * shape.inputs)
-            if self.merged
-            else (*shape.kernel, shape.inputs)
-        )
-        return (*taps, ceil_div(run, depth), depth)
+    def taps(self) -> tuple[int, ...]:
+        """Those that the sum has loops of their own for."""
+        return self.conv.geometry.kernel[: -1 if self.merged else None]
 
-    def taps_and_channel(self, index: Sequence[Expr]) -> tuple[Sequence[Expr], Expr]:
-        *taps, step, within = index
-        run, inputs = step * self.conv.arithmetic.depth + within, self.conv.geometry.inputs
+    @property
+    def steps(self) -> int:
+        shape = self.conv.geometry
+        return ceil_div(shape.inputs * (shape.kernel[-1] if self.merged else 1), self.conv.arithmetic.depth)
+
+    def taps_and_channel(self, taps: Sequence[Expr], step: Expr, depth: Expr) -> tuple[Sequence[Expr], Expr]:
+        run, inputs = step * self.conv.arithmetic.depth + depth, self.conv.geometry.inputs
         return ((*taps, run // inputs), run % inputs) if self.merged else (taps, run)
 
     def read_input(
@@ -83,10 +89,10 @@ class Plan:
         image, *band, group = term.task
         return self.read_input(image, group, term.channel, term.position, *self.bands.exists(band, term.item))
 
-    def staged(self, stage: Callable[..., Reader], channels: int) -> Window:
+    def staged(self, copy: Callable[..., Reader], channels: int) -> Window:
         """The window that reads a padded copy of the band's input."""
         conv, inputs = self.conv, self.conv.geometry.inputs
-        reader = stage_band(conv, self.bands, stage, channels, inputs)
+        reader = stage_band(conv, self.bands, copy, channels, inputs)
 
         def window(term: Term) -> Expr:
             local = relative(term.position, self.bands.corner(term.task[1:-1]))
@@ -96,7 +102,7 @@ class Plan:
 
 
 def stage_band(
-    conv: Convolution, bands: Bands, stage: Callable[..., Reader], channels: int, inputs: int
+    conv: Convolution, bands: Bands, copy: Callable[..., Reader], channels: int, inputs: int
 ) -> Reader:
     """Define the copy of each band's input, `channels` of them from each group of `inputs`."""
 
@@ -108,7 +114,7 @@ def stage_band(
         return Corner(image, task[-1] * inputs, bands.corner(task[:-1]))
 
     tasks = (conv.run.batch, *bands.shape, conv.geometry.groups)
-    return stage(Piece(tasks, corner, bands.input_sizes, channels), source)
+    return copy(Piece(tasks, corner, bands.input_sizes, channels), source)
 
 
 def can_read_in_place(job: Job) -> bool:
@@ -117,18 +123,21 @@ def can_read_in_place(job: Job) -> bool:
     is_ready = (
         tiles.arithmetic_for(job) == BYTE_QUADS and job.problem.dtype == "uint8" and shape.inputs % 4 == 0
     )
-    return shape.layout.channels_last and not shape.is_padded and (is_ready or not shape.quantized)
+    return shape.layout.channels_last and not shape.is_padded and (is_ready or not shape.element.is_integer)
 
 
 class GemmAlgorithm(Algorithm):
     skips_unused_taps = True  # with code for each case, which only pays if no borders multiply the cases
 
     @abc.abstractmethod
-    def window(self, plan: Plan, job: Job) -> Window:
+    def window(self, product: Product, job: Job) -> Window:
         """Define any stage that the sums read, and say how they read it."""
 
-    def place_stages(self, sch: Schedule, task: Loop, plan: Plan, job: Job) -> None:
+    def place_stages(self, sch: Schedule, task: Loop, product: Product, job: Job) -> None:
         """Schedule what `window` defined."""
+
+    def copies_input(self, job: Job) -> bool:
+        return True
 
     def flat_axes(self, job: Job) -> int:
         return job.geometry.rank
@@ -191,30 +200,30 @@ class GemmAlgorithm(Algorithm):
         return tiles.tile_conflict(job, config)
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
-        conv, tile = Convolution(job.problem, self.arithmetic(job)), tiles.tile_of(job, config)
-        plan = Plan(conv, self._bands(job, config["bands"], tile.pixels), tile, self.merges_rows(job))
+        conv, tile = job.convolution(self.arithmetic(job)), tiles.tile_of(job, config)
+        product = Product(conv, self._bands(job, config["bands"], tile.pixels), tile, self.merges_rows(job))
         parts, blocks = channel_blocks(job.geometry.outputs, tile.channels, config["parts"])
-        _define(plan, self.window(plan, job), parts * blocks)
+        _define(product, self.window(product, job), parts * blocks)
 
         sch = rewrites.start(conv.run, conv.y)
-        *tasks, phase, item, channel = loops_of(sch, "result")
-        strip, pixel = split(sch, item, tile.pixels)
-        part, block, vector, lane = split(sch, channel, blocks, tile.vectors, tile.lanes)
+        result = loops_of(sch, "result")
+        strip, pixel = split(sch, result.item, tile.pixels)
+        part, block, vector, lane = split(sch, result.channel, blocks, tile.vectors, tile.lanes)
         outer, inner = (block, strip) if config["order"] == "blocks" else (strip, block)
-        sch.reorder(part, phase, outer, inner, vector, pixel, lane)
-        rewrites.parallelize(sch, *tasks, part)
+        sch.reorder(part, result.phase, outer, inner, vector, pixel, lane)
+        rewrites.parallelize(
+            sch, *result.tasks, part, *(() if self.copies_input(job) else (result.phase, outer))
+        )
         rewrites.specialize(sch, outer, inner)
 
-        sums = rewrites.compute_at(sch, "sums", inner, local=True)[len(tasks) + 1 :]
-        self.place_stages(sch, part, plan, job)
-        pixels, channels, passes, *taps, steps, depth = sums
-        hot = tiles.multiply_tile(
-            sch, "sums", [passes, *taps], [pixels, channels, steps, depth], tile, config["unroll"]
-        )
-        repeat_for_weight_passes(sch, passes, conv.arithmetic)
+        sums = rewrites.compute_at(sch, "sums", inner, local=True)
+        if self.copies_input(job):
+            self.place_stages(sch, part, product, job)
+        hot = tiles.multiply_tile(sch, "sums", sums, [sums.summand, *sums.taps], tile, config["unroll"])
+        repeat_for_weight_passes(sch, sums.summand, conv.arithmetic)
         rewrites.prefetch(sch, hot, "weights", config["prefetch"])
         if job.geometry.is_spread and self.skips_unused_taps:
-            rewrites.specialize(sch, *taps, on=hints.ANY)
+            rewrites.specialize(sch, *sums.taps, on=hints.ANY)
         sch.unroll(vector)
         rewrites.store_tile(sch, job.geometry.layout, pixel, lane, neighbours=not job.geometry.is_spread)
         return rewrites.scheduled(conv, sch, _schedule_pack(conv, tile))
@@ -223,39 +232,40 @@ class GemmAlgorithm(Algorithm):
         return Bands.cut([Reach.of(axis) for axis in job.geometry.axes], self.flat_axes(job), wanted, pixels)
 
 
-def _define(plan: Plan, window: Window, blocks: int) -> None:
+def _define(product: Product, window: Window, blocks: int) -> None:
     """The stages "weights", "sums" and "result".
 
     Over a spread-out input, the outputs fall into phases, each a dense problem with some of the taps.
     """
-    conv, bands, width = plan.conv, plan.bands, plan.tile.channels
+    conv, bands, width = product.conv, product.bands, product.tile.channels
     shape, arithmetic = conv.geometry, conv.arithmetic
 
-    def packed_weight(summand: Expr, group: Expr, block: Expr, *index: Expr) -> Expr:
-        *reduction, lane, within = index
-        taps, channel = plan.taps_and_channel([*reduction, within])
-        return arithmetic.stored_weight(conv.weight(group, block * width + lane, channel, taps), summand)
+    def packed_weight(
+        summand: Expr, group: Expr, block: Expr, taps: list[Expr], step: Expr, channel: Expr, depth: Expr
+    ) -> Expr:
+        window, input = product.taps_and_channel(taps, step, depth)
+        return arithmetic.stored_weight(conv.weight(group, block * width + channel, input, window), summand)
 
-    layout = (arithmetic.passes, shape.groups, blocks, *plan.reduction[:-1], width, arithmetic.depth)
-    weights = conv.packed(te.compute(layout, packed_weight, "weights"))
-    summand, *reduction = reduce_axes("k", (arithmetic.passes, *plan.reduction))
+    layout = {"summand": arithmetic.passes, "group": shape.groups, "block": blocks, "taps": product.taps}
+    layout |= {"step": product.steps, "channel": width, "depth": arithmetic.depth}
+    weights = conv.packed(stage("weights", layout, packed_weight))
+    k = reduction(summand=arithmetic.passes, taps=product.taps, step=product.steps, depth=arithmetic.depth)
 
-    def sums(*index: Expr) -> Expr:
-        *task, phase, item, channel = index
-        taps, input_channel = plan.taps_and_channel(reduction)
+    def sums(task: list[Expr], phase: Expr, item: Expr, channel: Expr) -> Expr:
+        (_, *band, group), (taps, input) = task, product.taps_and_channel(k.taps, k.step, k.depth)
         position, on_an_input = [], []
         for axis, at, shift, tap in zip(
-            shape.axes, bands.coordinates(task[1:-1], item), unravel(phase, shape.phases), taps, strict=True
+            shape.axes, bands.coordinates(band, item), unravel(phase, shape.phases), taps, strict=True
         ):
             point = shift + tap * axis.dilation - axis.before
             position.append(at * axis.stride + point // axis.spacing)
             on_an_input += [point % axis.spacing < 1] * (axis.spacing > 1)
-        x = where(on_an_input, window(Term(task, item, taps, input_channel, position)))
-        w = weights(summand, task[-1], channel // width, *reduction[:-1], channel % width, reduction[-1])
-        return te.sum(arithmetic.product(x, w), [summand, *reduction])
+        x = where(on_an_input, window(Term(task, item, taps, input, position)))
+        w = weights(k.summand, group, channel // width, *k.taps, k.step, channel % width, k.depth)
+        return total(arithmetic.product(x, w), k)
 
-    def element(image: Expr, *index: Expr) -> Element:
-        *band, group, phase, item, channel = index
+    def element(task: list[Expr], phase: Expr, item: Expr, channel: Expr) -> Element:
+        image, *band, group = task
         position, conditions = [], [*bands.exists(band, item), channel < shape.outputs]
         for axis, at, shift in zip(
             shape.axes, bands.coordinates(band, item), unravel(phase, shape.phases), strict=True
@@ -264,16 +274,17 @@ def _define(plan: Plan, window: Window, blocks: int) -> None:
             conditions += [position[-1] < axis.out] * bool(axis.out % axis.spacing)
         return Element(image, group * shape.outputs + channel, position, conditions)
 
-    extents: Any = (*plan.tasks, math.prod(shape.phases), bands.length, blocks * width)
-    conv.write(extents[1:], te.compute(extents, sums, "sums"), element)
+    axes = {"tasks": product.tasks, "phase": math.prod(shape.phases), "item": bands.length}
+    axes |= {"channel": blocks * width}
+    conv.write(axes, stage("sums", axes, sums), element)
 
 
 def _schedule_pack(conv: Convolution, tile: tiles.Tile) -> Schedule:
     sch = rewrites.start(conv.pack)
-    summand, group, block, *taps, step, channel, depth = loops_of(sch, "weights")
-    vector, lane = split(sch, channel, tile.lanes)
-    sch.reorder(group, block, vector, summand, step, *taps, lane, depth)  # as w is stored
-    rewrites.parallelize(sch, group, block, vector)
+    w = loops_of(sch, "weights")
+    vector, lane = split(sch, w.channel, tile.lanes)
+    sch.reorder(w.group, w.block, vector, w.summand, w.step, *w.taps, lane, w.depth)  # as w is stored
+    rewrites.parallelize(sch, w.group, w.block, vector)
     rewrites.specialize(sch, vector)
     if conv.arithmetic.depth == 1:
         sch.vectorize(lane)

@@ -1,10 +1,17 @@
-"""The last resort: reads the input where it lies and tests each tap, so it needs no workspace."""
+"""The last resort: reads the input where it lies and tests each tap, so it needs no workspace.
+
+for image, band, group, phase, block of channels:    tasks
+    for strip of pixels:
+        for tap, input channel:
+            sums[pixels, vectors] += (x[pixel + tap] if that is inside) * w[vector]
+        finish and store the tile
+"""
 
 from convsmith.ops.arithmetic import FLOAT, FLOAT_IN_DOUBLE, WIDENED, Arithmetic
 from convsmith.schedules.algorithm import Config, Job, Knobs
 
 from .bands import Bands
-from .gemm import GemmAlgorithm, Plan, Window
+from .gemm import GemmAlgorithm, Product, Window
 
 MAX_PIXELS = 4  # each one adds a branch to the inner loop
 
@@ -19,7 +26,7 @@ class General(GemmAlgorithm):
     def arithmetic(self, job: Job) -> Arithmetic:
         if job.geometry.has_long_sums:
             return FLOAT_IN_DOUBLE
-        return WIDENED if job.geometry.quantized else FLOAT
+        return WIDENED if job.geometry.element.is_integer else FLOAT
 
     def band_bytes(self, job: Job, bands: Bands) -> int:
         return min(super().band_bytes(job, bands), job.machine.l2)
@@ -32,5 +39,8 @@ class General(GemmAlgorithm):
         config = super().default(job)
         return config | {"pixels": min(config["pixels"], MAX_PIXELS), "unroll": 1}
 
-    def window(self, plan: Plan, job: Job) -> Window:
-        return plan.in_place
+    def copies_input(self, job: Job) -> bool:
+        return False
+
+    def window(self, product: Product, job: Job) -> Window:
+        return product.in_place

@@ -1,12 +1,17 @@
-"""The last resort for weight gradients: one vector of sums at a time, in place, with no workspace."""
+"""The last resort for weight gradients: one vector of sums at a time, in place, with no workspace.
 
-from collections.abc import Sequence
+for group, vector of outputs, weight:    tasks
+    for image, row, run:
+        for position:
+            sums += x[position + tap] * dy[position, vector]
+        total += sums    in float64
+    finish and store
+"""
 
-from tvm import te
-
-from convsmith.ops.signature import Expr, reduce_axes, unravel, where
+from convsmith.ops.signature import Place
+from convsmith.ops.stages import Expr, reduction, stage, total, unravel, where
 from convsmith.ops.weight_gradient import WeightGradient, gradient_images
-from convsmith.schedules.algorithm import Algorithm, Config, Function, Job, Knobs, Scheduled
+from convsmith.schedules.algorithm import Algorithm, Config, Job, Knobs, Scheduled
 from convsmith.schedules.loops import loops_of
 from convsmith.schedules.sizes import ceil_div
 
@@ -31,42 +36,43 @@ class GeneralGradient(Algorithm):
         shape = gradient.geometry
         *lead, width = shape.out
         run = min(width, RUN)
-        extents = (shape.groups, ceil_div(shape.outputs, lanes), shape.inputs * shape.taps, lanes)
+        weights = {"group": shape.groups, "vector": ceil_div(shape.outputs, lanes)}
+        weights |= {"column": shape.inputs * shape.taps}
         runs = (max(gradient_images(job.problem), 1), *lead, ceil_div(width, run))
-        (step,), levels = reduce_axes("step", [run]), reduce_axes("run", runs)
+        (step,), levels = reduction(step=run), reduction(runs=runs)
 
-        def run_sum(group: Expr, vector: Expr, column: Expr, *index: Expr) -> Expr:
-            image, *outputs, lane = index
+        def run_sum(group: Expr, vector: Expr, column: Expr, which: list[Expr], lane: Expr) -> Expr:
+            image, *outputs = which
             outputs[-1] = outputs[-1] * run + step
             input, *taps = unravel(column, (shape.inputs, *shape.kernel))
             x = gradient.padded(
                 gradient.x, image, group * shape.inputs + input, gradient.input_position(outputs, taps)
             )
             dy = gradient.padded(gradient.dy, image, group * shape.outputs + vector * lanes + lane, outputs)
-            return te.sum(where([outputs[-1] < width], x) * dy, step)
+            return total(where([outputs[-1] < width], x) * dy, [step])
 
-        def place(
-            group: Expr, vector: Expr, column: Expr, lane: Expr
-        ) -> tuple[Sequence[Expr], Sequence[Expr]]:
-            return (group * shape.outputs + vector * lanes + lane, column), [
-                vector * lanes + lane < shape.outputs
-            ]
+        def over_runs(group: Expr, vector: Expr, column: Expr, lane: Expr) -> Expr:
+            return total(run_sums(group, vector, column, *levels, lane).astype("float64"), levels)
 
-        sums = te.compute((*extents[:3], *runs, lanes), run_sum, "sums")
-        total = te.compute(
-            extents, lambda *i: te.sum(sums(*i[:3], *levels, i[3]).astype("float64"), levels), "total"
+        def place(group: Expr, vector: Expr, column: Expr, lane: Expr) -> Place:
+            output = vector * lanes + lane
+            return (group * shape.outputs + output, column), [output < shape.outputs]
+
+        run_sums, axes = (
+            stage("sums", {**weights, "runs": runs, "lane": lanes}, run_sum),
+            weights | {"lane": lanes},
         )
-        gradient.write(extents, total, place)
+        gradient.write(axes, stage("total", axes, over_runs), place)
 
         sch = rewrites.start(gradient.run)
-        *tasks, lane = loops_of(sch, "result")
-        rewrites.parallelize(sch, *tasks)
-        total_lane, *outer = rewrites.compute_at(sch, "total", tasks[-1], local=True)[3:]
-        sch.reorder(*outer, total_lane)
-        sum_lane, inner = rewrites.compute_at(sch, "sums", outer[-1], local=True)[-2:]
-        sch.reorder(inner, sum_lane)
-        for loop in (lane, total_lane, sum_lane):
-            sch.vectorize(loop)
-        sch.decompose_reduction(sch.get_sblock("sums"), inner)
-        sch.decompose_reduction(sch.get_sblock("total"), outer[0])
-        return Scheduled({"run": Function(gradient.run, sch), "bias": bias_gradient(job, in_workspace=False)})
+        result = loops_of(sch, "result")
+        rewrites.parallelize(sch, result.group, result.vector, result.column)
+        whole = rewrites.compute_at(sch, "total", result.column, local=True)
+        sch.reorder(*whole.runs, whole.lane)
+        sums = rewrites.compute_at(sch, "sums", whole.runs[-1], local=True)
+        sch.reorder(sums.step, sums.lane)
+        for loops in (result, whole, sums):
+            sch.vectorize(loops.lane)
+        sch.decompose_reduction(sch.get_sblock("sums"), sums.step)
+        sch.decompose_reduction(sch.get_sblock("total"), whole.runs[0])
+        return Scheduled({"run": gradient.run.finish(sch), "bias": bias_gradient(job, in_workspace=False)})

@@ -1,16 +1,22 @@
-"""im2col + GEMM: each task copies the windows of a block of pixels side by side, then multiplies."""
+"""im2col + GEMM: each task copies the windows of a block of pixels side by side, then multiplies.
 
-from tvm import te
+for image, band, group, part of the channels:    tasks
+    columns[pixel, tap, channel] = x or padding
+    for block of channels, strip of pixels:
+        for tap, input channel:
+            sums[pixels, vectors] += columns[pixel, tap, channel] * w[vector]
+        finish and store the tile
+"""
+
 from tvm.s_tir import Schedule
 
-from convsmith.ops.signature import Expr, opaque
+from convsmith.ops.stages import Expr, opaque, stage
 from convsmith.schedules.algorithm import Job
-from convsmith.schedules.sizes import round_up
 from convsmith.targets import hints
 
 from . import rewrites
 from .bands import Bands
-from .gemm import GemmAlgorithm, Plan, Term, Window
+from .gemm import GemmAlgorithm, Product, Term, Window
 from .rewrites import Loop
 
 
@@ -33,33 +39,34 @@ class Im2col(GemmAlgorithm):
         shape = job.geometry
         return shape.layout.channels_last and shape.groups == 1 and shape.axes[-1].dilation == 1
 
-    def window(self, plan: Plan, job: Job) -> Window:
-        shape, lead = job.geometry, len(plan.tasks)
-        *taps, steps, depth = plan.reduction
+    def window(self, product: Product, job: Job) -> Window:
+        shape = job.geometry
 
-        def column(*index: Expr) -> Expr:
-            (image, *band, group), (item, *rows, run) = index[:lead], index[lead:]
-            window, channel = plan.taps_and_channel([*rows, 0, run])
+        def column(task: list[Expr], item: Expr, taps: list[Expr], run: Expr) -> Expr:
+            (image, *band, group), (window, channel) = task, product.taps_and_channel(taps, 0, run)
             position = [
                 at * axis.stride + tap * axis.dilation - axis.before
-                for axis, at, tap in zip(shape.axes, plan.bands.coordinates(band, item), window, strict=True)
+                for axis, at, tap in zip(
+                    shape.axes, product.bands.coordinates(band, item), window, strict=True
+                )
             ]
-            inside = [*plan.bands.exists(band, item), window[-1] < shape.kernel[-1]]
-            return plan.read_input(image, group, channel, position, *inside)
+            inside = [*product.bands.exists(band, item), window[-1] < shape.kernel[-1]]
+            return product.read_input(image, group, channel, position, *inside)
 
-        columns = te.compute(
-            (*plan.tasks, plan.bands.length, *taps, round_up(steps * depth, depth)), column, "columns"
-        )
+        axes = {"tasks": product.tasks, "item": product.bands.length, "taps": product.taps}
+        columns = stage("columns", axes | {"run": product.steps * product.conv.arithmetic.depth}, column)
 
         def read(term: Term) -> Expr:
             *rows, run = (*term.taps, term.channel)
-            if plan.merged:
+            if product.merged:
                 run += rows.pop() * shape.inputs
             return columns(*term.task, *map(opaque, (term.item, *rows, run)))
 
         return read
 
-    def place_stages(self, sch: Schedule, task: Loop, plan: Plan, job: Job) -> None:
-        *_, innermost_tap, run = rewrites.compute_at(sch, "columns", task)
-        rewrites.copy_in_vectors(sch, [], run, job.target.lanes * 4 // plan.conv.arithmetic.x_bytes)
-        rewrites.specialize(sch, innermost_tap, on=hints.INTERIOR)
+    def place_stages(self, sch: Schedule, task: Loop, product: Product, job: Job) -> None:
+        copy = rewrites.compute_at(sch, "columns", task)
+        rewrites.copy_in_vectors(
+            sch, [], copy.run, job.target.vector_bytes // product.conv.arithmetic.x_bytes
+        )
+        rewrites.specialize(sch, [copy.item, *copy.taps][-1], on=hints.INTERIOR)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from convsmith.ops.geometry import Geometry
-from convsmith.ops.signature import Expr
+from convsmith.ops.stages import Expr
 from convsmith.schedules.sizes import ceil_div, divisor_at_most, power_of_two_at_least
 
 

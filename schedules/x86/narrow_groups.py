@@ -1,4 +1,13 @@
-"""Groups too narrow to fill a vector. Each input vector is shuffled so that every lane sees its own group."""
+"""Groups too narrow to fill a vector. Each input vector is shuffled so that every lane sees its own group.
+
+for image, box, sweep of vectors:    tasks; without a copy, each row is one
+    copy the box's input, if asked to
+    for row, strip of pixels, vector:
+        for row of taps, input channel of the group:
+            for input pixel:    unrolled
+                sums[pixels that see it] += shuffle(x[input pixel]) * w[tap]
+        finish and store the strip
+"""
 
 from convsmith.schedules.algorithm import Job
 

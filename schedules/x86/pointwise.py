@@ -1,17 +1,23 @@
-"""1x1 convolution: a plain matrix product over all the pixels of an image, which are read in place."""
+"""1x1 convolution: a plain matrix product over all the pixels of an image, which are read in place.
+
+for image, band, group, block of channels:    tasks
+    for strip of pixels:
+        for input channel:
+            sums[pixels, vectors] += x[pixel] * w[vector]
+        finish and store the tile
+"""
 
 from collections.abc import Sequence
 
-from tvm import te
 from tvm.s_tir import Schedule
 
-from convsmith.ops.signature import Expr, opaque
+from convsmith.ops.stages import Expr, opaque, stage
 from convsmith.schedules.algorithm import Job
 from convsmith.schedules.sizes import round_up
 
 from . import rewrites
 from .bands import Bands
-from .gemm import GemmAlgorithm, Plan, Window, can_read_in_place
+from .gemm import GemmAlgorithm, Product, Window, can_read_in_place
 from .rewrites import Loop
 
 
@@ -35,23 +41,27 @@ class Pointwise(GemmAlgorithm):
     def has_ragged_rows(self, job: Job) -> bool:
         return can_read_in_place(job) and self._skips_pixels(job)
 
-    def window(self, plan: Plan, job: Job) -> Window:
+    def window(self, product: Product, job: Job) -> Window:
         if can_read_in_place(job):
-            return plan.in_place
+            return product.in_place
 
-        def pixel(image: Expr, *index: Expr) -> Expr:
-            *band, group, item, channel = index
-            steps: Sequence[Expr] = plan.bands.coordinates(band, item)
-            position = [reach.first_input(at) for reach, at in zip(plan.bands.reaches, steps, strict=True)]
-            return plan.read_input(image, group, channel, position, *plan.bands.exists(band, item))
+        def pixel(task: list[Expr], item: Expr, channel: Expr) -> Expr:
+            image, *band, group = task
+            steps: Sequence[Expr] = product.bands.coordinates(band, item)
+            position = [reach.first_input(at) for reach, at in zip(product.bands.reaches, steps, strict=True)]
+            return product.read_input(image, group, channel, position, *product.bands.exists(band, item))
 
-        channels = round_up(job.geometry.inputs, plan.conv.arithmetic.depth)
-        staged = te.compute((*plan.tasks, plan.bands.length, channels), pixel, "staged")
+        channels = round_up(job.geometry.inputs, product.conv.arithmetic.depth)
+        staged = stage(
+            "staged", {"tasks": product.tasks, "column": product.bands.length, "channel": channels}, pixel
+        )
         return lambda term: staged(*term.task, opaque(term.item), opaque(term.channel))
 
-    def place_stages(self, sch: Schedule, task: Loop, plan: Plan, job: Job) -> None:
-        if not can_read_in_place(job):
-            rewrites.copy_pixels(sch, "staged", task, job.geometry.layout, job.target.lanes)
+    def copies_input(self, job: Job) -> bool:
+        return not can_read_in_place(job)
+
+    def place_stages(self, sch: Schedule, task: Loop, product: Product, job: Job) -> None:
+        rewrites.copy_pixels(sch, "staged", task, job.geometry.layout, job.target.lanes)
 
     def _skips_pixels(self, job: Job) -> bool:
         return any(axis.stride > 1 or axis.out * axis.stride != axis.size for axis in job.geometry.axes)

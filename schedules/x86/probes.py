@@ -2,9 +2,11 @@
 
 from tvm import te, tirx
 
+from convsmith.core.elements import SUM_BYTES
 from convsmith.core.problem import operand_bytes
-from convsmith.ops.signature import Expr, Signature, Slot, reduce_axes
-from convsmith.schedules.algorithm import Config, Function, Job, Probe, Scheduled
+from convsmith.ops.signature import Signature
+from convsmith.ops.stages import Expr, reduction, stage, total
+from convsmith.schedules.algorithm import Config, Job, Probe, Scheduled
 from convsmith.schedules.loops import loops_of, split, unroll
 from convsmith.schedules.sizes import ceil_div
 
@@ -24,25 +26,26 @@ class ArithmeticProbe(Probe):
         return 2 * job.machine.threads * REPEATS * STEPS * depth * tile.pixels * tile.channels
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
-        tile, kind, signature = self._tile(job), tiles.arithmetic_for(job), Signature()
-        x = signature.operand("x", (STEPS, tile.pixels, kind.depth), kind.x, Slot.FIRST)
-        w = signature.operand("w", (STEPS, tile.channels, kind.depth), kind.w, Slot.SECOND)
-        k = reduce_axes("k", (REPEATS, STEPS, kind.depth))
-        shape = (job.machine.threads, tile.pixels, tile.channels)
-        sums = te.compute(
-            shape, lambda _, p, c: te.sum(kind.product(x[k[1], p, k[2]], w[k[1], c, k[2]]), k), "sums"
-        )
-        out = signature.operand("out", shape[1:], kind.sums, Slot.OUT)
-        signature.scatter(te.compute(shape, lambda *i: sums(*i), "result"), out, lambda _, *i: (i, []))
+        tile, kind, signature = self._tile(job), tiles.arithmetic_for(job), Signature("x", "w", "out")
+        x = signature.tensor("x", (STEPS, tile.pixels, kind.depth), kind.x)
+        w = signature.tensor("w", (STEPS, tile.channels, kind.depth), kind.w)
+        k = reduction(repeat=REPEATS, step=STEPS, depth=kind.depth)
+
+        def product(_: Expr, item: Expr, channel: Expr) -> Expr:
+            return total(kind.product(x[k.step, item, k.depth], w[k.step, channel, k.depth]), k)
+
+        axes = {"task": job.machine.threads, "item": tile.pixels, "channel": tile.channels}
+        out = signature.tensor("out", (tile.pixels, tile.channels), kind.sums)
+        signature.store("result", axes, stage("sums", axes, product), out, lambda _, *i: (i, []))
         sch = rewrites.start(signature)
-        thread, pixel, channel = loops_of(sch, "result")
-        rewrites.parallelize(sch, thread)
-        pixels, channels, repeats, steps, depth = rewrites.compute_at(sch, "sums", thread, local=True)[1:]
-        tiles.multiply_tile(sch, "sums", [repeats], [pixels, channels, steps, depth], tile, 1)
-        vector, lane = split(sch, channel, tile.lanes)
-        unroll(sch, pixel, vector)
+        result = loops_of(sch, "result")
+        rewrites.parallelize(sch, result.task)
+        sums = rewrites.compute_at(sch, "sums", result.task, local=True)
+        tiles.multiply_tile(sch, "sums", sums, [sums.repeat], tile, 1)
+        vector, lane = split(sch, result.channel, tile.lanes)
+        unroll(sch, result.item, vector)
         sch.vectorize(lane)
-        return Scheduled({"run": Function(signature, sch)})
+        return Scheduled({"run": signature.finish(sch)})
 
     def _tile(self, job: Job) -> tiles.Tile:
         return tiles.Tile(6, job.target.registers // 8, job.target.lanes)
@@ -54,39 +57,39 @@ class MemoryProbe(Probe):
     name = "memory_probe"
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
-        lanes, signature = job.target.lanes, Signature()
-        words = [size // 4 for size in operand_bytes(job.problem)]
-        tasks = max(ceil_div(sum(words), WORDS_A_TASK), 1)
-        vectors = [max(ceil_div(count, tasks * lanes), 1) for count in words]
-        used = [max(count // lanes, 1) for count in words]
-        totals = []
-        for name, slot in (("first", Slot.FIRST), ("second", Slot.SECOND)):
-            operand, (k,) = (
-                signature.operand(name, (used[slot], lanes), "int32", slot),
-                reduce_axes("k", [vectors[slot]]),
-            )
-            totals.append(_total(operand, tasks, k, vectors[slot], used[slot]))
-        out = signature.operand("out", (used[2], lanes), "int32", Slot.OUT)
-        result = te.compute(
-            (tasks, vectors[2], lanes), lambda t, _, i: totals[0][t, i] + totals[1][t, i], "result"
+        lanes, signature = job.target.lanes, Signature("first", "second", "out")
+        words = dict(
+            zip(signature.operands, (size // SUM_BYTES for size in operand_bytes(job.problem)), strict=True)
         )
-        signature.scatter(
-            result, out, lambda t, v, i: ((t * vectors[2] + v, i), [t * vectors[2] + v < used[2]])
+        tasks = max(ceil_div(sum(words.values()), WORDS_A_TASK), 1)
+        each = {name: max(ceil_div(count, tasks * lanes), 1) for name, count in words.items()}
+        first, second, out = (
+            signature.tensor(name, (max(count // lanes, 1), lanes), "int32") for name, count in words.items()
+        )
+        totals = [_total(operand, tasks, each[operand.op.name]) for operand in (first, second)]
+        signature.store(
+            "result",
+            {"task": tasks, "vector": each["out"], "lane": lanes},
+            lambda task, _, lane: totals[0][task, lane] + totals[1][task, lane],
+            out,
+            lambda task, v, lane: ((task * each["out"] + v, lane), [task * each["out"] + v < out.shape[0]]),
         )
         sch = rewrites.start(signature)
-        task, _, lane = loops_of(sch, "result")
-        rewrites.parallelize(sch, task)
-        sch.vectorize(lane)
-        for total in totals:
-            _, lane, step = rewrites.compute_at(sch, total.op.name, task, local=True)
-            sch.reorder(step, lane)
-            sch.vectorize(lane)
-            sch.decompose_reduction(sch.get_sblock(total.op.name), step)
-        return Scheduled({"run": Function(signature, sch)})
+        result = loops_of(sch, "result")
+        rewrites.parallelize(sch, result.task)
+        sch.vectorize(result.lane)
+        for name in (sums.op.name for sums in totals):
+            sums = rewrites.compute_at(sch, name, result.task, local=True)
+            sch.reorder(sums.step, sums.lane)
+            sch.vectorize(sums.lane)
+            sch.decompose_reduction(sch.get_sblock(name), sums.step)
+        return Scheduled({"run": signature.finish(sch)})
 
 
-def _total(operand: te.Tensor, tasks: int, k: Expr, vectors: int, used: int) -> te.Tensor:
-    def add_up(task: Expr, lane: te.Tensor) -> te.Tensor:
-        return te.sum(operand[tirx.min(task * vectors + k, used - 1), lane], k)
+def _total(operand: te.Tensor, tasks: int, vectors: int) -> te.Tensor:
+    (step,), (used, lanes) = reduction(step=vectors), operand.shape
 
-    return te.compute((tasks, operand.shape[1]), add_up, f"{operand.op.name}_total")
+    def add_up(task: Expr, lane: Expr) -> Expr:
+        return total(operand[tirx.min(task * vectors + step, used - 1), lane], [step])
+
+    return stage(f"{operand.op.name}_total", {"task": tasks, "lane": lanes}, add_up)

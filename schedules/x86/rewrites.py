@@ -11,7 +11,8 @@ from convsmith.core.layout import Layout
 from convsmith.ops.convolution import Convolution
 from convsmith.ops.image import Image, zero_spare_lanes
 from convsmith.ops.signature import Signature
-from convsmith.schedules.algorithm import Function, Scheduled
+from convsmith.ops.stages import Named
+from convsmith.schedules.algorithm import Scheduled
 from convsmith.schedules.loops import Loop, extent, loops_of, split
 from convsmith.schedules.sizes import power_of_two_at_least
 from convsmith.targets import hints
@@ -21,28 +22,30 @@ def start(signature: Signature, result: Image | None = None) -> Schedule:
     """A schedule of what has been defined."""
     spare = zero_spare_lanes(signature, result, signature.batch) if result else None
     sch = Schedule(signature.function())
-    if spare is not None:
-        parallelize(sch, *loops_of(sch, spare.op.name)[:2])
+    if spare:
+        zeros = loops_of(sch, spare)
+        parallelize(sch, zeros.image, *zeros.positions[:1])
     return sch
 
 
 def scheduled(conv: Convolution, run: Schedule, pack: Schedule) -> Scheduled:
-    return Scheduled({"run": Function(conv.run, run), "pack": Function(conv.pack, pack)}, conv.packed_bytes)
+    return Scheduled({"run": conv.run.finish(run), "pack": conv.pack.finish(pack)}, conv.packed_bytes)
 
 
-def compute_at(sch: Schedule, stage: str, loop: Loop, *, local: bool = False) -> list[Loop]:
-    """Compute only what one iteration of `loop` needs. Returns one loop for each of the stage's axes."""
+def compute_at(sch: Schedule, stage: str, loop: Loop, *, local: bool = False) -> Named:
+    """Compute only what one iteration of `loop` needs. Returns the stage's own loops."""
     block = sch.get_sblock(stage)
     sch.compute_at(block, loop, preserve_unit_loops=True)
     if local:
         sch.set_scope(block, 0, "local")
-    return list(sch.get_loops(block))[-len(sch.get(block).iter_vars) :]
+    return loops_of(sch, stage)
 
 
 def parallelize(sch: Schedule, *loops: Loop) -> None:
+    """Make tasks of the outermost loops. Stock TVM can't nest parallel loops, so it gets only the longest."""
+    sch.parallel(max(loops, key=lambda loop: getattr(sch.get(loop).extent, "value", 1)))
     for loop in loops:
-        sch.parallel(loop)
-        sch.annotate(loop, hints.TASK, 1)  # or TVM would drop a loop of one iteration
+        sch.annotate(loop, hints.TASK, 1)
 
 
 def specialize(sch: Schedule, *loops: Loop, on: str = hints.LINEAR) -> None:
@@ -122,13 +125,14 @@ def copy_in_vectors(sch: Schedule, outer: Sequence[Loop], contiguous: Loop, lane
 
 def copy_pixels(sch: Schedule, stage: str, at: Loop, layout: Layout, lanes: int) -> None:
     """Fill a stage made by `stage_pixels`, once for each iteration of `at`."""
-    *_, row, column, channel = compute_at(sch, stage, at)
-    if not layout.channels_first or extent(sch, column) == 1:
+    copy = compute_at(sch, stage, at)
+    if not layout.channels_first or extent(sch, copy.column) == 1:
         words = 32 // _buffer(sch, stage).dtype.bits
-        copy_in_vectors(sch, [column], channel, layout.block or lanes * words)
+        copy_in_vectors(sch, [copy.column], copy.channel, layout.block or lanes * words)
         return
-    strips, pixel = split(sch, column, min(lanes, power_of_two_at_least(extent(sch, column))))
-    vectors, lane = split(sch, channel, min(lanes, power_of_two_at_least(extent(sch, channel))))
-    sch.reorder(vectors, row, strips, pixel, lane)
+    row = [*copy.tasks, *copy.rows][-1]
+    strip, pixel = split(sch, copy.column, min(lanes, power_of_two_at_least(extent(sch, copy.column))))
+    vector, lane = split(sch, copy.channel, min(lanes, power_of_two_at_least(extent(sch, copy.channel))))
+    sch.reorder(vector, row, strip, pixel, lane)
     vectorize_transposed(sch, across=pixel, lanes=lane)
-    specialize(sch, vectors, row, on=hints.LINEAR)
+    specialize(sch, vector, row, on=hints.LINEAR)

@@ -7,15 +7,13 @@ once for a row of taps and added to every pixel that sees it.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from tvm import te
 from tvm.s_tir import Schedule
 
 from convsmith.ops.arithmetic import BYTE_QUADS, FLOAT, SHORT_PAIRS, WIDENED, Arithmetic
 from convsmith.ops.convolution import Convolution, Element
 from convsmith.ops.geometry import Geometry
-from convsmith.ops.signature import Expr, reduce_axes, where
+from convsmith.ops.stages import Expr, Named, reduction, stage, total, where
 from convsmith.ops.staging import Corner, Piece, stage_pixels
 from convsmith.schedules.algorithm import Algorithm, Config, Counts, Job, Knobs, Scheduled
 from convsmith.schedules.loops import Loop, extent, loops_of, repeat_for_weight_passes, split, unroll
@@ -32,7 +30,7 @@ MAX_REPEATED_TAPS = 9  # a window this small has code for each of its rows, whic
 
 
 @dataclass(frozen=True)
-class Plan:
+class Slide:
     """A task computes a box of outputs for one sweep of neighbouring vectors."""
 
     geometry: Geometry
@@ -61,7 +59,7 @@ class SlidingAlgorithm(Algorithm):
         if refusal := self.refuses_groups(job):
             return refusal
         smallest = {"pixels": self._strips(job)[-1], "bands": 1 << 62, "sweep": 1}
-        if _must_stage(job) and (needed := _plan(job, smallest).input_bytes) > MAX_STAGED_BYTES:
+        if _must_stage(job) and (needed := _slide(job, smallest).input_bytes) > MAX_STAGED_BYTES:
             return f"the windows of one row cover {needed >> 20} MiB"
         return super().refusal(job)
 
@@ -84,64 +82,53 @@ class SlidingAlgorithm(Algorithm):
 
     def default(self, job: Job) -> Config:
         shape, threads = job.geometry, job.machine.threads
-        stage = _must_stage(job) or (shape.quantized and _arithmetic(job) == SHORT_PAIRS)
+        copies = _must_stage(job) or (shape.element.is_integer and _arithmetic(job) == SHORT_PAIRS)
         config: Config = {"pixels": min(self._strips(job), key=lambda pixels: _row_cycles(job, pixels))}
         vectors = _lanes(job, 1).vectors
         # A narrow sweep keeps the window's rows in L1, but from memory whole pixels stream best.
-        lines = 4 if stage and not shape.layout.channels_first else 2
+        lines = 4 if copies and not shape.layout.channels_first else 2
         sweep = 1 if shape.layout.channels_first else divisor_at_most(vectors, lines * 16 // job.target.lanes)
-        if job.streams_from_memory and not stage:
+        if job.streams_from_memory and not copies:
             sweep = vectors
         config |= {
             "sweep": sweep,
-            "stage": int(stage),
+            "stage": int(copies),
             "stream": "x+y" if job.streams_from_memory and shape.rank > 1 else "none",
         }
         counts = self.knobs(job)["bands"]
-        smallest = _plan(job, config | {"bands": counts[-1]}).input_bytes
+        smallest = _slide(job, config | {"bands": counts[-1]}).input_bytes
         for bands in counts:
-            plan = _plan(job, config | {"bands": bands})
-            tasks = plan.boxes.count * plan.lanes.sweeps
+            slide = _slide(job, config | {"bands": bands})
+            tasks = slide.boxes.count * slide.lanes.sweeps
             is_balanced = tasks % threads == 0 or tasks >= 8 * threads
-            if is_balanced and (not stage or plan.input_bytes <= max(job.machine.l2 // 8, 3 * smallest)):
+            if is_balanced and (not copies or slide.input_bytes <= max(job.machine.l2 // 8, 3 * smallest)):
                 break
         return config | {"bands": bands} | ({"unroll": 1} if shape.inputs > 1 else {})
 
     def conflict(self, job: Job, config: Config) -> str | None:
-        if config["stage"] and (needed := _plan(job, config).input_bytes) > 4 * MAX_STAGED_BYTES:
+        if config["stage"] and (needed := _slide(job, config).input_bytes) > 4 * MAX_STAGED_BYTES:
             return f"a box reads {needed >> 20} MiB"
         return None
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
-        plan, shape = _plan(job, config), job.geometry
-        conv = Convolution(job.problem, plan.arithmetic)
-        _define(conv, plan, config["stage"])
+        slide, shape = _slide(job, config), job.geometry
+        conv = job.convolution(slide.arithmetic)
+        _define(conv, slide, config["stage"])
 
         sch = rewrites.start(conv.run, conv.y)
-        loops = loops_of(sch, "result")
-        tasks, (*rows, column, vector, lane) = loops[: shape.rank + 2], loops[shape.rank + 2 :]
-        strip, pixel = split(sch, column, config["pixels"])
-        sch.reorder(strip, vector, pixel, lane)
-        rewrites.parallelize(sch, *tasks)
-        rewrites.specialize(sch, *rows[-1:], strip)
+        result = loops_of(sch, "result")
+        strip, pixel = split(sch, result.column, config["pixels"])
+        sch.reorder(strip, result.vector, pixel, result.lane)
+        rewrites.parallelize(sch, *result.tasks, *(() if config["stage"] else result.rows or [strip]))
+        rewrites.specialize(sch, *result.rows[-1:], strip)
 
-        sums = rewrites.compute_at(sch, "sums", vector, local=True)[len(loops) - 3 :]
+        sums = rewrites.compute_at(sch, "sums", result.vector, local=True)
         if config["stage"]:
-            rewrites.copy_pixels(sch, "staged", tasks[-1], shape.layout, job.target.lanes)
-        pixels, unit, lanes, passes, *tap_rows, chunk, inputs, taps, depth = sums
-        steps, step = split(sch, inputs, divisor_at_most(extent(sch, inputs), config.get("unroll", 1)))
-        sch.reorder(unit, passes, *tap_rows, chunk, steps, step, taps, pixels, lanes, depth)
-        unroll(sch, step, taps, pixels)
-        rewrites.accumulate_in_registers(sch, "sums", passes, lanes, depth)
-        sch.annotate(taps, hints.WAVEFRONT, [shape.axes[-1].dilation, shape.axes[-1].stride])
-        repeat_for_weight_passes(sch, passes, plan.arithmetic)
-        rewrites.specialize(sch, *tap_rows, chunk, on=hints.ANY)  # rows of padding are skipped
-        is_small = math.prod(shape.kernel[-2:]) <= MAX_REPEATED_TAPS and shape.inputs == plan.arithmetic.depth
-        if tap_rows and is_small:
-            sch.annotate(tap_rows[-1], hints.REPEAT, 1)
+            rewrites.copy_pixels(sch, "staged", result.tasks[-1], shape.layout, job.target.lanes)
+        slide_along(sch, "sums", sums, shape, slide.arithmetic, config.get("unroll", 1))
         if config["stream"] != "none":
-            _stream(sch, conv, plan, config, tap_rows[-1])
-        rewrites.store_tile(sch, shape.layout, pixel, lane)
+            _stream(sch, conv, slide, config, sums.taps[-1])
+        rewrites.store_tile(sch, shape.layout, pixel, result.lane)
         return rewrites.scheduled(conv, sch, _schedule_pack(conv))
 
     def _strips(self, job: Job) -> tuple[int, ...]:
@@ -157,8 +144,24 @@ class SlidingAlgorithm(Algorithm):
         return tuple([n for n in fitting if n % axis.spacing == 0] or [1])
 
 
+def slide_along(
+    sch: Schedule, name: str, sums: Named, shape: Geometry, arithmetic: Arithmetic, unrolled: int = 1
+) -> None:
+    """Hold a strip of the stage `name` in registers, and use up each input vector as soon as it is loaded."""
+    steps, step = split(sch, sums.step, divisor_at_most(extent(sch, sums.step), unrolled))
+    rolled = (sums.vector, sums.summand, *sums.taps, sums.chunk, steps)
+    sch.reorder(*rolled, step, sums.tap, sums.column, sums.lane, sums.depth)
+    unroll(sch, step, sums.tap, sums.column)
+    rewrites.accumulate_in_registers(sch, name, sums.summand, sums.lane, sums.depth)
+    sch.annotate(sums.tap, hints.WAVEFRONT, [shape.axes[-1].dilation, shape.axes[-1].stride])
+    repeat_for_weight_passes(sch, sums.summand, arithmetic)
+    rewrites.specialize(sch, *sums.taps, sums.chunk, on=hints.ANY)  # rows of padding are skipped
+    if sums.taps and math.prod(shape.kernel[-2:]) <= MAX_REPEATED_TAPS and shape.inputs == arithmetic.depth:
+        sch.annotate(sums.taps[-1], hints.REPEAT, 1)
+
+
 def _arithmetic(job: Job) -> Arithmetic:
-    if not job.geometry.quantized:
+    if not job.geometry.element.is_integer:
         return FLOAT
     widest = tiles.arithmetic_for(job)
     return next(a for a in (widest, SHORT_PAIRS, WIDENED) if job.geometry.inputs % a.depth == 0)
@@ -180,9 +183,9 @@ def _lanes(job: Job, sweep: int) -> GroupLanes:
     return GroupLanes.of(job.geometry, job.target.lanes, _arithmetic(job).depth, sweep)
 
 
-def _plan(job: Job, config: Config) -> Plan:
+def _slide(job: Job, config: Config) -> Slide:
     boxes = Boxes.cut(job.geometry.axes, config["bands"], config["pixels"])
-    return Plan(job.geometry, _arithmetic(job), _lanes(job, config["sweep"]), boxes)
+    return Slide(job.geometry, _arithmetic(job), _lanes(job, config["sweep"]), boxes)
 
 
 def _row_cycles(job: Job, strip: int) -> float:
@@ -191,38 +194,28 @@ def _row_cycles(job: Job, strip: int) -> float:
     for count, pixels in pieces(axis.out, strip):
         loads = min(pixels * axis.kernel, pixels * axis.stride + axis.span) + axis.kernel
         total += count * (
-            max(pixels * axis.kernel / 2, loads / 2, tiles.LATENCY * axis.kernel) + loads / 8 + 2
+            max(pixels * axis.kernel / 2, loads / 2, job.target.latency * axis.kernel) + loads / 8 + 2
         )
     return total * (1 + strip / 400)  # of two near equals, the smaller code
 
 
-def _define(conv: Convolution, plan: Plan, stage: bool) -> None:
+def _define(conv: Convolution, slide: Slide, copies_input: bool) -> None:
     """The stages "weights", "sums" and "result", and "staged" if asked for."""
-    shape, lanes, arithmetic = plan.geometry, plan.lanes, plan.arithmetic
-    rank, chunks = shape.rank, ceil_div(shape.kernel[-1], plan.tap_chunk)
-    extents = (
-        arithmetic.passes,
-        *shape.kernel[:-1],
-        chunks,
-        shape.inputs // arithmetic.depth,
-        plan.tap_chunk,
-    )
-    reduction = reduce_axes("k", (*extents, arithmetic.depth))
+    shape, lanes, arithmetic, boxes = slide.geometry, slide.lanes, slide.arithmetic, slide.boxes
+    window = {"taps": shape.kernel[:-1], "chunk": ceil_div(shape.kernel[-1], slide.tap_chunk)}
+    window |= {"step": shape.inputs // arithmetic.depth, "tap": slide.tap_chunk}
+    k = reduction(summand=arithmetic.passes, **window, depth=arithmetic.depth)
 
-    def taps_and_channel(index: Sequence[Expr]) -> tuple[list[Expr], Expr]:
-        _, *rows, chunk, step, tap, within = index
-        return [*rows, chunk * plan.tap_chunk + tap], step * arithmetic.depth + within
-
-    def packed_weight(summand: Expr, sweep: Expr, vector: Expr, *index: Expr) -> Expr:
-        *outer, lane, within = index
-        taps, channel = taps_and_channel([summand, *outer, within])
+    def packed_weight(summand: Expr, sweep: Expr, vector: Expr, rows: list[Expr], *rest: Expr) -> Expr:
+        chunk, step, tap, lane, depth = rest
         group = lanes.first_group(sweep) + lanes.group_in_sweep(vector, lane)
-        return arithmetic.stored_weight(conv.weight(group, lane % shape.outputs, channel, taps), summand)
+        input, taps = step * arithmetic.depth + depth, [*rows, chunk * slide.tap_chunk + tap]
+        return arithmetic.stored_weight(conv.weight(group, lane % shape.outputs, input, taps), summand)
 
-    layout = (extents[0], lanes.sweeps, lanes.sweep, *extents[1:], lanes.width, arithmetic.depth)
-    weights = conv.packed(te.compute(layout, packed_weight, "weights"))
-    boxes = plan.boxes
-    tasks: Any = (conv.run.batch, *boxes.shape, lanes.sweeps)
+    layout = {"summand": arithmetic.passes, "sweep": lanes.sweeps, "vector": lanes.sweep, **window}
+    layout |= {"lane": lanes.width, "depth": arithmetic.depth}
+    weights = conv.packed(stage("weights", layout, packed_weight))
+    tasks = (conv.run.batch, *boxes.shape, lanes.sweeps)
 
     def corner(image: Expr, *task: Expr) -> Corner:
         return Corner(image, lanes.first_group(task[-1]) * shape.inputs, boxes.corner(task[:-1]))
@@ -231,31 +224,31 @@ def _define(conv: Convolution, plan: Plan, stage: bool) -> None:
         return conv.input(image, channel, position, conv.x.holds(position))
 
     piece = Piece(tasks, corner, boxes.input_sizes, lanes.sweep_inputs)
-    read = stage_pixels(piece, padded) if stage else piece.in_place(padded)
+    read = stage_pixels(piece, padded) if copies_input else piece.in_place(padded)
 
-    def sums(*index: Expr) -> Expr:
-        task, (*within, vector, lane) = index[: rank + 2], index[rank + 2 :]
-        taps, channel = taps_and_channel(reduction)
-        position, is_a_term = inputs_under(shape.axes, boxes.outputs(task[1:-1], within), taps)
-        channel += lanes.group_in_sweep(vector, lane) * shape.inputs
-        x = read(task, channel, relative(position, boxes.corner(task[1:-1])))
-        w = weights(reduction[0], task[-1], vector, *reduction[1:-1], lane, reduction[-1])
-        return te.sum(arithmetic.product(where([*is_a_term, taps[-1] < shape.kernel[-1]], x), w), reduction)
+    def sums(task: list[Expr], rows: list[Expr], column: Expr, vector: Expr, lane: Expr) -> Expr:
+        (_, *box, sweep), tap = task, k.chunk * slide.tap_chunk + k.tap
+        position, is_a_term = inputs_under(shape.axes, boxes.outputs(box, [*rows, column]), [*k.taps, tap])
+        channel = k.step * arithmetic.depth + k.depth + lanes.group_in_sweep(vector, lane) * shape.inputs
+        x = read(task, channel, relative(position, boxes.corner(box)))
+        w = weights(k.summand, sweep, vector, *k.taps, k.chunk, k.step, k.tap, lane, k.depth)
+        return total(arithmetic.product(where([*is_a_term, tap < shape.kernel[-1]], x), w), k)
 
-    def element(*index: Expr) -> Element:
-        (image, *box, sweep), (*within, vector, lane) = index[: rank + 2], index[rank + 2 :]
+    def element(task: list[Expr], rows: list[Expr], column: Expr, vector: Expr, lane: Expr) -> Element:
+        image, *box, sweep = task
         channel = lanes.first_group(sweep) * shape.outputs + lanes.output(vector, 0) + lane
-        position = boxes.outputs(box, within)
+        position = boxes.outputs(box, [*rows, column])
         return Element(image, channel, position, [*boxes.exist(position), lane < lanes.used])
 
-    extents = (*tasks, *boxes.sizes, lanes.sweep, lanes.width)
-    conv.write(extents[1:], te.compute(extents, sums, "sums"), element)
+    axes = {"tasks": tasks, "rows": boxes.sizes[:-1], "column": boxes.sizes[-1]}
+    axes |= {"vector": lanes.sweep, "lane": lanes.width}
+    conv.write(axes, stage("sums", axes, sums), element)
 
 
-def _stream(sch: Schedule, conv: Convolution, plan: Plan, config: Config, loop: Loop) -> None:
+def _stream(sch: Schedule, conv: Convolution, slide: Slide, config: Config, loop: Loop) -> None:
     """A box's rows are needed all at once if it is staged or swept several times, and else one by one."""
-    *planes, axis = plan.geometry.axes[:-1]
-    rows = plan.boxes.sizes[-2] if config["stage"] or plan.lanes.sweeps > 1 else 1
+    *planes, axis = slide.geometry.axes[:-1]
+    rows = slide.boxes.sizes[-2] if config["stage"] or slide.lanes.sweeps > 1 else 1
     lead = ceil_div(rows * axis.stride + axis.span - 1 - axis.before, axis.spacing)
     rewrites.stream(
         sch, loop, conv.x, lead + sum((p.span - 1 - p.before) // p.spacing * axis.size for p in planes)
@@ -266,5 +259,6 @@ def _stream(sch: Schedule, conv: Convolution, plan: Plan, config: Config, loop: 
 
 def _schedule_pack(conv: Convolution) -> Schedule:
     sch = rewrites.start(conv.pack)
-    rewrites.parallelize(sch, *loops_of(sch, "weights")[:3])
+    weights = loops_of(sch, "weights")
+    rewrites.parallelize(sch, weights.summand, weights.sweep, weights.vector)
     return sch

@@ -1,10 +1,21 @@
-"""The weight gradient of depthwise and narrow groups: lanes span groups, and a row of taps slides along x."""
+"""The weight gradient of depthwise and narrow groups: lanes span groups, and a row of taps slides along x.
+
+for split, set of channels:    tasks
+    for chunk:
+        copy its x and dy, if asked to
+        for tile of inputs and taps, for one vector:
+            for position:
+                sums[tile] += x[position + tap, vector] * dy[position, vector]
+            partial += sums
+for set, vector:    tasks
+    add up the splits, transpose, finish and store
+"""
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from convsmith.ops.signature import Expr
+from convsmith.ops.stages import Expr
 from convsmith.ops.weight_gradient import gradient_geometry
 from convsmith.schedules.algorithm import Config, Counts, Job, Knobs
 from convsmith.schedules.sizes import ceil_div, divisors
@@ -75,10 +86,15 @@ class _SlidingGradient(SplitKAlgorithm):
         config = self._best_tile(job, knobs) | {"stage": "none" if in_place else "x+dy", "bands": 1 << 62}
         # Whole pixels stream through memory best, as long as their sums don't crowd the cache.
         whole = config | {"sweep": 1 << 62, "splits": threads, "stream": int(job.streams_from_memory)}
-        plan = self.plan(job, whole)
-        is_small = self.plan(job, whole | {"bands": 1}).chunk_bytes <= l2 // 2 and job.geometry.rank < 3
+        chunking = self.chunking(job, whole)
+        is_small = self.chunking(job, whole | {"bands": 1}).chunk_bytes <= l2 // 2 and job.geometry.rank < 3
         can_share_channels = is_small and knobs["sweep"][-1] % threads == 0  # which spares adding up splits
-        if in_place and plan.set_bytes <= l2 // 8 and plan.chunk_bytes <= l2 // 2 and not can_share_channels:
+        if (
+            in_place
+            and chunking.set_bytes <= l2 // 8
+            and chunking.chunk_bytes <= l2 // 2
+            and not can_share_channels
+        ):
             return self.with_bands(job, whole | {"sweep": knobs["sweep"][-1]}, l2 // 4)
         most = min(16, max(knobs["sweep"][-1] // threads, 1)) if in_place else 1
         sweep = max(n for n in knobs["sweep"] if n <= most)

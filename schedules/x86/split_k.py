@@ -12,15 +12,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from tvm import te
 from tvm.s_tir import Schedule
 
+from convsmith.core.elements import SUM_BYTES
 from convsmith.ops.geometry import Geometry
 from convsmith.ops.image import Image
-from convsmith.ops.signature import Expr, opaque, reduce_axes, unravel, where
+from convsmith.ops.signature import Place
+from convsmith.ops.stages import Expr, flat, opaque, reduction, stage, total, unravel, where
 from convsmith.ops.staging import Corner, Piece, Reader, stage_pixels
 from convsmith.ops.weight_gradient import WeightGradient, gradient_geometry, gradient_images
-from convsmith.schedules.algorithm import Algorithm, Config, Function, Job, Knobs, Scheduled
+from convsmith.schedules.algorithm import Algorithm, Config, Job, Knobs, Scheduled
 from convsmith.schedules.loops import extent, loops_of, split, unroll
 from convsmith.schedules.sizes import ceil_div, power_of_two_at_least, round_up
 from convsmith.targets import hints
@@ -72,7 +73,7 @@ class Tile(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Chunking:
     geometry: Geometry
     channels: Channels
     tile: Tile
@@ -93,11 +94,11 @@ class Plan:
     @property
     def chunk_bytes(self) -> int:
         x, dy = self.channels.spans
-        return 4 * (math.prod(self.boxes.input_sizes) * x + math.prod(self.boxes.sizes) * dy)
+        return SUM_BYTES * (math.prod(self.boxes.input_sizes) * x + math.prod(self.boxes.sizes) * dy)
 
     @property
     def set_bytes(self) -> int:
-        return 4 * math.prod(self.channels.extents) * math.prod(self.kernel)
+        return SUM_BYTES * math.prod(self.channels.extents) * math.prod(self.kernel)
 
 
 class SplitKAlgorithm(Algorithm):
@@ -107,10 +108,10 @@ class SplitKAlgorithm(Algorithm):
     def channels_and_tile(self, job: Job, config: Config) -> tuple[Channels, Tile]:
         """What the algorithm's own knobs mean."""
 
-    def plan(self, job: Job, config: Config) -> Plan:
+    def chunking(self, job: Job, config: Config) -> Chunking:
         shape, (channels, tile) = gradient_geometry(job.problem), self.channels_and_tile(job, config)
         boxes = Boxes.cut(shape.axes, config["bands"], tile.pixels)
-        return Plan(
+        return Chunking(
             shape,
             channels,
             tile,
@@ -121,9 +122,9 @@ class SplitKAlgorithm(Algorithm):
         )
 
     def refusal(self, job: Job) -> str | None:
-        plan = self.plan(job, self.default(job))
-        if plan.chunk_bytes + plan.set_bytes > MAX_STAGED_BYTES:
-            return f"one row's windows and sums cover {plan.chunk_bytes + plan.set_bytes >> 20} MiB"
+        chunking = self.chunking(job, self.default(job))
+        if chunking.chunk_bytes + chunking.set_bytes > MAX_STAGED_BYTES:
+            return f"one row's windows and sums cover {chunking.chunk_bytes + chunking.set_bytes >> 20} MiB"
         return self.conflict(job, self.default(job))
 
     def knobs(self, job: Job) -> Knobs:
@@ -137,53 +138,55 @@ class SplitKAlgorithm(Algorithm):
     def with_bands(self, job: Job, config: Config, budget: int) -> Config:
         """The largest chunks that fit `budget`, but at least one for each split even in a batch of one."""
         counts = band_counts(gradient_geometry(job.problem).axes, 2)
-        plans = {bands: self.plan(job, config | {"bands": bands}) for bands in counts}
-        budget = max(budget, 2 * plans[counts[-1]].chunk_bytes)
-        fitting = [n for n, plan in plans.items() if plan.chunk_bytes <= budget]
+        chunkings = {bands: self.chunking(job, config | {"bands": bands}) for bands in counts}
+        budget = max(budget, 2 * chunkings[counts[-1]].chunk_bytes)
+        fitting = [n for n, chunking in chunkings.items() if chunking.chunk_bytes <= budget]
         balanced = (
             n
             for n in fitting
-            if (count := plans[n].boxes.count) % config["splits"] == 0 or count > 8 * config["splits"]
+            if (count := chunkings[n].boxes.count) % config["splits"] == 0 or count > 8 * config["splits"]
         )
         return config | {"bands": next(balanced, fitting[0])}
 
     def conflict(self, job: Job, config: Config) -> str | None:
-        plan = self.plan(job, config)
-        partial_bytes = plan.set_bytes * (
-            plan.splits * math.prod(plan.channels.sets) if plan.splits > 1 else 1
+        chunking = self.chunking(job, config)
+        partial_bytes = chunking.set_bytes * (
+            chunking.splits * math.prod(chunking.channels.sets) if chunking.splits > 1 else 1
         )
-        if max(partial_bytes, 4 * plan.chunk_bytes) > MAX_PARTIAL_BYTES:
+        if max(partial_bytes, 4 * chunking.chunk_bytes) > MAX_PARTIAL_BYTES:
             return "the partial sums or a chunk are too large"
         return None
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
-        gradient, plan = WeightGradient(job.problem), self.plan(job, config)
-        columns = min(job.target.lanes, power_of_two_at_least(plan.channels.extents[1] * plan.geometry.taps))
-        _define(gradient, plan, columns)
+        gradient, chunking = WeightGradient(job.problem), self.chunking(job, config)
+        columns = min(
+            job.target.lanes, power_of_two_at_least(chunking.channels.extents[1] * chunking.geometry.taps)
+        )
+        _define(gradient, chunking, columns)
 
         sch = rewrites.start(gradient.run)
-        *sets, vector, column, lane = loops_of(sch, "result")
-        strip, column = split(sch, column, columns)
-        rewrites.parallelize(sch, *sets, *[vector] * (plan.splits > 1))
+        result = loops_of(sch, "result")
+        strip, column = split(sch, result.column, columns)
+        rewrites.parallelize(sch, *result.sets, *[result.vector] * (chunking.splits > 1))
         _add_splits(sch, strip)
-        if plan.splits == 1:  # a set is finished while it is still in cache
-            rewrites.compute_at(sch, "partial", sets[-1])
-        hot = _sum_chunks(sch, plan, job.target.lanes)
-        if config["stream"] and math.prod(plan.channels.sets) == 1:  # else no task reads in storage order
-            _stream_next_chunk(sch, hot, gradient, plan)
+        if chunking.splits == 1:  # a set is finished while it is still in cache
+            rewrites.compute_at(sch, "partial", result.sets[-1])
+        hot = _sum_chunks(sch, chunking, job.target.lanes)
+        if config["stream"] and math.prod(chunking.channels.sets) == 1:  # else no task reads in storage order
+            _stream_next_chunk(sch, hot, gradient, chunking)
         rewrites.specialize(sch, strip)
-        rewrites.store_transposed(sch, column, lane)
-        return Scheduled({"run": Function(gradient.run, sch), "bias": bias_gradient(job)})
+        rewrites.store_transposed(sch, column, result.lane)
+        return Scheduled({"run": gradient.run.finish(sch), "bias": bias_gradient(job)})
 
 
-def _define(gradient: WeightGradient, plan: Plan, columns: int) -> None:
-    shape, channels, boxes = plan.geometry, plan.channels, plan.boxes
+def _define(gradient: WeightGradient, chunking: Chunking, columns: int) -> None:
+    shape, channels, boxes = chunking.geometry, chunking.channels, chunking.boxes
     vectors, inputs, lanes = channels.extents
-    chunks, each = plan.batch * boxes.count, plan.chunks_each
-    tasks, lead = (plan.splits, *channels.sets, each), len(channels.sets) + 2
+    chunks, each = chunking.batch * boxes.count, chunking.chunks_each
+    tasks = (chunking.splits, *channels.sets, each)
 
     def locate(task: Sequence[Expr]) -> tuple[Expr, list[Expr]]:
-        image, *box = unravel(task[0] * each + task[-1], (plan.batch, *boxes.shape))
+        image, *box = unravel(task[0] * each + task[-1], (chunking.batch, *boxes.shape))
         return image, box
 
     def x_corner(*task: Expr) -> Corner:
@@ -202,15 +205,14 @@ def _define(gradient: WeightGradient, plan: Plan, columns: int) -> None:
             borders = operand.holds(position) if name == "x" and shape.is_padded else []
             return where([channel < operand.channels, *borders], operand.at(image, channel, position))
 
-        if name in plan.staged:
+        if name in chunking.staged:
             return stage_pixels(piece, functools.partial(gradient.padded, operand), f"staged_{name}")
         return piece.in_place(in_place)
 
     read_x, read_dy = reader("x", x_piece, gradient.x), reader("dy", dy_piece, gradient.dy)
-    within = reduce_axes("position", boxes.sizes)
+    within = list(reduction(rows=boxes.sizes[:-1], column=boxes.sizes[-1]))
 
-    def tile_sums(*index: Expr) -> Expr:
-        task, (vector, input, *taps, lane) = index[:lead], index[lead:]
+    def tile_sums(task: list[Expr], vector: Expr, input: Expr, taps: list[Expr], lane: Expr) -> Expr:
         (_, box), (x_channel, dy_channel) = locate(task), channels.factors(vector, input, lane)
         outputs = boxes.outputs(box, within)
         ragged = [
@@ -219,28 +221,26 @@ def _define(gradient: WeightGradient, plan: Plan, columns: int) -> None:
         position = relative(gradient.input_position(outputs, taps), boxes.corner(box))
         is_a_term = [task[0] * each + task[-1] < chunks, taps[-1] < shape.kernel[-1], *ragged]
         x = where([*is_a_term, x_channel < channels.spans[0]], read_x(task, x_channel, position))
-        return te.sum(
+        return total(
             x * where([*is_a_term, dy_channel < channels.spans[1]], read_dy(task, dy_channel, within)), within
         )
 
-    per_set = (vectors, inputs, *plan.kernel, lanes)
-    sums, (chunk,) = te.compute((*tasks, *per_set), tile_sums, "sums"), reduce_axes("chunk", [each])
+    per_set = {"vector": vectors, "input": inputs, "taps": chunking.kernel, "lane": lanes}
+    sums, (chunk,) = stage("sums", {"tasks": tasks, **per_set}, tile_sums), reduction(chunk=each)
 
-    def over_chunks(*index: Expr) -> Expr:
-        if each == 1:
-            return sums(*index[: lead - 1], 0, *index[lead - 1 :])
-        return te.sum(sums(*index[: lead - 1], chunk, *index[lead - 1 :]), chunk)
+    def over_chunks(task: list[Expr], *place: Expr) -> Expr:
+        return (
+            sums(*task, 0, *flat(*place)) if each == 1 else total(sums(*task, chunk, *flat(*place)), [chunk])
+        )
 
-    partial = te.compute((*tasks[:-1], *per_set), over_chunks, "partial")
-    count, (split,) = inputs * shape.taps, reduce_axes("split", [plan.splits])
+    partial = stage("partial", {"tasks": tasks[:-1], **per_set}, over_chunks)
+    count, (split,) = inputs * shape.taps, reduction(split=chunking.splits)
 
-    def total(*index: Expr) -> Expr:
-        *which, vector, column, lane = index
+    def over_splits(which: list[Expr], vector: Expr, column: Expr, lane: Expr) -> Expr:
         place = map(opaque, (vector, *unravel(column, (inputs, *shape.kernel)), lane))
-        return te.sum(where([column < count], partial(split, *which, *place)), split)
+        return total(where([column < count], partial(split, *which, *place)), [split])
 
-    def place(*index: Expr) -> tuple[Sequence[Expr], Sequence[Expr]]:
-        *which, vector, column, lane = index
+    def place(which: list[Expr], vector: Expr, column: Expr, lane: Expr) -> Place:
         _, first_output, first_input = channels.starts(which)
         row = first_output + channels.factors(vector, 0, 0)[1] + lane
         at = first_input * shape.taps + column
@@ -250,59 +250,56 @@ def _define(gradient: WeightGradient, plan: Plan, columns: int) -> None:
             at < shape.inputs * shape.taps,
         ]
 
-    extents = (*channels.sets, vectors, round_up(count, columns), lanes)
-    gradient.write(extents, te.compute(extents, total, "total"), place)
+    axes = {"sets": channels.sets, "vector": vectors, "column": round_up(count, columns), "lane": lanes}
+    gradient.write(axes, stage("total", axes, over_splits), place)
 
 
 def _add_splits(sch: Schedule, at: Loop) -> None:
-    column, lane, split = rewrites.compute_at(sch, "total", at, local=True)[-3:]
-    sch.reorder(split, column, lane)
-    sch.unroll(column)
-    sch.vectorize(lane)
-    sch.decompose_reduction(sch.get_sblock("total"), split)
+    whole = rewrites.compute_at(sch, "total", at, local=True)
+    sch.reorder(whole.split, whole.column, whole.lane)
+    sch.unroll(whole.column)
+    sch.vectorize(whole.lane)
+    sch.decompose_reduction(sch.get_sblock("total"), whole.split)
 
 
-def _sum_chunks(sch: Schedule, plan: Plan, lanes: int) -> Loop:
+def _sum_chunks(sch: Schedule, chunking: Chunking, lanes: int) -> Loop:
     """Returns the hot loop."""
-    shape, tile = plan.geometry, plan.tile
-    loops = loops_of(sch, "partial")
-    if plan.chunks_each == 1:  # nothing to add to, so nothing to clear first
-        loops += [sch.add_unit_loop(sch.get_sblock("partial"))]
-    tasks, (vector, input, *taps, lane, chunk) = loops[: -shape.rank - 4], loops[-shape.rank - 4 :]
-    sizes = (tile.vectors, tile.inputs, *(1, tile.tap_rows, tile.taps)[-shape.rank :])
-    outer, inner = zip(
-        *(split(sch, *pair) for pair in zip((vector, input, *taps), sizes, strict=True)), strict=True
-    )
-    sch.reorder(chunk, *outer, *inner, lane)
-    if plan.splits > 1:
-        rewrites.parallelize(sch, *tasks)
-    rewrites.specialize(sch, chunk, outer[0], outer[1], outer[-1])
+    shape, tile, partial = chunking.geometry, chunking.tile, loops_of(sch, "partial")
+    # With one chunk there is nothing to add to, so nothing to clear first.
+    chunk = partial.chunk if chunking.chunks_each > 1 else sch.add_unit_loop(sch.get_sblock("partial"))
+    vectors, vector = split(sch, partial.vector, tile.vectors)
+    inputs, input = split(sch, partial.input, tile.inputs)
+    sizes = (1, tile.tap_rows, tile.taps)[-shape.rank :]
+    tap_tiles, taps = zip(*(split(sch, *pair) for pair in zip(partial.taps, sizes, strict=True)), strict=True)
+    sch.reorder(chunk, vectors, inputs, *tap_tiles, vector, input, *taps, partial.lane)
+    if chunking.splits > 1:
+        rewrites.parallelize(sch, *partial.tasks)
+    rewrites.specialize(sch, chunk, vectors, inputs, tap_tiles[-1])
 
-    sums = rewrites.compute_at(sch, "sums", outer[-1], local=True)[-2 * shape.rank - 3 :]
-    vectors, inputs, *tap_loops, sum_lane = sums[: -shape.rank]
-    *rows, column = sums[-shape.rank :]
-    strip, pixel = split(sch, column, tile.pixels)
-    sch.reorder(*rows, strip, pixel, tap_loops[-1], *tap_loops[:-1], inputs, vectors, sum_lane)
-    unroll(sch, pixel, *tap_loops, inputs, vectors)
-    sch.vectorize(sum_lane)
-    for stage in (f"staged_{name}" for name in ("x", "dy") if name in plan.staged):
-        rewrites.copy_pixels(sch, stage, chunk, shape.layout, lanes)
-        rewrites.avoid_set_conflicts(sch, stage, -2)
-    sch.decompose_reduction(sch.get_sblock("sums"), [*rows, strip][0])
+    sums = rewrites.compute_at(sch, "sums", tap_tiles[-1], local=True)
+    strip, pixel = split(sch, sums.column, tile.pixels)
+    *tap_rows, tap = sums.taps
+    sch.reorder(*sums.rows, strip, pixel, tap, *tap_rows, sums.input, sums.vector, sums.lane)
+    unroll(sch, pixel, *sums.taps, sums.input, sums.vector)
+    sch.vectorize(sums.lane)
+    for copy in (f"staged_{name}" for name in ("x", "dy") if name in chunking.staged):
+        rewrites.copy_pixels(sch, copy, chunk, shape.layout, lanes)
+        rewrites.avoid_set_conflicts(sch, copy, -2)
+    sch.decompose_reduction(sch.get_sblock("sums"), [*sums.rows, strip][0])
     sch.annotate(pixel, hints.WAVEFRONT, [shape.axes[-1].stride, shape.axes[-1].dilation])
-    rewrites.specialize(sch, *rows[-1:], strip, on=hints.ANY)
-    unroll(sch, *inner)
-    if plan.channels.shuffles_inputs and extent(sch, outer[1]) <= MAX_SHUFFLE_COPIES:
-        sch.unroll(outer[1])
-    sch.vectorize(lane)
-    if plan.chunks_each > 1:
+    rewrites.specialize(sch, *sums.rows[-1:], strip, on=hints.ANY)
+    unroll(sch, vector, input, *taps)
+    if chunking.channels.shuffles_inputs and extent(sch, inputs) <= MAX_SHUFFLE_COPIES:
+        sch.unroll(inputs)
+    sch.vectorize(partial.lane)
+    if chunking.chunks_each > 1:
         sch.decompose_reduction(sch.get_sblock("partial"), chunk)
     return strip
 
 
-def _stream_next_chunk(sch: Schedule, loop: Loop, gradient: WeightGradient, plan: Plan) -> None:
-    axes, batch = plan.geometry.axes, plan.batch
-    axis, rows = axes[-2:][0], plan.boxes.sizes[-2:][0]
+def _stream_next_chunk(sch: Schedule, loop: Loop, gradient: WeightGradient, chunking: Chunking) -> None:
+    axes, batch = chunking.geometry.axes, chunking.batch
+    axis, rows = axes[-2:][0], chunking.boxes.sizes[-2:][0]
     planes = sum((plane.span - 1 - plane.before) * axis.size for plane in axes[:-2])
     rewrites.stream(sch, loop, gradient.x, planes + rows * axis.stride + axis.span - 1 - axis.before, batch)
     rewrites.stream(sch, loop, gradient.dy, rows, batch)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from tvm.s_tir import Schedule
 
-from convsmith.core.hardware import Target
 from convsmith.ops.arithmetic import BYTE_QUADS, FLOAT, SHORT_PAIRS, Arithmetic
+from convsmith.ops.stages import Named
 from convsmith.schedules.algorithm import Config, Job, Knobs
 from convsmith.schedules.loops import extent, split, unroll
 from convsmith.schedules.sizes import ceil_div, divisor_at_most, pieces, power_of_two_at_least
@@ -15,7 +15,6 @@ from convsmith.schedules.sizes import ceil_div, divisor_at_most, pieces, power_o
 from . import rewrites
 from .rewrites import Loop
 
-LATENCY = 4  # cycles from one multiply-add to the next on the same register; two can start in each cycle
 MAX_PIXELS, MAX_VECTORS = 16, 6
 PREFETCH_DISTANCES = (0, 1024, 4096)  # bytes of weights
 ADDRESS_REGISTERS = 9  # general registers left for pixels whose addresses differ by no constant
@@ -32,14 +31,14 @@ class Tile(NamedTuple):
 
 
 def arithmetic_for(job: Job) -> Arithmetic:
-    if not job.geometry.quantized:
+    if not job.geometry.element.is_integer:
         return FLOAT
     # Taps that fall between spread-out inputs are skipped, so the bias couldn't make up for the zero point.
-    return BYTE_QUADS if job.target.has_vnni and not job.geometry.is_spread else SHORT_PAIRS
+    return BYTE_QUADS if job.target.dot(BYTE_QUADS.x) and not job.geometry.is_spread else SHORT_PAIRS
 
 
 def lanes_for(job: Job) -> int:
-    narrowest = 4 if job.geometry.quantized else 1  # of the dot-product instructions
+    narrowest = 4 if job.geometry.element.is_integer else 1  # of the dot-product instructions
     return min(job.target.lanes, max(power_of_two_at_least(job.geometry.outputs), narrowest))
 
 
@@ -47,9 +46,11 @@ def tile_of(job: Job, config: Config) -> Tile:
     return Tile(config["pixels"], config["vectors"], lanes_for(job))
 
 
-def spare_registers(target: Target, quantized: bool) -> int:
+def spare_registers(job: Job) -> int:
     """One for the broadcast value, and one for the product where no instruction also adds it."""
-    return 1 if (target.has_vnni if quantized else target.name != "generic") else 2
+    if job.geometry.element.is_integer:
+        return 1 if any(dot.accumulates for dot in job.target.dots) else 2
+    return 1 if job.target.has_fma else 2
 
 
 def tile_knobs(job: Job, items: int) -> Knobs:
@@ -62,7 +63,7 @@ def tile_knobs(job: Job, items: int) -> Knobs:
 
 def tile_conflict(job: Job, config: Config) -> str | None:
     pixels, vectors = config["pixels"], config["vectors"]
-    needed = pixels * vectors + vectors + spare_registers(job.target, job.geometry.quantized)
+    needed = pixels * vectors + vectors + spare_registers(job)
     if needed > job.target.registers:
         return f"a {pixels}x{vectors} tile needs {needed} registers; the target has {job.target.registers}"
     return None
@@ -84,7 +85,9 @@ def step_cycles(job: Job, config: Config, items: int, row: int = 0, far_weights:
             loads += 2 * max(0, pixels - ADDRESS_REGISTERS)
         fetching_weights = vectors * lanes_for(job) / (4 if far_weights else 8)
         total += (
-            rows * columns * (max(pixels * vectors / 2, loads / 2, fetching_weights, LATENCY) + loads / 6)
+            rows
+            * columns
+            * (max(pixels * vectors / 2, loads / 2, fetching_weights, job.target.latency) + loads / 6)
         )
         if job.geometry.layout.channels_first and job.problem.direction != "backward_weight":
             stores = vectors * lanes_for(job)  # one for each channel, however few the pixels
@@ -102,22 +105,21 @@ def best_tile(job: Job, items: int, row: int = 0, parts: int = 1, far_weights: b
 
 
 def usual_unroll(job: Job) -> int:
-    if job.geometry.quantized and (not job.target.has_vnni or job.geometry.inputs < 32):
+    if job.geometry.element.is_integer and (spare_registers(job) > 1 or job.geometry.inputs < 32):
         return 1  # LLVM would regroup the integer additions, or the loads of a short loop, and then spill
     return 4
 
 
 def multiply_tile(
-    sch: Schedule, stage: str, outer: Sequence[Loop], inner: Sequence[Loop], tile: Tile, unrolled: int
+    sch: Schedule, stage: str, sums: Named, outer: Sequence[Loop], tile: Tile, unrolled: int
 ) -> Loop:
     """Keep a tile of `stage` in registers through its whole reduction; returns the hot loop.
 
-    `outer` are reduction loops, and `inner` the pixel, channel, step and dot-product loops.
+    Its loops, `sums`, include item, channel, step and depth. `outer` are the other reduction loops.
     """
-    pixel, channel, steps, depth = inner
-    vector, lane = split(sch, channel, tile.lanes)
-    hot, step = split(sch, steps, divisor_at_most(extent(sch, steps), unrolled))
-    sch.reorder(*outer, hot, step, pixel, vector, lane, depth)
-    unroll(sch, step, pixel, vector)
-    rewrites.accumulate_in_registers(sch, stage, [*outer, hot][0], lane, depth)
+    vector, lane = split(sch, sums.channel, tile.lanes)
+    hot, step = split(sch, sums.step, divisor_at_most(extent(sch, sums.step), unrolled))
+    sch.reorder(*outer, hot, step, sums.item, vector, lane, sums.depth)
+    unroll(sch, step, sums.item, vector)
+    rewrites.accumulate_in_registers(sch, stage, [*outer, hot][0], lane, sums.depth)
     return hot

@@ -2,6 +2,16 @@
 
 With y = A (G w * B x), the gradient is G' times the sum of (A' dy * B x). As in `split_k`, that sum is cut
 into splits of chunks, here bands of one image's tiles, and the channels into sets.
+
+    for split, set of channels:    tasks
+        for chunk:
+            transform its tiles of x and of dy
+            for point, block of outputs, strip of inputs:
+                for tile:
+                    sums[inputs, vectors] += x_spectra[input] * dy_spectra[vector]
+                partial += sums
+    for set, vector, block of inputs:    tasks
+        add up the splits, transform back, transpose, finish and store
 """
 
 import math
@@ -11,10 +21,12 @@ from dataclasses import dataclass
 from tvm import te
 from tvm.s_tir import Schedule
 
+from convsmith.core.elements import SUM_BYTES
 from convsmith.ops import winograd
-from convsmith.ops.signature import Expr, opaque, reduce_axes, unravel, where
+from convsmith.ops.signature import Place
+from convsmith.ops.stages import Expr, flat, opaque, reduction, stage, total, unravel, where
 from convsmith.ops.weight_gradient import WeightGradient
-from convsmith.schedules.algorithm import Algorithm, Config, Counts, Function, Job, Knobs, Scheduled
+from convsmith.schedules.algorithm import Algorithm, Config, Counts, Job, Knobs, Scheduled
 from convsmith.schedules.loops import loops_of, split, unroll
 from convsmith.schedules.sizes import ceil_div, ladder, round_up
 
@@ -30,7 +42,9 @@ UPDATE_STEPS = 8  # about what that load and store cost, in steps of the sum
 
 
 @dataclass(frozen=True)
-class Plan:
+class TileSums:
+    """How the sum over all tiles, and the channels, are cut."""
+
     tiling: Tiling
     bands: Bands
     tile: tiles.Tile  # its pixels are input channels
@@ -40,7 +54,7 @@ class Plan:
     inputs: int
 
     @staticmethod
-    def of(job: Job, config: Config) -> "Plan":
+    def of(job: Job, config: Config) -> "TileSums":
         shape, tiling = job.geometry, Tiling.of(job.geometry, config)
         tile = tiles.Tile(config["inputs"], config["vectors"], tiles.lanes_for(job))
         output_parts, blocks = channel_blocks(shape.outputs, tile.channels, config["output_parts"])
@@ -49,15 +63,17 @@ class Plan:
             Bands.cut(tiling.reaches, shape.rank, config["bands"], 1),
             (shape.groups, output_parts, input_parts),
         )
-        return Plan(tiling, bands, tile, config["splits"], sets, blocks * tile.channels, vectors * tile.lanes)
+        return TileSums(
+            tiling, bands, tile, config["splits"], sets, blocks * tile.channels, vectors * tile.lanes
+        )
 
     @property
     def set_bytes(self) -> int:
-        return 4 * self.tiling.count * self.inputs * self.outputs
+        return SUM_BYTES * self.tiling.count * self.inputs * self.outputs
 
     @property
     def chunk_bytes(self) -> int:
-        return 4 * self.tiling.count * self.bands.length * (self.inputs + self.outputs)
+        return SUM_BYTES * self.tiling.count * self.bands.length * (self.inputs + self.outputs)
 
 
 class WinogradGradient(Algorithm):
@@ -97,33 +113,33 @@ class WinogradGradient(Algorithm):
         )
 
     def conflict(self, job: Job, config: Config) -> str | None:
-        plan = Plan.of(job, config)
-        partial_bytes = plan.set_bytes * (plan.splits * math.prod(plan.sets) if plan.splits > 1 else 1)
-        if max(partial_bytes, 4 * plan.chunk_bytes) > MAX_PARTIAL_BYTES:
+        cuts = TileSums.of(job, config)
+        partial_bytes = cuts.set_bytes * (cuts.splits * math.prod(cuts.sets) if cuts.splits > 1 else 1)
+        if max(partial_bytes, 4 * cuts.chunk_bytes) > MAX_PARTIAL_BYTES:
             return "the partial sums or a chunk are too large"
-        return plan.tiling.fault or tiles.tile_conflict(
+        return cuts.tiling.fault or tiles.tile_conflict(
             job, {"pixels": config["inputs"], "vectors": config["vectors"]}
         )
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
-        gradient, plan, rank = WeightGradient(job.problem), Plan.of(job, config), job.geometry.rank
-        _define_result(gradient, plan, _define_partial(gradient, plan))
+        gradient, cuts = WeightGradient(job.problem), TileSums.of(job, config)
+        _define_result(gradient, cuts, _define_partial(gradient, cuts))
 
         sch = rewrites.start(gradient.run)
-        *sets, vector, block, column, lane = loops_of(sch, "result")
-        strip, column = split(sch, column, plan.tile.lanes)
-        rewrites.parallelize(sch, *sets, *[vector, block] * (plan.splits > 1))
-        _transform_back(sch, block, rank)
-        if plan.splits == 1:  # a set is finished while it is still in cache
-            rewrites.compute_at(sch, "partial", sets[-1])
-        _sum_chunks(sch, plan, rank)
+        result = loops_of(sch, "result")
+        strip, column = split(sch, result.column, cuts.tile.lanes)
+        rewrites.parallelize(sch, *result.sets, *[result.vector, result.block] * (cuts.splits > 1))
+        _transform_back(sch, result.block, job.geometry.rank)
+        if cuts.splits == 1:  # a set is finished while it is still in cache
+            rewrites.compute_at(sch, "partial", result.sets[-1])
+        _sum_chunks(sch, cuts)
         rewrites.specialize(sch, strip)
-        rewrites.store_transposed(sch, column, lane)
-        return Scheduled({"run": Function(gradient.run, sch), "bias": bias_gradient(job)})
+        rewrites.store_transposed(sch, column, result.lane)
+        return Scheduled({"run": gradient.run.finish(sch), "bias": bias_gradient(job)})
 
 
 def _default_for(job: Job, tiling: Tiling) -> Config:
-    best, total = (
+    best, count = (
         tiles.best_tile(job, job.geometry.inputs),
         math.prod(reach.items for reach in tiling.reaches),
     )
@@ -133,127 +149,129 @@ def _default_for(job: Job, tiling: Tiling) -> Config:
         "output_parts": 1,
         "input_parts": 1,
     }
-    config |= {"bands": ceil_div(total, CHUNK_TILES), "splits": 1}
+    config |= {"bands": ceil_div(count, CHUNK_TILES), "splits": 1}
     # Each cut transforms the other operand again, so sets are cut only until their sums about fit L2.
-    while (plan := Plan.of(job, config)).set_bytes > job.machine.l2 * 5 // 4:
-        if plan.outputs == plan.tile.channels and plan.inputs == plan.tile.lanes:
+    while (cuts := TileSums.of(job, config)).set_bytes > job.machine.l2 * 5 // 4:
+        if cuts.outputs == cuts.tile.channels and cuts.inputs == cuts.tile.lanes:
             break
-        cuts_outputs = plan.outputs > plan.tile.channels and (
-            plan.outputs >= plan.inputs or plan.inputs == plan.tile.lanes
+        cuts_outputs = cuts.outputs > cuts.tile.channels and (
+            cuts.outputs >= cuts.inputs or cuts.inputs == cuts.tile.lanes
         )
         config["output_parts" if cuts_outputs else "input_parts"] *= 2
-    splits = splits_for(job, math.prod(plan.sets))
+    splits = splits_for(job, math.prod(cuts.sets))
     return config | {"splits": splits, "bands": round_up(config["bands"], splits)}
 
 
 def _cycles(job: Job, config: Config) -> float:
     """Estimated time of all cores together, for one group of one image, as if that were the whole batch."""
-    shape, plan = job.geometry, Plan.of(job, config)
+    shape, cuts = job.geometry, TileSums.of(job, config)
     step = tiles.step_cycles(job, {"pixels": config["inputs"], "vectors": config["vectors"]}, shape.inputs)
-    steps = plan.tiling.count * plan.bands.shape[-1] * (plan.bands.length + UPDATE_STEPS)
-    vectors = plan.sets[1] * plan.sets[2] * (plan.inputs + plan.outputs) / plan.tile.lanes
-    finish = plan.splits * shape.inputs * shape.outputs / plan.tile.lanes
-    return steps * step + plan.tiling.transform_cycles(plan.bands.total * vectors + finish)
+    steps = cuts.tiling.count * cuts.bands.shape[-1] * (cuts.bands.length + UPDATE_STEPS)
+    vectors = cuts.sets[1] * cuts.sets[2] * (cuts.inputs + cuts.outputs) / cuts.tile.lanes
+    finish = cuts.splits * shape.inputs * shape.outputs / cuts.tile.lanes
+    return steps * step + cuts.tiling.transform_cycles(cuts.bands.total * vectors + finish)
 
 
-def _define_partial(gradient: WeightGradient, plan: Plan) -> te.Tensor:
+def _define_partial(gradient: WeightGradient, cuts: TileSums) -> te.Tensor:
     """As `[split, *set, *point, input, output]`."""
-    shape, tiling, bands, batch = gradient.geometry, plan.tiling, plan.bands, gradient.problem.batch
-    each = max(ceil_div(batch * bands.shape[-1], plan.splits), 1)
-    tasks = (plan.splits, *plan.sets, each)
+    shape, tiling, bands, batch = gradient.geometry, cuts.tiling, cuts.bands, gradient.problem.batch
+    each = max(ceil_div(batch * bands.shape[-1], cuts.splits), 1)
+    tasks = (cuts.splits, *cuts.sets, each)
 
     def locate(task: Sequence[Expr], item: Expr) -> tuple[Expr, list[Expr], list[Expr]]:
         image, *band = unravel(task[0] * each + task[-1], (batch, *bands.shape))
         return image, bands.coordinates(band, item), [image < batch, *bands.exists(band, item)]
 
     def read_x(task: Sequence[Expr], item: Expr, point: Sequence[Expr], channel: Expr) -> Expr:
-        (image, tile, exists), channel = locate(task, item), task[3] * plan.inputs + channel
+        (image, tile, exists), channel = locate(task, item), task[3] * cuts.inputs + channel
         position = tiling.inputs(tile, point)
         inside = [*exists, channel < shape.inputs, *gradient.x.holds(position)]
         return where(inside, gradient.x.at(image, task[1] * shape.inputs + channel, position))
 
     def read_dy(task: Sequence[Expr], item: Expr, within: Sequence[Expr], channel: Expr) -> Expr:
-        (image, tile, exists), channel = locate(task, item), task[2] * plan.outputs + channel
+        (image, tile, exists), channel = locate(task, item), task[2] * cuts.outputs + channel
         position = tiling.outputs(tile, within)
         inside = [*exists, channel < shape.outputs, *tiling.exist(position)]
         return where(inside, gradient.dy.at(image, task[1] * shape.outputs + channel, position))
 
-    x = define_spectra("x_spectra", tasks, bands, [t.input for t in tiling.transforms], plan.inputs, read_x)
+    x = define_spectra("x_spectra", tasks, bands, [t.input for t in tiling.transforms], cuts.inputs, read_x)
     dy = define_spectra(
-        "dy_spectra", tasks, bands, [t.output.transposed() for t in tiling.transforms], plan.outputs, read_dy
+        "dy_spectra", tasks, bands, [t.output.transposed() for t in tiling.transforms], cuts.outputs, read_dy
     )
-    item, _ = over_tiles = reduce_axes("k", (bands.length, 1))
+    k = reduction(step=bands.length, depth=1)
 
-    def tile_sums(*index: Expr) -> Expr:
-        *outer, input, output = index
+    def tile_sums(task: list[Expr], point: list[Expr], input: Expr, output: Expr) -> Expr:
         wanted = [
-            input < min(plan.inputs, shape.inputs),
-            output // plan.tile.lanes * plan.tile.lanes < shape.outputs,
+            input < min(cuts.inputs, shape.inputs),
+            output // cuts.tile.lanes * cuts.tile.lanes < shape.outputs,
         ]
-        return te.sum(where(wanted, x(*outer, item, opaque(input))) * dy(*outer, item, output), over_tiles)
-
-    per_set = (*tiling.points, round_up(plan.inputs, plan.tile.pixels), plan.outputs)
-    sums, (chunk,) = te.compute((*tasks, *per_set), tile_sums, "sums"), reduce_axes("chunk", [each])
-    return te.compute(
-        (*tasks[:-1], *per_set), lambda *i: te.sum(sums(*i[:4], chunk, *i[4:]), chunk), "partial"
-    )
-
-
-def _define_result(gradient: WeightGradient, plan: Plan, partial: te.Tensor) -> None:
-    """A block of as many inputs as there are lanes fills whole vectors of the result's rows."""
-    shape, lanes, (split,) = gradient.geometry, plan.tile.lanes, reduce_axes("split", [plan.splits])
-    blocks = (*plan.sets, plan.outputs // lanes, plan.inputs // lanes)
-
-    def add_splits(*index: Expr) -> Expr:
-        which, (vector, block, input, *point, lane) = index[:3], index[3:]
-        return te.sum(
-            partial(split, *which, *map(opaque, (*point, block * lanes + input, vector * lanes + lane))),
-            split,
+        return total(
+            where(wanted, x(*task, *point, k.step, opaque(input))) * dy(*task, *point, k.step, output), k
         )
 
-    total = te.compute((*blocks, lanes, *plan.tiling.points, lanes), add_splits, "total")
-    matrices = [t.weight.transposed(reverse=gradient.problem.flip) for t in plan.tiling.transforms]
-    taps = winograd.transform(total, matrices, range(shape.rank), "taps")
+    def over_chunks(task: list[Expr], *place: Expr) -> Expr:
+        return total(sums(*task, chunk, *flat(*place)), [chunk])
 
-    def place(
-        group: Expr, output_part: Expr, input_part: Expr, *index: Expr
-    ) -> tuple[Sequence[Expr], Sequence[Expr]]:
-        vector, block, column, lane = index
-        output = output_part * plan.outputs + vector * lanes + lane
-        at = (input_part * plan.inputs + block * lanes) * shape.taps + column
+    per_set = {
+        "points": tiling.points,
+        "item": round_up(cuts.inputs, cuts.tile.pixels),
+        "channel": cuts.outputs,
+    }
+    sums, (chunk,) = stage("sums", {"tasks": tasks, **per_set}, tile_sums), reduction(chunk=each)
+    return stage("partial", {"tasks": tasks[:-1], **per_set}, over_chunks)
+
+
+def _define_result(gradient: WeightGradient, cuts: TileSums, partial: te.Tensor) -> None:
+    """A block of as many inputs as there are lanes fills whole vectors of the result's rows."""
+    shape, lanes, (split,) = gradient.geometry, cuts.tile.lanes, reduction(split=cuts.splits)
+    blocks = {"sets": cuts.sets, "vector": cuts.outputs // lanes, "block": cuts.inputs // lanes}
+
+    def add_splits(
+        which: list[Expr], vector: Expr, block: Expr, input: Expr, point: list[Expr], lane: Expr
+    ) -> Expr:
+        place = map(opaque, (*point, block * lanes + input, vector * lanes + lane))
+        return total(partial(split, *which, *place), [split])
+
+    whole = stage("total", {**blocks, "item": lanes, "points": cuts.tiling.points, "lane": lanes}, add_splits)
+    matrices = [t.weight.transposed(reverse=gradient.problem.flip) for t in cuts.tiling.transforms]
+    taps = winograd.transform(whole, matrices, range(shape.rank), "taps")
+
+    def place(which: list[Expr], vector: Expr, block: Expr, column: Expr, lane: Expr) -> Place:
+        group, output_part, input_part = which
+        output = output_part * cuts.outputs + vector * lanes + lane
+        at = (input_part * cuts.inputs + block * lanes) * shape.taps + column
         return (group * shape.outputs + output, at), [output < shape.outputs, at < shape.inputs * shape.taps]
 
     def value(*index: Expr) -> Expr:
-        return taps(*index[:-2], *map(opaque, unravel(index[-2], (lanes, *shape.kernel))), index[-1])
+        *block, column, lane = index
+        return taps(*block, *map(opaque, unravel(column, (lanes, *shape.kernel))), lane)
 
-    gradient.write((*blocks, lanes * shape.taps, lanes), value, place)
+    gradient.write({**blocks, "column": lanes * shape.taps, "lane": lanes}, value, place)
 
 
 def _transform_back(sch: Schedule, block: Loop, rank: int) -> None:
-    last = f"taps{rank - 1}"
-    unroll_stage(sch, last, block, rank, rank - 1, rolls_one=rank == 3)
-    input = loops_of(sch, last)[-rank - 2]
+    input = unroll_stage(sch, f"taps{rank - 1}", block, rank - 1, rolls_one=rank == 3).item
     for axis in reversed(range(rank - 1)):
-        unroll_stage(sch, f"taps{axis}", input, rank, axis, rolls_one=rank == 3)
-    *points, lane, split = rewrites.compute_at(sch, "total", input, local=True)[-rank - 2 :]
-    sch.reorder(*points[:-1], split, points[-1], lane)
-    sch.unroll(points[-1])
-    sch.vectorize(lane)
-    sch.decompose_reduction(sch.get_sblock("total"), split)
+        unroll_stage(sch, f"taps{axis}", input, axis, rolls_one=rank == 3)
+    whole = rewrites.compute_at(sch, "total", input, local=True)
+    *rows, column = whole.points
+    sch.reorder(*rows, whole.split, column, whole.lane)
+    sch.unroll(column)
+    sch.vectorize(whole.lane)
+    sch.decompose_reduction(sch.get_sblock("total"), whole.split)
 
 
-def _sum_chunks(sch: Schedule, plan: Plan, rank: int) -> None:
-    loops, tile = loops_of(sch, "partial"), plan.tile
-    tasks, (*points, input, output, chunk) = loops[: -rank - 3], loops[-rank - 3 :]
-    strip, pixel = split(sch, input, tile.pixels)
-    block, vector, lane = split(sch, output, tile.vectors, tile.lanes)
-    sch.reorder(chunk, *points, block, strip, pixel, vector, lane)
-    if plan.splits > 1:
-        rewrites.parallelize(sch, *tasks)
+def _sum_chunks(sch: Schedule, cuts: TileSums) -> None:
+    partial, tile = loops_of(sch, "partial"), cuts.tile
+    strip, pixel = split(sch, partial.item, tile.pixels)
+    block, vector, lane = split(sch, partial.channel, tile.vectors, tile.lanes)
+    sch.reorder(partial.chunk, *partial.points, block, strip, pixel, vector, lane)
+    if cuts.splits > 1:
+        rewrites.parallelize(sch, *partial.tasks)
     rewrites.specialize(sch, block, strip)
-    tiles.multiply_tile(sch, "sums", [], rewrites.compute_at(sch, "sums", strip, local=True)[-4:], tile, 2)
+    tiles.multiply_tile(sch, "sums", rewrites.compute_at(sch, "sums", strip, local=True), [], tile, 2)
     for name in ("x_spectra", "dy_spectra"):
-        schedule_spectra(sch, name, chunk, rank, tile.lanes)
+        schedule_spectra(sch, name, partial.chunk, tile.lanes)
     unroll(sch, pixel, vector)
     sch.vectorize(lane)
-    sch.decompose_reduction(sch.get_sblock("partial"), chunk)
+    sch.decompose_reduction(sch.get_sblock("partial"), partial.chunk)

@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from tvm import te
 from tvm.s_tir import Schedule
 
+from convsmith.core.geometry import Axis
 from convsmith.ops import winograd
-from convsmith.ops.geometry import Axis, Geometry
-from convsmith.ops.signature import Expr
+from convsmith.ops.geometry import Geometry
+from convsmith.ops.stages import Expr, Named, stage
 from convsmith.schedules.algorithm import Config, Job, Knobs
 from convsmith.schedules.loops import split, unroll
 from convsmith.targets import hints
@@ -95,10 +96,10 @@ def size_knobs(shape: Geometry) -> Knobs:
 
 def refusal(job: Job) -> str | None:
     shape = job.geometry
-    if not (job.fast_math or shape.quantized):
+    if not (job.fast_math or shape.element.is_integer):
         return "fast_math is off"
     if shape.is_spread or all(sizes == (1,) for sizes in size_knobs(shape).values()):
-        return f"no axis has stride 1 and {'3' if shape.quantized else '2 to 5'} taps"
+        return f"no axis has stride 1 and {'3' if shape.element.is_integer else '2 to 5'} taps"
     if max(shape.kernel) > MAX_TAPS or not Tiling.every(shape):
         return "the kernel is too large"
     if shape.inputs < 2:
@@ -115,54 +116,50 @@ def define_spectra(
     read: Callable[[Sequence[Expr], Expr, Sequence[Expr], Expr], Expr],
 ) -> te.Tensor:
     """Transform tiles, from `read(task, item, point, channel)` to `[*task, *point, item, channel]`."""
-    n, given = len(tasks), [len(matrix.rows[0]) for matrix in matrices]
-    patch = te.compute(
-        (*tasks, bands.length, *given, channels),
-        lambda *i: read(i[:n], i[n], i[n + 1 : -1], i[-1]),
-        f"{name}_patch",
+    given, points = [len(matrix.rows[0]) for matrix in matrices], [len(matrix.rows) for matrix in matrices]
+    patch = stage(
+        f"{name}_patch", {"tiles": tasks, "item": bands.length, "points": given, "lane": channels}, read
     )
     done = winograd.transform(patch, matrices, range(len(matrices))[::-1], name)
-    shape = (*tasks, *(len(matrix.rows) for matrix in matrices), bands.length, channels)
-    return te.compute(shape, lambda *i: done(*i[:n], i[-2], *i[n:-2], i[-1]), name)
+    axes = {"tasks": tasks, "points": points, "item": bands.length, "channel": channels}
+    return stage(name, axes, lambda task, point, item, channel: done(*task, item, *point, channel))
 
 
-def schedule_spectra(sch: Schedule, name: str, at: Loop, rank: int, lanes: int) -> None:
+def schedule_spectra(sch: Schedule, name: str, at: Loop, lanes: int) -> None:
     """One vector of channels of one tile at a time, in registers."""
-    *points, item, channel = rewrites.compute_at(sch, name, at)[-rank - 2 :]
-    vector, lane = split(sch, channel, lanes)
-    sch.reorder(item, vector, *points[1:], points[0], lane)
-    if rank == 3:  # plane by plane; the transform across the planes ends in the store
+    spectra = rewrites.compute_at(sch, name, at)
+    (vector, lane), points, last = split(sch, spectra.channel, lanes), spectra.points, len(spectra.points) - 1
+    sch.reorder(spectra.item, vector, *points[1:], points[0], lane)
+    if len(points) == 3:  # plane by plane; the transform across the planes ends in the store
         sch.compute_inline(sch.get_sblock(f"{name}0"))
-        plane = unroll_stage(sch, f"{name}1", vector, rank, 1, rolls_one=True)[0]
+        plane = unroll_stage(sch, f"{name}1", vector, 1, rolls_one=True).points[0]
         del points[1]
     else:
         plane = vector
-        unroll_stage(sch, f"{name}0", vector, rank, 0)
-    if rank > 1:
-        unroll_stage(sch, f"{name}{rank - 1}", plane, rank, rank - 1)
-    unroll_stage(sch, f"{name}_patch", plane, rank, rank - 1)
+        unroll_stage(sch, f"{name}0", vector, 0)
+    if last:
+        unroll_stage(sch, f"{name}{last}", plane, last)
+    unroll_stage(sch, f"{name}_patch", plane, last)
     unroll(sch, *points)
     sch.vectorize(lane)
     rewrites.specialize(sch, plane, on=hints.INTERIOR)
     rewrites.avoid_set_conflicts(sch, name, -3)
 
 
-def unroll_stage(
-    sch: Schedule, stage: str, at: Loop, rank: int, axis: int, *, rolls_one: bool = False
-) -> list[Loop]:
+def unroll_stage(sch: Schedule, name: str, at: Loop, axis: int, *, rolls_one: bool = False) -> Named:
     """Place the transform along `axis`, and return its loops. `rolls_one` keeps the outermost a loop."""
-    *points, lane = rewrites.compute_at(sch, stage, at, local=True)[-rank - 1 :]
-    ordered = [*points[:axis], *points[axis + 1 :], points[axis]]
-    sch.reorder(*ordered, lane)
+    loops = rewrites.compute_at(sch, name, at, local=True)
+    ordered = [*loops.points[:axis], *loops.points[axis + 1 :], loops.points[axis]]
+    sch.reorder(*ordered, loops.lane)
     unroll(sch, *ordered[rolls_one:])
-    sch.vectorize(lane)
-    return ordered
+    sch.vectorize(loops.lane)
+    return loops
 
 
 def _sizes(shape: Geometry, axis: Axis) -> tuple[int, ...]:
     if axis.stride > 1 or not 2 <= axis.kernel < winograd.MAX_PRODUCTS:
         return (1,)
-    if shape.quantized:  # only F(2, 3) keeps its transforms within 16 bits
+    if shape.element.is_integer:  # only F(2, 3) keeps its transforms within 16 bits
         return (1, 2) if axis.kernel == 3 else (1,)
     return tuple(range(1, winograd.MAX_PRODUCTS - axis.kernel + 2))
 

@@ -5,13 +5,11 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from convsmith.ops.arithmetic import SHORT_PRODUCT
-
 from .. import index as ix
 from ..index import Index
 from ..nest import Choice, Constant, Expression, Let, Load, Memory, Name, Operation
 from .access import Accessor
-from .intrinsics import dot_instruction, multiply_add, operate
+from .intrinsics import apply_dot, dot_instruction, multiply_add, multiply_add_widened, operate
 from .scope import Lane, Mask, Scope
 from .vectors import Value, literal, named, transposed
 
@@ -40,10 +38,8 @@ class Evaluator:
             return self.value(node.body, scope)
         if node.name == "Add":
             for other, product in (node.args, node.args[::-1]):
-                if isinstance(product, Operation) and product.name in ("Mul", SHORT_PRODUCT):
-                    sums, a = self.value(other, scope), self.value(product.args[0], scope)
-                    b = a if a.is_zero else self.value(product.args[1], scope)  # not even prefetched
-                    return multiply_add(self.access.target, product.name, a, b, sums)
+                if isinstance(product, Operation) and product.name == "Mul":
+                    return self._multiply_add(*product.args, other, scope)
         return operate(node.name, node.dtype, [self.value(arg, scope) for arg in node.args])
 
     def dot(self, update: Expression, short: Lane, scope: Scope) -> Value | None:
@@ -66,7 +62,7 @@ class Evaluator:
         before, first = self.value(sums, scope), self.value(a, wide)
         if first.is_zero:
             return before
-        return instruction.apply(before, first, self.value(b, wide), lane.count, short.count)
+        return apply_dot(instruction, before, first, self.value(b, wide), lane.count, short.count)
 
     def note_access(self, memory: Memory, offset: Index, scope: Scope) -> None:
         if distance := self.prefetch_distances.get(memory.name):
@@ -76,6 +72,15 @@ class Evaluator:
             if line not in self.prefetched:
                 self.prefetched.add(line)
                 self.prelude.append(self.access.prefetch(memory, start.shifted(distance // itemsize)))
+
+    def _multiply_add(self, first: Expression, second: Expression, addend: Expression, scope: Scope) -> Value:
+        sums, a = self.value(addend, scope), self.value(first, scope)
+        if a.is_zero:  # the other factor is not even prefetched
+            return sums
+        match second:
+            case Operation("int32", "Cast", (Operation("int16", "Cast", (Load("int32") as word,)),)):
+                return multiply_add_widened(self.access.target, a, self.value(word, scope), sums)
+        return multiply_add(a, self.value(second, scope), sums)
 
     def _choice(self, node: Choice, scope: Scope) -> Value:
         mask = scope.mask(node.tests)

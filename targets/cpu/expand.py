@@ -1,4 +1,4 @@
-"""A loop nest as straight vector code: unrolled, vectorized, split into cases and shared among threads."""
+"""A loop nest as straight vector code: unrolled, vectorized, and split into cases."""
 
 import functools
 import itertools
@@ -30,23 +30,38 @@ class Expander:
         self.access, self.memories = access, memories
         self.evaluator = Evaluator(access)
 
-    def phase(self, root: Statement, thread: Any, threads: Any) -> Any:
-        """Each thread takes one stretch of the tasks, so that it finds its data in cache on the next call."""
+    def phase(self, root: Statement, first: Any, last: Any) -> tuple[Any, Any]:
+        """The number of tasks, and the code that runs a range of them.
+
+        The innermost loop over tasks stays a loop, so that a task as small as one tile costs no division.
+        """
         loops: list[Loop] = []
         body = [root]
         while len(body) == 1 and isinstance(body[0], Loop) and hints.TASK in body[0].hints:
             loops.append(body[0])
             body = body[0].body
-        task, total, counters = tirx.Var("task", "int64"), int64(1), []
-        for loop in reversed(loops):
-            counter, extent = tirx.Var(f"task{loop.depth}", "int64"), self.access.index(loop.extent)
-            counters.append(tirx.Bind(counter, tirx.Mod(tirx.Div(task, total), extent)))
-            self.access.enter_loop(loop.depth, counter)
-            total = total * extent
-        first, last = (tirx.Div(total * t + threads - 1, threads) for t in (thread, thread + 1))
         scope = functools.reduce(Scope.within, loops, Scope({}, {}))
-        work = self._iteration(loops[-1], scope) if loops else self._statements(body, scope)
-        return tirx.For(task, first, last - first, tirx.ForKind.SERIAL, sequence(counters + work))
+        if not loops:
+            return int64(1), sequence(self._statements(body, scope))
+        *outer, inner = loops
+        run, runs, counters = tirx.Var("run", "int64"), int64(1), []
+        for loop in reversed(outer):
+            counter, extent = tirx.Var(f"task{loop.depth}", "int64"), self.access.index(loop.extent)
+            number = tirx.Div(run, runs)
+            counters.append(tirx.Bind(counter, number if loop is outer[0] else tirx.Mod(number, extent)))
+            self.access.enter_loop(loop.depth, counter)
+            runs = runs * extent
+        task, length = tirx.Var("task", "int64"), self.access.index(inner.extent)
+        self.access.enter_loop(inner.depth, task)
+        begin, end = tirx.Max(first - run * length, int64(0)), tirx.Min(last - run * length, length)
+        work = tirx.For(
+            task, begin, end - begin, tirx.ForKind.SERIAL, sequence(self._iteration(inner, scope))
+        )
+        first_run, last_run = tirx.Div(first, length), tirx.Div(last - 1, length)
+        work = tirx.For(
+            run, first_run, last_run + 1 - first_run, tirx.ForKind.SERIAL, sequence([*counters, work])
+        )
+        return runs * length, work
 
     def _statements(self, nodes: list[Statement], scope: Scope) -> list[Any]:
         return [

@@ -1,62 +1,52 @@
 """Arithmetic on vectors, and the x86 dot-product instructions that LLVM won't find by itself."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from tvm import tirx
 
-from convsmith.core.hardware import Target
-from convsmith.ops.arithmetic import SHORT_PRODUCT
+from convsmith.core.hardware import Dot, Target
 
 from .vectors import Value, literal, reinterpreted, vector_type
 
-
-@dataclass(frozen=True)
-class DotInstruction:
-    """Adds the products of neighbouring elements of two vectors to each 32-bit lane, without saturating."""
-
-    names: dict[int, str]  # LLVM's, by the number of lanes
-    accumulates: bool  # takes the running sums as its first operand
-
-    def apply(self, sums: Value, a: Value, b: Value, lanes: int, depth: int) -> Value:
-        operands = [sums.spread(lanes)] * self.accumulates + [
-            a.spread(lanes * depth),
-            b.spread(lanes * depth),
-        ]
-        call = tirx.call_llvm_pure_intrin(f"int32x{lanes}", self.names[lanes], *operands)
-        result = Value(call, "int32", lanes)
-        return result if self.accumulates else operate("Add", "int32", [sums, result])
+_LLVM_NAMES = {  # by the number of lanes
+    "vpdpbusd": {n: f"llvm.x86.avx512.vpdpbusd.{n * 32}" for n in (4, 8, 16)},
+    "vpdpwssd": {n: f"llvm.x86.avx512.vpdpwssd.{n * 32}" for n in (4, 8, 16)},
+    "vpmaddwd": {
+        4: "llvm.x86.sse2.pmadd.wd",
+        8: "llvm.x86.avx2.pmadd.wd",
+        16: "llvm.x86.avx512.pmaddw.d.512",
+    },
+}
 
 
-VPDPBUSD = DotInstruction({n: f"llvm.x86.avx512.vpdpbusd.{n * 32}" for n in (4, 8, 16)}, True)
-VPDPWSSD = DotInstruction({n: f"llvm.x86.avx512.vpdpwssd.{n * 32}" for n in (4, 8, 16)}, True)
-VPMADDWD = DotInstruction(
-    {4: "llvm.x86.sse2.pmadd.wd", 8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}, False
-)
-
-
-def dot_instruction(target: Target, dtype: str, lanes: int) -> DotInstruction | None:
+def dot_instruction(target: Target, dtype: str, lanes: int) -> Dot | None:
     """The instruction whose first factor is of `dtype`."""
-    if target.architecture != "x86_64" or not 4 <= lanes <= target.lanes:
-        return None
-    if target.has_vnni:
-        return {"uint8": VPDPBUSD, "int16": VPDPWSSD}.get(dtype)
-    return VPMADDWD if dtype == "int16" else None
+    return target.dot(dtype) if 4 <= lanes <= target.lanes else None
 
 
-def multiply_add(target: Target, name: str, a: Value, b: Value, sums: Value) -> Value:
+def apply_dot(dot: Dot, sums: Value, a: Value, b: Value, lanes: int, depth: int) -> Value:
+    operands = [sums.spread(lanes)] * dot.accumulates + [a.spread(lanes * depth), b.spread(lanes * depth)]
+    call = tirx.call_llvm_pure_intrin(f"int32x{lanes}", _LLVM_NAMES[dot.name][lanes], *operands)
+    result = Value(call, "int32", lanes)
+    return result if dot.accumulates else operate("Add", "int32", [sums, result])
+
+
+def multiply_add(a: Value, b: Value, sums: Value) -> Value:
     """`sums + a * b`. A factor known to be 0 drops the term, even if the other one is NaN."""
     if a.is_zero or b.is_zero:
         return sums
-    lanes = max(a.lanes, b.lanes, sums.lanes)
     if sums.dtype == "float32":
         return _call("llvm.fmuladd", "float32", [a, b, sums])
-    if name == SHORT_PRODUCT and (instruction := dot_instruction(target, "int16", lanes)):
-        a, b = (reinterpreted(Value(v.spread(lanes), "int32", lanes), "int16", 2 * lanes) for v in (a, b))
-        return instruction.apply(sums, a, b, lanes, 2)
-    if name == SHORT_PRODUCT:
-        b = operate("Cast", "int32", [operate("Cast", "int16", [b])])
     return operate("Add", sums.dtype, [sums, operate("Mul", sums.dtype, [a, b])])
+
+
+def multiply_add_widened(target: Target, a: Value, word: Value, sums: Value) -> Value:
+    """A product of `arithmetic.WIDENED`: `a` fits 16 bits, and `word` holds 16 under an empty upper half."""
+    lanes = max(a.lanes, word.lanes, sums.lanes)
+    if not a.is_zero and (dot := dot_instruction(target, "int16", lanes)):
+        a, b = (reinterpreted(Value(v.spread(lanes), "int32", lanes), "int16", 2 * lanes) for v in (a, word))
+        return apply_dot(dot, sums, a, b, lanes, 2)
+    return multiply_add(a, operate("Cast", "int32", [operate("Cast", "int16", [word])]), sums)
 
 
 def operate(name: str, dtype: str, args: list[Value]) -> Value:

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from convsmith.ops.signature import Slot
 from convsmith.runtime.gpu.plan import Argument, Launch, Plan
 from convsmith.runtime.gpu.target import GpuTarget
 
@@ -21,8 +20,8 @@ FIRST_ASYNCHRONOUS_SM = 80
 
 
 def plan(symbol: str, nest: Nest) -> Plan:
-    assert not nest.workspace[Slot.SCRATCH], "a GPU has no workspace for each thread"
-    return Plan(tuple(kernel.launch for kernel in _kernels(symbol, nest)), nest.workspace[Slot.SHARED])
+    assert not nest.thread_bytes, "a GPU has no workspace for each thread"
+    return Plan(tuple(kernel.launch for kernel in _kernels(symbol, nest)), nest.shared_bytes)
 
 
 def source(nests: dict[str, Nest], target: GpuTarget) -> str:
@@ -60,15 +59,16 @@ class _Kernel:
             for m in sorted(reads | writes, key=lambda memory: memory.name)
         ]
         # One memory stands for each parameter: a written one, if there is any.
-        by_slot = {m.slot: m for m in sorted(self.declared, key=lambda m: m.name in self.written)}
-        self.operands = [by_slot[slot] for slot in Slot if slot in by_slot]
+        by_use = sorted(self.declared, key=lambda m: m.name in self.written)
+        by_operand = {m.operand: m for m in by_use if m.operand is not None}
+        self.operands = [by_operand[number] for number in sorted(by_operand)]
         self.launch = Launch(
             symbol,
             self.extents["blockIdx.x"],
             tuple(self.extents[f"threadIdx.{axis}"] for axis in "xyz"),
             sum(m.size * np.dtype(m.dtype).itemsize for m in self.declared if m.scope in GROUP_SCOPES),
             tuple(
-                Argument(int(m.slot or 0), m.dtype if m.name == self.hints.get(hints.IMAGE) else None)
+                Argument(m.operand or 0, m.dtype if m.name == self.hints.get(hints.IMAGE) else None)
                 for m in self.operands
             ),
         )
@@ -76,7 +76,7 @@ class _Kernel:
     def source(self, dialect: Dialect, asynchronous: bool) -> str:
         dialect.image = self.hints.get(hints.IMAGE)
         if constant := self.hints.get(hints.CONSTANT):
-            dialect.constant = self.memories[constant].slot
+            dialect.constant = self.memories[constant].operand
         y, z = (
             ix.variable(THREAD_DEPTHS[axis], self.extents[axis]) for axis in ("threadIdx.y", "threadIdx.z")
         )

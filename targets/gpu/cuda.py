@@ -82,7 +82,7 @@ class Cuda(Dialect):
             return (
                 f"wmma::fragment<wmma::accumulator, 16, 16, 16, {kind}> {memory.name}[{memory.size // 256}];"
             )
-        if memory.slot is None:
+        if memory.operand is None:
             shared = "__shared__ __align__(32) " * (memory.scope != "local")
             return f"{shared}{kind} {memory.name}[{memory.size}];"
         pointer = f"{'const ' * (not is_written)}{kind} *"

@@ -4,7 +4,6 @@ import abc
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
-from convsmith.ops.signature import Slot
 from convsmith.runtime.gpu.plan import Launch
 
 from .. import index as ix
@@ -36,7 +35,7 @@ class Dialect(abc.ABC):
     def __init__(self, out: Writer) -> None:
         self.out = out
         self.image: str | None = None  # the operand that is read as one
-        self.constant: Slot | None = None  # the slot that is in constant memory
+        self.constant: int | None = None  # the operand that is in constant memory
         self.register_lanes: dict[str, int] = {}  # by private memory
 
     def type(self, dtype: str, lanes: int = 0) -> str:
@@ -87,5 +86,5 @@ def is_aligned(offset: Index, lanes: int) -> bool:
 
 
 def parameter(memory: Memory) -> str:
-    assert memory.slot is not None
-    return f"{memory.slot.name.lower()}_operand"
+    assert memory.operand is not None
+    return f"operand{memory.operand}"

@@ -176,7 +176,7 @@ class Opencl(Dialect):
     def _space(self, memory: Memory) -> str:
         if memory.scope == "shared":
             return "__local"
-        return "__constant" if memory.slot == self.constant else "__global"
+        return "__constant" if memory.operand == self.constant else "__global"
 
 
 def _quads(name: str, lanes: int) -> list[str]:

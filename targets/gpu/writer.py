@@ -74,10 +74,10 @@ class Writer:
         But a pointer may not leave an array of known size, even for a moment.
         """
         text = self.index(offset)
-        return f"{memory.name} + ({text})" if memory.slot is None else f"{memory.name} + {text}"
+        return f"{memory.name} + ({text})" if memory.operand is None else f"{memory.name} + {text}"
 
     def element(self, memory: Memory, offset: Index) -> str:
-        if memory.slot is not None and offset.terms and offset.constant:
+        if memory.operand is not None and offset.terms and offset.constant:
             return f"({self.address(memory, offset.shifted(-offset.constant))})[{offset.constant}]"
         return f"{memory.name}[{self.index(offset)}]"
 

@@ -2,14 +2,16 @@
 
 import contextlib
 import functools
+import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from convsmith.compiler.request import Request
 from convsmith.core.errors import Error
 from convsmith.core.problem import Problem
 from convsmith.runtime import threads
+from convsmith.tuning import crowding
 from convsmith.tuning.timing import in_turns
 from convsmith.tuning.worker import Worker
 
@@ -28,9 +30,14 @@ class Comparison:
     share_of_limit: float  # Winograd can pass 1, since the limit counts the direct method's operations
     peer_seconds: dict[str, float]
     peer_errors: dict[str, str]
+    was_busy: bool = False  # then the times say little, and none is compared
 
     def speedup(self, peer: str) -> float | None:
-        return self.peer_seconds[peer] / self.seconds if peer in self.peer_seconds else None
+        return (
+            self.peer_seconds[peer] / self.seconds
+            if peer in self.peer_seconds and not self.was_busy
+            else None
+        )
 
 
 def compare(requests: Sequence[Request], peers: Sequence[str], rounds: int) -> Iterator[Comparison]:
@@ -50,20 +57,42 @@ def compare(requests: Sequence[Request], peers: Sequence[str], rounds: int) -> I
                     errors[peer] = str(error)
             limits = ours.call("convsmith.bench.limits:prepare", request)
             # The probes take turns too, or the machine's drift would pass for a share of its limit.
-            bursts = {name: functools.partial(_burst, name, worker) for name, worker in ready.items()}
+            sides = {name: Side(name, worker) for name, worker in ready.items()}
+            bursts: dict[str, Callable[[], float]] = {name: side.burst for name, side in sides.items()}
             bursts |= {limit: functools.partial(_probe, limit, ours) for limit in limits}
             times = dict(zip(bursts, in_turns(list(bursts.values()), rounds), strict=True))
             seconds, limit = times["ours"], max(limits, key=times.__getitem__)
             peer_seconds = {peer: times[peer] for peer in peers if peer in times}
+            was_busy = request.machine.target.is_cpu and sides["ours"].was_busy()
             yield Comparison(
-                request.problem, algorithm, seconds, limit, times[limit] / seconds, peer_seconds, errors
+                request.problem,
+                algorithm,
+                seconds,
+                limit,
+                times[limit] / seconds,
+                peer_seconds,
+                errors,
+                was_busy,
             )
 
 
-def _burst(name: str, worker: Worker) -> float:
-    seconds = worker.call("convsmith.bench.sides:burst")
-    time.sleep(SETTLE_SECONDS.get(name, USUAL_SETTLE_SECONDS))
-    return float(seconds)
+class Side:
+    """One library, ready to run in its worker."""
+
+    def __init__(self, name: str, worker: Worker) -> None:
+        self._name, self._worker, self._waiting = name, worker, list[float]()
+
+    def burst(self) -> float:
+        seconds, waiting = self._worker.call("convsmith.bench.sides:burst")
+        self._waiting.append(waiting)
+        time.sleep(SETTLE_SECONDS.get(self._name, USUAL_SETTLE_SECONDS))
+        return float(seconds)
+
+    def was_busy(self) -> bool:
+        """Warns if so."""
+        if is_busy := crowding.is_too_busy(statistics.median(self._waiting)):
+            crowding.warn("the times are too long, and no ratio is given")
+        return is_busy
 
 
 def _probe(limit: str, worker: Worker) -> float:

@@ -4,15 +4,13 @@ import tempfile
 from pathlib import Path
 
 from convsmith.compiler import cache
+from convsmith.compiler.backends import backend_for
 from convsmith.compiler.build import lower
 from convsmith.compiler.choice import job_of
 from convsmith.compiler.request import Request
-from convsmith.core.hardware import Machine
 from convsmith.core.problem import operand_bytes
 from convsmith.runtime import arrays
 from convsmith.schedules.algorithm import Probe
-from convsmith.schedules.gpu import probes as gpu_probes
-from convsmith.schedules.x86 import probes as x86_probes
 from convsmith.tuning.timing import Stopwatch, burst
 
 BURST_SECONDS = 0.01
@@ -21,7 +19,7 @@ _current: dict[str, Stopwatch] = {}
 
 def prepare(request: Request) -> list[str]:
     """Returns the limits' names."""
-    probes = x86_probes if isinstance(request.machine, Machine) else gpu_probes
+    probes = backend_for(request.machine.target).probes
     arithmetic = probes.ArithmeticProbe()
     repeats = request.problem.flops / arithmetic.operations(job_of(request))
     timed = probe_stopwatch(request, arithmetic)
@@ -47,5 +45,5 @@ def probe_stopwatch(request: Request, probe: Probe) -> Stopwatch:
         lowered = lower(job, probe, config)
         with tempfile.TemporaryDirectory() as folder:
             module = cache.store(Path(folder) / "probe", lowered.artefact, lowered.code()).load()
-        ways.append(module.stopwatch((first, second, None, out)))
+        ways.append(module.stopwatch((first, second, out)))
     return min(ways, key=lambda timed: burst(timed, 0.02))

@@ -7,12 +7,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from convsmith.compiler.checking import Case, random_case
-from convsmith.core.errors import Error
-from convsmith.core.text import printable
-from convsmith.export.library import Library
-from convsmith.runtime.kernel import Kernel
-from convsmith.tuning.timing import Run, Stopwatch, burst, in_turns, stopwatch
+from ..compiler.checking import Case, random_case
+from ..core.errors import Error
+from ..core.text import printable
+from ..export.library import Library
+from ..runtime.kernel import Kernel
+from ..tuning.timing import Run, Stopwatch, burst, in_turns, stopwatch
 
 ROUNDS, BURST_SECONDS = 5, 0.005
 

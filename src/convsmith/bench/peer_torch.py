@@ -2,9 +2,9 @@
 
 import torch
 
-from convsmith.core.errors import UnsupportedError
-from convsmith.core.problem import Problem, is_quantized
-from convsmith.tuning.timing import Run, Stopwatch
+from ..core.errors import UnsupportedError
+from ..core.problem import Problem, is_quantized
+from ..tuning.timing import Run, Stopwatch
 
 GRAPH_CALLS = 20
 

@@ -9,6 +9,7 @@ from convsmith.compiler.checking import random_case
 from convsmith.compiler.request import Request
 from convsmith.runtime import threads
 from convsmith.tuning import timing
+from convsmith.tuning.crowding import Crowding
 
 BURST_SECONDS = 0.025
 _current: list[timing.Stopwatch] = []
@@ -34,5 +35,7 @@ def prepare_peer(name: str, request: Request) -> None:
         _current[:] = [_current[times.min(axis=0).argmin()]]
 
 
-def burst() -> float:
-    return timing.burst(_current[0], BURST_SECONDS)
+def burst() -> tuple[float, float]:
+    """The time of a call, and how many threads waited for a core."""
+    crowding = Crowding()
+    return timing.burst(_current[0], BURST_SECONDS), crowding.waiting()

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from convsmith.core.errors import ArgumentError, ArgumentTypeError, Error
+from convsmith.runtime.threads import set_num_threads
 
 from .arguments import parse
 from .output import note
@@ -22,6 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+            if args.threads:
+                set_num_threads(args.threads)
             return int(args.run(args))
     except (Error, MemoryError) as error:
         if args.verbose:

@@ -56,6 +56,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     command("verify", inspecting.verify, _sources, _choice, _records)
     add = command("explain", inspecting.explain, _sources, _choice, _records)
     add("--source", action="store_true", help="print the chosen kernel's assembly, or GPU source")
+    add("--tir", action="store_true", help="print its scheduled TIR, which stock TVM builds too")
     command("list", inspecting.list_problems, _sources)
     command("targets", inspecting.targets)
     add = command("records", bookkeeping.manage_records)
@@ -100,6 +101,7 @@ def _common(add: Callable) -> None:
         help="see `convsmith targets` (default: host); an export takes a comma list",
     )
     add("--layout", default="channels_last", help="channels_last (default), channels_first or NCHW{4,8,16}c")
+    add("--threads", type=_positive(int), metavar="N", help="default: OMP_NUM_THREADS, or the usable CPUs")
     add("--json", action="store_true", help="print the result as JSON")
     add("--verbose", action="store_true", help="show the stack trace of an error")
 

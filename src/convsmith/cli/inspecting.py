@@ -101,6 +101,7 @@ def explain(args: Namespace) -> int:
                 {"grid": each.grid, "block": each.block, "local_bytes": each.local_bytes}
                 for each in plan.launches
             ]
+        report |= {"tir": kernel.tir().script()} if args.tir else {}
         reports.append(report | ({"source": kernel.source()} if args.source else {}))
         if not args.json:
             _print_explanation(reports[-1])
@@ -129,7 +130,7 @@ def _print_explanation(report: dict[str, Any]) -> None:
     for launch in report.get("launches", ()):
         block = "x".join(map(str, launch["block"]))
         print(f"launch: grid {launch['grid']}, block {block}, {launch['local_bytes']} bytes of local memory")
-    print(report.get("source", ""))
+    print(*(report[key] for key in ("tir", "source") if key in report), sep="\n")
 
 
 def verify(args: Namespace) -> int:

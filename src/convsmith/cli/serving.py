@@ -32,6 +32,8 @@ def worker(args: Namespace) -> int:
         raise ArgumentError(f"key is {args.key!r}; expected one word")
     if args.port:
         Address.parse(f"{args.host}:{args.port}")
+    if args.threads:  # for the processes that do the timing
+        os.environ["OMP_NUM_THREADS"] = str(args.threads)
     _prepare()
     from convsmith.tuning import rpc
 

@@ -1,26 +1,20 @@
 """An algorithm and a config, to code."""
 
 import contextlib
-import functools
 import hashlib
 import json
-import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
+import tvm
+
 from convsmith.core.errors import BuildError, Error
-from convsmith.core.hardware import Machine, Target
-from convsmith.core.problem import image_bytes
-from convsmith.ops.signature import Slot
-from convsmith.runtime.artefact import Artefact, Entry
-from convsmith.runtime.gpu.plan import Plan
+from convsmith.runtime.artefact import Artefact
 from convsmith.schedules.algorithm import Algorithm, Config, Job
 from convsmith.targets import nest
-from convsmith.targets.cpu import codegen as cpu
-from convsmith.targets.gpu import codegen as gpu
-from convsmith.targets.gpu import nvcc
 
+from .backends import Backend, Nests, backend_for
 from .cache import BUILD_LOCK
 
 
@@ -29,68 +23,44 @@ class Lowered:
     """All but the code, which takes far longer."""
 
     artefact: Artefact
-    nests: dict[str, nest.Nest]
+    functions: dict[str, Any]  # scheduled TIR, by role
+    nests: Nests
+    backend: Backend
 
     def code(self) -> bytes:
-        """An object file, OpenCL source, or a CUDA fat binary."""
-        target = self.artefact.target
-        if not isinstance(target, Target):
-            return (
-                nvcc.fat_binary(self.source(), target.sm) if target.api == "cuda" else self.source().encode()
-            )
-        # LLVM ends the whole process if a write fails, so it only ever writes to memory.
-        with open(os.memfd_create("kernel"), "rb") as memory:
-            with _building(self.artefact.algorithm, self.artefact.problem):
-                self._module(target).write_to_file(f"/proc/self/fd/{memory.fileno()}", "o")
-            return memory.read()
+        with _building(self.artefact.algorithm, self.artefact.problem):
+            return self.backend.code(self.nests)
 
     def source(self) -> str:
-        """Assembly, OpenCL C or CUDA C++."""
-        return self._source
+        with _building(self.artefact.algorithm, self.artefact.problem):
+            return self.backend.source(self.nests)
+
+    def tir(self) -> tvm.IRModule:
+        return tvm.IRModule(
+            {role: each.with_attr("global_symbol", role) for role, each in self.functions.items()}
+        )
 
     def fingerprint(self, code: bytes) -> str:
         """Equal for configs that lead to the same code under other names."""
         prefix = next(iter(self.nests)).rpartition("_")[0]
-        code = self.source().encode() if self.artefact.target.architecture == "cuda" else code
-        return hashlib.sha256(
-            (code + repr(self.artefact.entries).encode()).replace(prefix.encode(), b"")
-        ).hexdigest()
-
-    @functools.cached_property
-    def _source(self) -> str:
-        target = self.artefact.target
-        with _building(self.artefact.algorithm, self.artefact.problem):
-            if isinstance(target, Target):
-                return str(self._module(target).inspect_source("asm"))
-            return gpu.source(self.nests, target)
-
-    def _module(self, target: Target) -> Any:
-        return cpu.generate(self.nests, target)
+        whole = self.backend.essence(self.nests, code) + repr(self.artefact.entries).encode()
+        return hashlib.sha256(whole.replace(prefix.encode(), b"")).hexdigest()
 
 
 def lower(job: Job, algorithm: Algorithm, config: Config) -> Lowered:
-    hardware = job.hardware
-    cache_size = hardware.l2 if isinstance(hardware, Machine) else 0
-    identity = json.dumps(
-        [str(job.problem), hardware.target.name, cache_size, algorithm.name, config], sort_keys=True
-    )
+    target, backend = job.hardware.target, backend_for(job.hardware.target)
+    cache_size = job.machine.l2 if target.is_cpu else 0
+    identity = json.dumps([str(job.problem), target.name, cache_size, algorithm.name, config], sort_keys=True)
     prefix = f"convsmith_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
-    nests, entries = {}, dict[str, Entry | Plan]()
+    nests, entries = {}, {}
     with _building(algorithm.name, job.problem):
-        scheduled = algorithm.schedule(job, config)
-        for role, function in scheduled.functions.items():
+        functions, packed_bytes = algorithm.schedule(job, config)
+        for role, function in functions.items():
             symbol = f"{prefix}_{role}"
-            loops = nests[symbol] = nest.read(function.schedule.mod, function.signature)
-            entries[role] = (_entry if isinstance(hardware, Machine) else gpu.plan)(symbol, loops)
-    if scheduled.by_image and isinstance(run := entries["run"], Entry):
-        x_step, out_step = image_bytes(job.problem)
-        entries["run"] = replace(run, x_step=x_step, out_step=out_step)
-    artefact = Artefact(job.problem, hardware.target, algorithm.name, config, scheduled.packed_bytes, entries)
-    return Lowered(artefact, nests)
-
-
-def _entry(symbol: str, loops: nest.Nest) -> Entry:
-    return Entry(symbol, len(loops.phases), loops.workspace[Slot.SHARED], loops.workspace[Slot.SCRATCH])
+            nests[symbol] = nest.read(function)
+            entries[role] = backend.entry(symbol, nests[symbol])
+    artefact = Artefact(job.problem, target, algorithm.name, config, packed_bytes, entries)
+    return Lowered(artefact, functions, nests, backend)
 
 
 @contextlib.contextmanager

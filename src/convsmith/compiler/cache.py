@@ -19,13 +19,12 @@ from convsmith.runtime import shim, toolchain
 from convsmith.runtime.artefact import Artefact
 from convsmith.runtime.cpu_module import CpuModule
 from convsmith.runtime.gpu.module import GpuModule
-from convsmith.runtime.gpu.target import GpuTarget
 from convsmith.runtime.module import Module
 
 from .installation import PINS
 from .request import Request
 
-FORMAT = 1
+FORMAT = 2
 CODE, LIBRARY, DESCRIPTION = "kernel.o", "kernel.so", "kernel.json"
 
 # TVM builds one kernel at a time, and a fork waits for it so that no child inherits half a build.
@@ -41,7 +40,7 @@ class Built:
     folder: Path
 
     def load(self) -> Module:
-        if isinstance(self.artefact.target, GpuTarget):
+        if not self.artefact.target.is_cpu:
             return GpuModule(self.artefact, (self.folder / CODE).read_bytes())
         return CpuModule(self.artefact, ctypes.CDLL(str(self.folder / LIBRARY)), shim.own_shim())
 

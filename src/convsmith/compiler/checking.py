@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from convsmith.core.errors import CheckError
-from convsmith.core.problem import Problem, is_quantized, operand_shapes, result_channels
-from convsmith.core.quant import Quant
-from convsmith.ops import reference
-from convsmith.runtime import arrays
-from convsmith.runtime.kernel import Kernel
+from ..core.errors import CheckError
+from ..core.problem import Problem, is_quantized, operand_shapes, result_channels
+from ..core.quant import Quant
+from ..ops import reference
+from ..runtime import arrays
+from ..runtime.kernel import Kernel
 
 FAST_MATH_BOUND, STRICT_BOUND, HALF_BOUND = 1e-4, 2e-5, 2e-3
 TIE_MARGIN = 2.0**-21  # a few float32 roundings

@@ -4,10 +4,9 @@ import warnings
 from collections.abc import Iterator
 
 from convsmith.core.errors import ArgumentError, UnsupportedError
-from convsmith.core.hardware import Machine
-from convsmith.schedules import gpu, x86
 from convsmith.schedules.algorithm import Algorithm, Config, Job
 
+from .backends import backend_for
 from .build import Lowered, lower
 from .request import Request
 
@@ -17,7 +16,7 @@ def job_of(request: Request) -> Job:
 
 
 def algorithms_for(job: Job) -> list[Algorithm]:
-    listed = x86.ALGORITHMS if isinstance(job.hardware, Machine) else gpu.ALGORITHMS
+    listed = backend_for(job.hardware.target).algorithms
     return [algorithm for algorithm in listed if job.problem.direction in algorithm.directions]
 
 

@@ -7,7 +7,7 @@ import os
 from typing import NamedTuple
 
 from convsmith.runtime.artefact import takes_any_batch
-from convsmith.runtime.kernel import Kernel, make_kernel
+from convsmith.runtime.kernel import Kernel, Origin, make_kernel
 
 from . import cache
 from .installation import import_tvm
@@ -64,7 +64,7 @@ def _remembered(request: Request, *also_keyed_by: str | None) -> Kernel:
     built = build(request)
     # A stored problem has no name.
     artefact = dataclasses.replace(built.artefact, problem=request.problem)
-    return make_kernel(artefact, lambda: build(request).load(), lambda: _source(request))
+    return make_kernel(artefact, lambda: build(request).load(), lambda: _origin(request))
 
 
 def survey(request: Request) -> list[AlgorithmInfo]:
@@ -82,8 +82,8 @@ def survey(request: Request) -> list[AlgorithmInfo]:
     return found
 
 
-def _source(request: Request) -> str:
+def _origin(request: Request) -> Origin:
     import_tvm()
     from .choice import choose
 
-    return choose(request).source()
+    return choose(request)

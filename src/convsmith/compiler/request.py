@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from convsmith.core.errors import ArgumentTypeError, UnsupportedError
 from convsmith.core.geometry import integer
-from convsmith.core.hardware import Machine
 from convsmith.core.problem import Problem, is_quantized
 from convsmith.runtime import threads
 from convsmith.runtime.targets import Hardware, find_target, hardware_for
@@ -23,7 +22,7 @@ class Request:
     records: tuple[Record, ...] = ()  # for this problem and target, the best first
 
     def __post_init__(self) -> None:
-        problem, on_cpu = self.problem, isinstance(self.machine, Machine)
+        problem, on_cpu = self.problem, self.machine.target.is_cpu
         if problem.dtype == "float16" and on_cpu:
             raise UnsupportedError("only the targets opencl and cuda take float16; a CPU expects float32")
         if is_quantized(problem) and problem.direction == "backward_weight":

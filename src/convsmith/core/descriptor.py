@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from .elements import ELEMENTS
 from .errors import ArgumentError, UnsupportedError
 from .geometry import Axis
 from .layout import Layout
@@ -15,7 +16,7 @@ DIRECTIONS = {
     "BWD_W": "backward_weight",
     "BWD_WB": "backward_weight",
 }
-TYPES = {"f32": "float32", "f16": "float16", "u8": "uint8", "s8": "int8", "s32": "int32"}
+TYPES = {ELEMENTS[name].short: name for name in ("float32", "float16", "uint8", "int8", "int32")}
 FLAGS = ("dir", "dt", "cfg", "mb", "layout", "activation", "flip", "residual")
 
 _WORD = re.compile(r'(?:"[^"\n]*"|[^\s"])+|"')
@@ -74,8 +75,7 @@ def arguments(shape: str, flags: dict[str, str]) -> dict[str, Any]:
 
 
 def render(problem: Any) -> str:
-    short = {long: key for key, long in TYPES.items()}
-    types = [short[t] for t in (problem.dtype, problem.w_dtype, problem.out_dtype)]
+    types = [ELEMENTS[t].short for t in (problem.dtype, problem.w_dtype, problem.out_dtype)]
     direction = next(key for key, long in DIRECTIONS.items() if long == problem.direction)
     flags = [f"--dir={direction}", f"--dt={types[0] if types[0][0] == 'f' else ':'.join(types)}"]
     flags += [f"--layout={problem.layout}"] * (problem.layout != "channels_last")

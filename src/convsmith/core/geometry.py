@@ -11,7 +11,7 @@ Padding = int | str | Sequence[int | Sequence[int]]
 
 
 class Axis(NamedTuple):
-    """Output `o` reads input `o * stride + tap * dilation - before`, for each tap of the kernel."""
+    """Output `o` reads point `o * stride + tap * dilation - before`. Input `i` is at point `i * spacing`."""
 
     size: int
     out: int
@@ -19,6 +19,7 @@ class Axis(NamedTuple):
     stride: int
     dilation: int
     before: int
+    spacing: int = 1  # more only in the convolution that `transposed` gives
 
     @property
     def span(self) -> int:
@@ -33,6 +34,17 @@ class Axis(NamedTuple):
     def padding(self) -> tuple[int, int]:
         """The smallest padding that gives this output size."""
         return self.before, 0 if -self.stride < self.after < 0 else self.after
+
+    @property
+    def is_padded(self) -> bool:
+        """Outputs are computed a whole period at a time, so the last period's spare ones count too."""
+        last_point = (self.out - 1 + -self.out % self.spacing) * self.stride + self.span - 1 - self.before
+        return self.before > 0 or last_point >= self.size * self.spacing
+
+    def transposed(self) -> "Axis":
+        """The data gradient, as a convolution over outputs that the stride has spread out."""
+        before = self.span - 1 - self.before
+        return Axis(self.out, self.size, self.kernel, 1, self.dilation, before, self.stride)
 
 
 def integer(name: str, value: Any, least: int | None = None) -> int:

@@ -1,33 +1,55 @@
 """CPU targets, and what the CPU under this process is."""
 
 import functools
-import math
-import os
 import platform
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar, NamedTuple
 
+from .cpus import read_system_file
+from .elements import SUM_BYTES
 from .errors import SetupError
+
+
+class Dot(NamedTuple):
+    """An instruction that adds up the products of neighbouring elements in each lane, without saturating."""
+
+    name: str
+    first: str  # the type of its first factor
+    accumulates: bool  # whether it also adds the running sums
+
+
+VPDPBUSD = Dot("vpdpbusd", "uint8", True)
+VPDPWSSD = Dot("vpdpwssd", "int16", True)
+VPMADDWD = Dot("vpmaddwd", "int16", False)
 
 
 @dataclass(frozen=True)
 class Target:
+    """All that schedules and lowering know of an instruction set."""
+
+    is_cpu: ClassVar[bool] = True
+
     name: str
     architecture: str
-    lanes: int  # 32-bit lanes in a vector register
+    vector_bytes: int
     registers: int
+    latency: int  # cycles from one multiply-add to the next on the same register; two start in each cycle
+    has_fma: bool
+    has_masks: bool  # whether masked loads and stores cost no more than plain ones
+    dots: tuple[Dot, ...]
     llvm_cpu: str
     needs: tuple[str, ...] = ()  # flags of /proc/cpuinfo
     llvm_features: tuple[str, ...] = ()
 
     @property
-    def has_masks(self) -> bool:
-        """Whether masked loads and stores cost no more than plain ones."""
-        return "avx512f" in self.needs
+    def lanes(self) -> int:
+        """Sums in a vector."""
+        return self.vector_bytes // SUM_BYTES
 
-    @property
-    def has_vnni(self) -> bool:
-        return self.name.endswith("vnni")
+    def dot(self, first: str) -> Dot | None:
+        """The instruction whose first factor is of that type."""
+        return next((dot for dot in self.dots if dot.first == first), None)
 
     def missing(self) -> list[str]:
         """What this CPU lacks to run the target's code."""
@@ -58,22 +80,27 @@ _AVX2 = ("avx2", "fma", "bmi1", "bmi2", "movbe", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512cd")
 
 
+_VNNI = (VPDPBUSD, VPDPWSSD)
+
+
 def generic_target(architecture: str) -> Target:
     if architecture == "x86_64":
-        return Target("generic", architecture, 4, 16, "x86-64")
-    return Target("generic", architecture, 4, 32, "generic")
+        return Target("generic", architecture, 16, 16, 4, False, False, (VPMADDWD,), "x86-64")
+    return Target("generic", architecture, 16, 32, 4, False, False, (), "generic")
 
 
-TARGETS = {  # best first
-    target.name: target
-    for target in (
-        Target("avx512-vnni", "x86_64", 16, 32, "cascadelake", (*_AVX512, "avx512_vnni")),
-        Target("avx512", "x86_64", 16, 32, "skylake-avx512", _AVX512),
-        Target("avx-vnni", "x86_64", 8, 16, "haswell", (*_AVX2, "avx_vnni"), ("+avxvnni",)),
-        Target("avx2", "x86_64", 8, 16, "haswell", _AVX2),
-        generic_target(platform.machine()),
-    )
-}
+# fmt: off
+TARGETS = {target.name: target for target in (  # best first
+    #      name                     bytes, registers, latency, fma, masks
+    Target("avx512-vnni", "x86_64", 64, 32, 4, True, True,  _VNNI,       "cascadelake",
+           (*_AVX512, "avx512_vnni")),
+    Target("avx512",      "x86_64", 64, 32, 4, True, True,  (VPMADDWD,), "skylake-avx512", _AVX512),
+    Target("avx-vnni",    "x86_64", 32, 16, 4, True, False, _VNNI,       "haswell",
+           (*_AVX2, "avx_vnni"), ("+avxvnni",)),
+    Target("avx2",        "x86_64", 32, 16, 4, True, False, (VPMADDWD,), "haswell", _AVX2),
+    generic_target(platform.machine()),
+)}
+# fmt: on
 
 
 @functools.cache
@@ -91,23 +118,9 @@ def cpu_name() -> str:
     return f"{info.get('model name', platform.machine())} ({model})"
 
 
-def usable_cpus() -> int:
-    """The CPUs that this process may run on, capped by its container's quota."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
-    return min(count, math.ceil(int(quota) / int(period))) if quota.isdigit() else count
-
-
-def _read(path: str | Path) -> str:
-    try:
-        return Path(path).read_text().strip()
-    except OSError:
-        return ""
-
-
 @functools.cache
 def _cpu_info() -> dict[str, str]:
-    first_cpu = _read("/proc/cpuinfo").partition("\n\n")[0]
+    first_cpu = read_system_file("/proc/cpuinfo").partition("\n\n")[0]
     pairs = (line.partition(":") for line in first_cpu.splitlines())
     return {key.strip(): value.strip() for key, _, value in pairs}
 
@@ -120,7 +133,11 @@ def _cpu_flags() -> frozenset[str]:
 @functools.cache
 def _cache_bytes(level: int, usual: int) -> int:
     for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        size = _read(cache / "size").removesuffix("K")
-        if _read(cache / "level") == str(level) and _read(cache / "type") != "Instruction" and size.isdigit():
+        size = read_system_file(cache / "size").removesuffix("K")
+        if (
+            read_system_file(cache / "level") == str(level)
+            and read_system_file(cache / "type") != "Instruction"
+            and size.isdigit()
+        ):
             return int(size) << 10
     return usual

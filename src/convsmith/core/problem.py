@@ -162,12 +162,6 @@ def operand_bytes(problem: Problem) -> list[int]:
     return [math.prod(shape) * np.dtype(kind).itemsize for shape, kind in zip(shapes, types, strict=True)]
 
 
-def image_bytes(problem: Problem) -> tuple[int, int]:
-    """Of one image of the first operand, and of the result, in a forward or backward-data problem."""
-    first, _, out = (math.prod(shape[1:]) for shape in operand_shapes(problem).values())
-    return first * np.dtype(problem.dtype).itemsize, out * np.dtype(problem.out_dtype).itemsize
-
-
 def result_channels(problem: Problem) -> int:
     """The length of the bias."""
     return problem.w_shape[1] * problem.groups if problem.direction == "backward_data" else problem.w_shape[0]

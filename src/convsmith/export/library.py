@@ -6,16 +6,14 @@ import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from convsmith.core.errors import ArgumentError, Error, MissingKernelError, SetupError
-from convsmith.core.hardware import Target
-from convsmith.core.problem import Problem
-from convsmith.runtime.artefact import Artefact
-from convsmith.runtime.cpu_module import CpuModule
-from convsmith.runtime.gpu.module import GpuModule
-from convsmith.runtime.kernel import Kernel, make_kernel
-from convsmith.runtime.shim import Shim
-from convsmith.runtime.targets import AnyTarget, find_target
-
+from ..core.errors import ArgumentError, Error, MissingKernelError, SetupError
+from ..core.problem import Problem
+from ..runtime.cpu_module import CpuModule
+from ..runtime.gpu.module import GpuModule
+from ..runtime.kernel import CompiledOnly, Kernel, make_kernel
+from ..runtime.shim import Shim
+from ..runtime.targets import AnyTarget, find_target
+from . import format1
 from .manifest import Exported, Manifest
 
 _opened: dict[str, Shim] = {}  # by checksum
@@ -32,7 +30,7 @@ class Library(Mapping[Problem, Kernel]):
         self._kernels: dict[Problem, Kernel] = {}
         self._named: dict[str, list[Kernel]] = {}
         for exported in listed:
-            kernel = _kernel(exported, chosen, paths[exported.code], manifest.files[exported.code])
+            kernel = _kernel(exported, chosen, paths[exported.code], manifest)
             self._kernels[kernel.problem] = kernel
             for name in exported.names:
                 self._named.setdefault(name, []).append(kernel)
@@ -70,36 +68,41 @@ def _choose_target(manifest: Manifest, name: str | None) -> AnyTarget:
     asked = find_target(name)
     if asked.name not in held:
         raise ArgumentError(f"target is {name!r}, but the library holds {', '.join(held)}")
-    return held[asked.name] if isinstance(asked, Target) else asked
+    return held[asked.name] if asked.is_cpu else asked
 
 
-def _kernel(exported: Exported, target: AnyTarget, path: Path, checksum: str) -> Kernel:
+def _kernel(exported: Exported, target: AnyTarget, path: Path, manifest: Manifest) -> Kernel:
     """The code is read now, so that a later export to the same folder can't change it."""
-    problem = exported.artefact.problem._named(next(iter(exported.names), None))
+    problem = exported.problem._named(next(iter(exported.names), None))
     artefact = dataclasses.replace(exported.artefact, problem=problem, target=target)
-    if isinstance(target, Target):
-        shim = None if target.missing() else _open(path, checksum)
-        return make_kernel(artefact, functools.partial(_cpu_module, artefact, shim), _no_source)
-    code = path.read_bytes()
-    source = code.decode if target.api == "opencl" else _no_source
-    return make_kernel(artefact, functools.partial(GpuModule, artefact, code), source)
+    if not target.is_cpu:
+        code = path.read_bytes()
+        origin = functools.partial(_OpenclSource, code) if target.architecture == "opencl" else CompiledOnly
+        return make_kernel(artefact, functools.partial(GpuModule, artefact, code), origin)
+    shim = None if target.missing() else _open(path, manifest)
+
+    def load() -> CpuModule:
+        assert shim  # a kernel checks its target before it asks
+        return (format1.OldModule if manifest.format == 1 else CpuModule)(artefact, shim.library, shim)
+
+    return make_kernel(artefact, load)
 
 
-def _cpu_module(artefact: Artefact, shim: Shim | None) -> CpuModule:
-    assert shim  # a kernel checks its target before it asks
-    return CpuModule(artefact, shim.library, shim)
+@dataclasses.dataclass
+class _OpenclSource(CompiledOnly):
+    code: bytes
+
+    def source(self) -> str:
+        return self.code.decode()
 
 
-def _open(path: Path, checksum: str) -> Shim:
+def _open(path: Path, manifest: Manifest) -> Shim:
+    checksum = manifest.files[path.name]
     if checksum not in _opened:
         # The loader remembers libraries by how their path was spelled, and would return a replaced one.
         spelling = f"{path.parent}/{'./' * len(_opened)}{path.name}"
         try:
-            _opened[checksum] = Shim(spelling)
+            _opened[checksum] = (format1.open_library if manifest.format == 1 else Shim)(spelling)
         except OSError as error:
             raise SetupError(f"can't load {path}: {error}") from error
     return _opened[checksum]
-
-
-def _no_source() -> str:
-    raise ArgumentError("an export holds only compiled code; use compile(kernel.problem).source()")

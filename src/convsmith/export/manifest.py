@@ -1,14 +1,18 @@
 """An export's table of contents. docs/formats.md describes it."""
 
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from convsmith.core.errors import ArgumentError
-from convsmith.runtime.artefact import Artefact
-from convsmith.runtime.shim import file_digest
+from ..core.elements import ELEMENTS, ElementType
+from ..core.errors import ArgumentError
+from ..core.problem import Problem, is_quantized, operand_shapes, result_channels
+from ..runtime.artefact import Artefact
+from ..runtime.shim import file_digest
+from . import format1
 
-FORMAT, KIND, MANIFEST = 1, "convsmith-export", "manifest.json"
+FORMAT, KIND, MANIFEST = 2, "convsmith-export", "manifest.json"
 
 
 @dataclass(frozen=True)
@@ -19,11 +23,40 @@ class Exported:
     code: str  # the file that holds it
     c_name: str  # what its C functions begin with
 
+    @property
+    def problem(self) -> Problem:
+        return self.artefact.problem
+
+    @property
+    def elements(self) -> list[ElementType]:
+        """Of the first operand, the second, and the result; as are the `shapes`."""
+        return [ELEMENTS[name] for name in (self.problem.dtype, self.problem.w_dtype, self.problem.out_dtype)]
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return list(operand_shapes(self.problem).values())
+
+    @property
+    def bias(self) -> ElementType:
+        return ELEMENTS["int32" if is_quantized(self.problem) else self.problem.dtype]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The header's macros."""
+        return {
+            "BATCH": self.problem.batch,
+            "X_ELEMENTS": math.prod(self.problem.x_shape[1:]),
+            "W_ELEMENTS": math.prod(self.problem.w_shape),
+            "Y_ELEMENTS": math.prod(self.problem.y_shape[1:]),
+            "BIAS_ELEMENTS": result_channels(self.problem),
+        }
+
 
 @dataclass(frozen=True)
 class Manifest:
     files: dict[str, str]  # the SHA-256 of each of the export's other files
     kernels: list[Exported]  # a problem has one for each target, the best first
+    format: int = FORMAT
 
     def write(self, folder: Path) -> None:
         kernels = [
@@ -46,16 +79,17 @@ class Manifest:
             raise ArgumentError(
                 f"{folder} is not a convsmith export: it holds no readable {MANIFEST} of ours"
             )
-        if stored.get("format") != FORMAT:
+        if stored.get("format") not in (1, FORMAT):
             raise ArgumentError(
                 f"{folder} is an export of format {stored.get('format')!r}; it needs a newer convsmith"
             )
+        artefact = format1.artefact if stored["format"] == 1 else Artefact.from_json
         try:
             kernels = [
-                Exported(Artefact.from_json(k), list(k["names"]), k["checked"], str(k["code"]), k["c_name"])
+                Exported(artefact(k), list(k["names"]), k["checked"], str(k["code"]), k["c_name"])
                 for k in stored["kernels"]
             ]
-            return Manifest(dict(stored["files"]), kernels)
+            return Manifest(dict(stored["files"]), kernels, stored["format"])
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ArgumentError(f"{folder / MANIFEST} is damaged ({error}); export it again") from error
 

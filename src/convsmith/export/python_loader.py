@@ -1,16 +1,19 @@
-"""An export's own Python loader: a copy of the part of convsmith that needs only NumPy."""
+"""An export's own Python loader: a copy of the part of convsmith that needs only NumPy.
+
+Those modules import each other by relative names, so they run unchanged in a package of any name.
+"""
 
 import hashlib
-import re
 import zipfile
 from pathlib import Path
 
 import convsmith.core
 import convsmith.ops
+from convsmith.core.templates import render
 
 _HOME = Path(str(convsmith.core.__file__)).parent.parent
 _WHOLE_PACKAGES = ("core", "runtime", "runtime/gpu")
-_MODULES = ("export/library", "export/manifest")
+_MODULES = ("export/format1", "export/library", "export/manifest")
 _FOR_GPU_CHECKS = (
     "bench/on_device",
     "bench/peer_torch",
@@ -18,46 +21,6 @@ _FOR_GPU_CHECKS = (
     "ops/reference",
     "tuning/timing",
 )
-
-_LOADER = '''"""Calls the kernels of this folder. It needs only NumPy, and for OpenCL pyopencl.
-
-    import {name}
-    kernel = {name}.load()["a problem's name or descriptor"]
-    y = kernel(x, w)
-"""
-
-import sys
-from pathlib import Path
-
-FOLDER = Path(__file__).resolve().parent
-sys.path.append(str(FOLDER / "{package}.zip"))
-
-from {package}.core.errors import Error
-from {package}.core.problem import Problem
-from {package}.core.quant import Quant
-from {package}.export.library import Library
-from {package}.runtime.threads import get_num_threads, set_num_threads
-
-__all__ = ["Error", "Problem", "Quant", "get_num_threads", "load", "set_num_threads"]
-
-
-def load(*, target=None):
-    """Maps problems, and their names, to kernels."""
-    return Library(FOLDER, target)
-'''
-
-_GPU_CHECK = '''"""Checks each kernel here on the GPU, and times it beside cuDNN if PyTorch is there."""
-
-import sys
-from pathlib import Path
-
-FOLDER = Path(__file__).resolve().parent
-sys.path.append(str(FOLDER / "{package}.zip"))
-
-from {package}.bench.on_device import main
-
-sys.exit(main(FOLDER))
-'''
 
 
 def write(folder: Path, name: str, for_gpu: bool) -> None:
@@ -71,11 +34,10 @@ def write(folder: Path, name: str, for_gpu: bool) -> None:
     package = f"convsmith_{hashlib.sha256(repr(texts).encode()).hexdigest()[:12]}"
     with zipfile.ZipFile(folder / f"{package}.zip", "w") as archive:
         for path, text in texts.items():
-            renamed = re.sub(r"^from convsmith\.", f"from {package}.", text, flags=re.MULTILINE)
-            archive.writestr(zipfile.ZipInfo(f"{package}/{path}"), renamed, zipfile.ZIP_DEFLATED)
-    (folder / f"{name}.py").write_text(_LOADER.format(name=name, package=package))
+            archive.writestr(zipfile.ZipInfo(f"{package}/{path}"), text, zipfile.ZIP_DEFLATED)
+    (folder / f"{name}.py").write_text(render("convsmith.export", "loader.py", name=name, package=package))
     if for_gpu:
-        (folder / "check_gpu.py").write_text(_GPU_CHECK.format(package=package))
+        (folder / "check_gpu.py").write_text(render("convsmith.export", "check_gpu.py", package=package))
 
 
 def _source(path: Path) -> Path:

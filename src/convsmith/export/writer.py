@@ -4,20 +4,21 @@ import keyword
 import re
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from convsmith.compiler import cache, kernels
 from convsmith.compiler.checking import random_case
 from convsmith.compiler.request import Request
+from convsmith.core.elements import ELEMENTS
 from convsmith.core.errors import ArgumentError
-from convsmith.core.hardware import TARGETS, Target
+from convsmith.core.hardware import TARGETS
 from convsmith.core.problem import Problem
 from convsmith.runtime.shim import file_digest
 from convsmith.runtime.targets import AnyTarget
 
-from . import c_example, c_library, python_loader
-from .c_interface import Interface, identifiers
+from . import c_example, python_loader
+from .c_library import CLibrary
 from .folder import replacing, require_usable
 from .manifest import Exported, Manifest
 
@@ -38,9 +39,7 @@ def require_valid(targets: Sequence[AnyTarget], name: object, format: object) ->
         raise ArgumentError(f"name is {name!r}, which Python or the linker has another use for")
     if format not in FORMATS:
         raise ArgumentError(f"format is {format!r}; expected {' or '.join(FORMATS)}")
-    if not all(isinstance(target, Target) for target in targets) and (
-        len(set(targets)) > 1 or format == "tvm"
-    ):
+    if not all(target.is_cpu for target in targets) and (len(set(targets)) > 1 or format == "tvm"):
         raise ArgumentError("several targets in one library, and the format tvm, are for CPU targets only")
 
 
@@ -52,25 +51,46 @@ def write(
     targets = [request.machine.target for request in requests]
     require_valid(targets, name, format)
     require_usable(folder)
-    on_cpu, order = isinstance(targets[0], Target), list(TARGETS)
-    built = _checked_builds(
-        sorted(requests, key=lambda r: order.index(r.machine.target.name) if on_cpu else 0), name
-    )
-    interface = Interface(name, [exported for _, exported in built])
+    on_cpu, targets = targets[0].is_cpu, best_first(targets)
+    built = _checked_builds(sorted(requests, key=lambda r: targets.index(r.machine.target)), name)
+    builds = [exported for _, exported in built]
+    own = [each for each in builds if each.artefact.target.name == targets[0].name]
+    values = {"builds": builds, "kernels": own, "elements": ELEMENTS, "seeds": c_example.SEEDS}
+    library = CLibrary("kernels", name, targets, **values, trials=[(k, c_example.trial(k)) for k in own])
     with replacing(folder) as draft:
         for code, exported in () if on_cpu else built:
             shutil.copyfile(code, draft / exported.code)
-        c_library.write(draft, interface, [code for code, _ in built] * on_cpu, for_tvm=format == "tvm")
-        (draft / "example.c").write_text(c_example.text(interface))
+        library.write(draft, [code for code, _ in built] * on_cpu, draft, for_tvm=format == "tvm")
         python_loader.write(draft, name, not on_cpu)
-        files = {path.name: file_digest(path) for path in sorted(draft.iterdir())}
-        Manifest(files, [exported for _, exported in built]).write(draft)
+        Manifest(checksums(draft), builds).write(draft)
     return folder
+
+
+def best_first(targets: Iterable[AnyTarget]) -> list[AnyTarget]:
+    return sorted(set(targets), key=lambda target: list(TARGETS).index(target.name) if target.is_cpu else 0)
+
+
+def checksums(folder: Path) -> dict[str, str]:
+    return {path.name: file_digest(path) for path in sorted(folder.iterdir())}
+
+
+def _identifiers(problems: Iterable[Problem]) -> dict[Problem, str]:
+    """From the problems' names; distinct even in capitals."""
+    found: dict[Problem, str] = {}
+    taken = set()
+    for problem in problems:
+        if problem not in found:
+            name = re.sub("[^A-Za-z0-9]+", "_", problem.name or "")[-64:].strip("_") or f"conv{len(found)}"
+            while name.upper() in taken:
+                name = f"{name}_{len(found)}"
+            found[problem] = name
+            taken.add(name.upper())
+    return found
 
 
 def _checked_builds(requests: Sequence[Request], name: str) -> list[tuple[Path, Exported]]:
     built: dict[tuple[Problem, str], tuple[Path, Exported]] = {}
-    c_names = identifiers([request.problem for request in requests])
+    c_names = _identifiers([request.problem for request in requests])
     for request in requests:
         problem, target = request.problem, request.machine.target
         if (problem, target.name) not in built:

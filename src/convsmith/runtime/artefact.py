@@ -3,7 +3,6 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ..core.hardware import Target
 from ..core.problem import Problem
 from .gpu.plan import Plan
 from .targets import AnyTarget, stored_target
@@ -12,19 +11,16 @@ Config = dict[str, int | str]
 
 
 def takes_any_batch(problem: Problem, target: AnyTarget) -> bool:
-    return isinstance(target, Target) and problem.direction != "backward_weight"
+    return target.is_cpu and problem.direction != "backward_weight"
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One function in the object code; shim.c has its signature."""
+    """One function in the object code; `Function` in c/team.c is its signature."""
 
     symbol: str
-    phases: int
     shared_bytes: int
     thread_bytes: int
-    x_step: int = 0  # if not 0, the function takes one image; these are the bytes to the next one
-    out_step: int = 0
 
     def workspace_bytes(self, threads: int) -> int:
         return self.shared_bytes + threads * self.thread_bytes
@@ -58,7 +54,7 @@ class Artefact:
         }
 
     @staticmethod
-    def from_json(stored: dict[str, Any]) -> "Artefact":
+    def from_json(stored: dict[str, Any], entry: type[Entry] = Entry) -> "Artefact":
         return Artefact(
             Problem.parse(stored["problem"]),
             stored_target(stored["target"], stored["architecture"]),
@@ -66,7 +62,7 @@ class Artefact:
             stored["config"],
             stored["packed_bytes"],
             {
-                role: Plan.from_json(entry) if "launches" in entry else Entry(**entry)
-                for role, entry in stored["entries"].items()
+                role: Plan.from_json(each) if "launches" in each else entry(**each)
+                for role, each in stored["entries"].items()
             },
         )

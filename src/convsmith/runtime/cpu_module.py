@@ -24,13 +24,7 @@ class CpuModule(Module):
         self._takes_any_batch = artefact.takes_any_batch
         self.programs = {
             role: shim.Program(
-                ctypes.cast(library[entry.symbol], ctypes.c_void_p),
-                entry.phases,
-                entry.shared_bytes,
-                entry.thread_bytes,
-                artefact.problem.batch,
-                entry.x_step,
-                entry.out_step,
+                ctypes.cast(library[entry.symbol], ctypes.c_void_p), entry.shared_bytes, entry.thread_bytes
             )
             for role, entry in artefact.entries.items()
             if isinstance(entry, Entry)
@@ -38,26 +32,23 @@ class CpuModule(Module):
 
     def pack(self, w: Array, parameters: Array, *, keep: bool) -> np.ndarray:
         packed = arrays.empty((self._packed_bytes,), "uint8")
-        self.run("pack", (w, parameters, None, packed))
+        self.run("pack", (w, parameters, packed))
         return packed
 
     def run(self, role: str, operands: Sequence[Any]) -> None:
-        if not all(each is None or isinstance(each, np.ndarray) for each in operands):
+        if not all(isinstance(each, np.ndarray) for each in operands):
             raise ArgumentTypeError("an array is on a GPU, but the target is a CPU; pass a GPU's as target=")
-        plain = [None if each is None else arrays.plain(each) for each in operands]
-        program = self.programs[role]
-        if role == "run" and self._takes_any_batch and len(operands[0]) != program.batch:
-            program = shim.Program.from_buffer_copy(program)
-            program.batch = len(operands[0])
-        self.shim.run(program, _addresses(plain), threads.count)
+        plain = [arrays.plain(each) for each in operands]
+        self._call(role, [arrays.address(each) for each in plain], len(plain[0]))
         if plain[-1] is not operands[-1]:
             operands[-1][...] = plain[-1]
 
+    def _call(self, role: str, addresses: list[int], batch: int) -> None:
+        self.shim.run(self.programs[role], addresses, [batch], threads.count)
+
     def stopwatch(self, operands: Sequence[Any]) -> Callable[[], float]:
-        data = _addresses(operands)
-        run = functools.partial(
-            self.shim.run, self.programs["run"], data, min(threads.count, self._most_threads)
-        )
+        addresses, count = [arrays.address(each) for each in operands], min(threads.count, self._most_threads)
+        run = functools.partial(self.shim.run, self.programs["run"], addresses, [len(operands[0])], count)
 
         def timed(_alive: object = operands) -> float:
             start = time.perf_counter()
@@ -66,7 +57,7 @@ class CpuModule(Module):
 
         return timed
 
-    def quick_call(self, operands: Sequence[ArraySpec | np.ndarray | None]) -> QuickCall:
+    def quick_call(self, operands: Sequence[ArraySpec | np.ndarray]) -> QuickCall:
         call = shim.Call(
             self.programs["run"],
             id(np.ndarray),
@@ -74,11 +65,12 @@ class CpuModule(Module):
             object.__basicsize__,
             self._most_threads,
             self._takes_any_batch,
+            len(operands),
         )
-        for slot, operand in zip(call.operands, operands, strict=True):
+        for slot, operand in zip(call.operands, operands, strict=False):
             if isinstance(operand, np.ndarray):
                 slot.bound = arrays.address(operand)
-            elif operand is not None:
+            else:
                 shape, dtype = operand[0], np.dtype(operand[1])
                 slot.dtype, slot.row_bytes, slot.rank = (
                     id(dtype),
@@ -86,11 +78,7 @@ class CpuModule(Module):
                     len(shape),
                 )
                 slot.shape[: len(shape)] = shape
-        self.shim.reserve(call.program, threads.count)
+        self.shim.reserve(call.program.workspace_bytes(threads.count))
         quick = functools.partial(self.shim.call, ctypes.addressof(call))
         vars(quick)["keeps_alive"] = call, operands
         return quick
-
-
-def _addresses(operands: Sequence[np.ndarray | None]) -> list[int]:
-    return [0 if array is None else arrays.address(array) for array in operands]

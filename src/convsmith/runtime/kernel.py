@@ -3,7 +3,7 @@
 import functools
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -18,11 +18,27 @@ from .module import Module, QuickCall
 _ONE, _ZERO = 1.0, 0.0
 
 
+class Origin(Protocol):
+    """What a kernel was built from."""
+
+    def source(self) -> str: ...
+
+    def tir(self) -> Any: ...
+
+
+class CompiledOnly:
+    def source(self) -> str:
+        raise ArgumentError("an export holds only compiled code; use compile(kernel.problem).source()")
+
+    def tir(self) -> Any:
+        raise ArgumentError("an export holds only compiled code; use compile(kernel.problem).tir()")
+
+
 class Kernel:
     """A convolution built for one problem and target. Get one from `compile` or `load`."""
 
-    def __init__(self, artefact: Artefact, load: Callable[[], Module], source: Callable[[], str]) -> None:
-        self._artefact, self._load, self._source = artefact, load, source
+    def __init__(self, artefact: Artefact, load: Callable[[], Module], origin: Callable[[], Origin]) -> None:
+        self._artefact, self._load, self._origin = artefact, load, origin
         self._shapes = operand_shapes(artefact.problem)
 
     @property
@@ -48,7 +64,11 @@ class Kernel:
 
     def source(self) -> str:
         """The kernel's assembly; on a GPU target, a .cl or .cu file that compiles on its own."""
-        return self._source()
+        return self._origin().source()
+
+    def tir(self) -> Any:
+        """The scheduled `tvm.IRModule`, with "run", and "pack" or for a weight gradient "bias"."""
+        return self._origin().tir()
 
     def __repr__(self) -> str:
         return f"<Kernel {self.algorithm} on {self.target}: {self.problem}>"
@@ -97,7 +117,7 @@ class Kernel:
             inputs["residual"] = arrays.checked("residual", residual, problem.y_shape, problem.out_dtype)
         result = self._result(out, shapes["out"], inputs | others)
         if result.size:
-            self._module.run("run", (inputs[name], packed, inputs.get("residual"), result))
+            self._module.run("run", (inputs.pop(name), packed, *inputs.values(), result))
         return arrays.like(x, result) if out is None else out
 
     def _result(self, out: Any, shape: tuple[int, ...], inputs: dict[str, Array]) -> Array:
@@ -115,7 +135,7 @@ class BoundKernel:
         out = (result, problem.out_dtype)
         self._kernel, self._packed = kernel, packed
         self._quick = kernel._module.quick_call(
-            ((first, problem.dtype), packed, out if problem.residual else None, out)
+            ((first, problem.dtype), packed, *[out] * problem.residual, out)
         )
 
     def __call__(self, x: Any, *, residual: Any = None, out: Any = None) -> Any:
@@ -197,6 +217,8 @@ def parameters_for(problem: Problem, bias: Array, quant: Quant | None) -> Array:
     return bias
 
 
-def make_kernel(artefact: Artefact, load: Callable[[], Module], source: Callable[[], str]) -> Kernel:
+def make_kernel(
+    artefact: Artefact, load: Callable[[], Module], origin: Callable[[], Origin] = CompiledOnly
+) -> Kernel:
     kind = WeightGradientKernel if artefact.problem.direction == "backward_weight" else Kernel
-    return kind(artefact, load, source)
+    return kind(artefact, load, origin)

@@ -13,7 +13,7 @@ QuickCall = Callable[[object, object, object, int], int]  # (first, other, out, 
 
 
 class Module(abc.ABC):
-    """Operands come as first, second, extra and out, with their shapes and types already checked."""
+    """Operands come in the function's order, the result last, with their shapes and types already checked."""
 
     @abc.abstractmethod
     def pack(self, w: Array, parameters: Array, *, keep: bool) -> Any:
@@ -31,5 +31,5 @@ class Module(abc.ABC):
         return array
 
     def quick_call(self, operands: Sequence[Any]) -> QuickCall:
-        """A short cut to "run". Each operand is an `ArraySpec` of one given at the call, bound, or None."""
+        """A short cut to "run". Each operand is an `ArraySpec` of one given at the call, or is bound."""
         return lambda *_: 1

@@ -2,9 +2,9 @@
 
 import os
 
+from ..core.cpus import usable_cpus
 from ..core.errors import ArgumentError
 from ..core.geometry import integer
-from ..core.hardware import usable_cpus
 
 MAX_THREADS = 1024
 

@@ -6,7 +6,6 @@ from typing import Any
 import tvm
 from tvm.s_tir import meta_schedule as ms
 
-from convsmith.core.hardware import Machine
 from convsmith.schedules.algorithm import Config, Job
 from convsmith.schedules.auto import Auto
 from convsmith.targets.cpu.codegen import llvm_target
@@ -25,7 +24,7 @@ def config(trace: Any) -> Config:
 
 
 def target(job: Job) -> tvm.target.Target:
-    if isinstance(job.hardware, Machine):
+    if job.hardware.target.is_cpu:
         return tvm.target.Target({**llvm_target(job.target).export(), "num-cores": job.machine.threads})
     limits = job.device.limits  # the rules and their checks are the same for OpenCL
     most = {
@@ -37,7 +36,7 @@ def target(job: Job) -> tvm.target.Target:
 
 def generator(job: Job) -> Any:
     """The stock rules, less those whose code we don't lower: virtual threads and cross-thread reductions."""
-    if isinstance(job.hardware, Machine):
+    if job.hardware.target.is_cpu:
         return ms.space_generator.PostOrderApply(sch_rules="llvm", postprocs="llvm", mutator_probs="llvm")
     rules = ms.schedule_rule
     tiling = rules.MultiLevelTiling(

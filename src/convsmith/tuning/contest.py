@@ -15,6 +15,7 @@ from convsmith.compiler.request import Request
 from convsmith.core.errors import BuildError, Error, UnsupportedError
 from convsmith.core.problem import Problem
 
+from . import crowding
 from .candidate import Binary, Candidate
 from .crew import Crew
 from .standings import Standings
@@ -58,12 +59,13 @@ class Contest:
             propose,
         )
         self.trials = self.duplicates = 0
-        self.is_exhausted = False
+        self.is_exhausted = self._was_busy = False
         self.errors: list[tuple[Candidate, Error]] = []
         self.history: list[float] = []  # the best time after each trial; 0 until there is one
         self.spent = collections.defaultdict[str, float](float)  # seconds, by activity
         self._standings = Standings()
         self._recalled: set[Candidate] = set()  # earlier runs' trials
+        self._unkept: set[Candidate] = set()
         self._by_code: dict[str, Candidate] = {}
         self._outsiders: dict[Candidate, Built] = {}
         self._verdict: dict[Candidate, float] = {}  # the last rematch's times, the winner first
@@ -90,7 +92,7 @@ class Contest:
             count = int(min(self._crew.batch, trials - self.trials))
             batch, self._waiting = self._waiting[:count], self._waiting[count:]
             self._try(batch)
-            if leaders := self._standings.challengers(CLEAR_LEAD):
+            if not self._was_busy and (leaders := self._standings.challengers(CLEAR_LEAD)):
                 self._rematch(leaders[:2], INTERIM_ROUNDS)
         if semifinalists := self._semifinalists():
             self._rematch(semifinalists, INTERIM_ROUNDS)
@@ -185,9 +187,9 @@ class Contest:
             if candidate not in self._standings.times:
                 self.duplicates += 1
                 seconds = self._standings.times[candidate] = self._standings.times[twin]
-                self._write(
-                    self._record(candidate, seconds, error=None if seconds else "the same code failed before")
-                )
+                if twin not in self._unkept:
+                    error = None if seconds else "the same code failed before"
+                    self._write(self._record(candidate, seconds, error=error))
 
     def _measure(self, binaries: dict[Candidate, Built]) -> None:
         standings = self._standings
@@ -206,16 +208,20 @@ class Contest:
                 self.spent["checking"] += outcome.checking_seconds
                 self.spent["timing"] -= outcome.checking_seconds
                 standings.enter(candidate, binaries[candidate], outcome.time)
-                self._note(candidate)
+                self._note(candidate, is_kept=not crowding.is_too_busy(outcome.waiting))
 
     def _fail(self, candidate: Candidate, error: Error) -> None:
         self._standings.times[candidate] = None
         self.errors.append((candidate, error))
         self._note(candidate, str(error))
 
-    def _note(self, candidate: Candidate, error: str | None = None) -> None:
+    def _note(self, candidate: Candidate, error: str | None = None, *, is_kept: bool = True) -> None:
+        """A time from a busy machine still guides this search, but no later one."""
+        if not is_kept:
+            self._unkept.add(candidate)
         if candidate not in self._recalled:
-            self._write(self._record(candidate, self._standings.times[candidate], error=error))
+            if is_kept:
+                self._write(self._record(candidate, self._standings.times[candidate], error=error))
             self.trials += 1
             self.history.append(self.best_seconds)
         self._progress(self)
@@ -237,11 +243,19 @@ class Contest:
         call = ("convsmith.tuning.runner:rematch", rounds, *entrants.values())
         try:
             with self._doing("rematches"):
-                outcome = self._crew.run(self.request, *call, timeout=rounds * self._timeout())
+                for _ in range(1 if self._was_busy else 2):  # it may have been a passing thing
+                    outcome, waiting = self._crew.run(self.request, *call, timeout=rounds * self._timeout())
+                    if not (is_busy := crowding.is_too_busy(waiting)):
+                        break
         except WorkerError as error:  # which of them did it is unknown, so the last verdict stands
             self.errors.append((champion, error))
             return
         times = dict(zip(entrants, outcome, strict=True))
+        self._was_busy = is_busy
+        if is_busy:
+            crowding.warn("nothing was crowned or recorded on those timings")
+            self._verdict = self._verdict or {each: times[each].warm for each in (champion, *defaults)}
+            return
         self._verdict = {each: times[each].warm for each in self._standings.judge(times, defaults)}
         self._write(*(self._record(*each, final=True) for each in reversed(self._verdict.items())))
 

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 from convsmith.compiler.installation import require_tvm
 from convsmith.compiler.request import Request
+from convsmith.core.cpus import usable_cpus
 from convsmith.core.errors import ArgumentError, Error, SetupError, StorageError
-from convsmith.core.hardware import Machine, usable_cpus
 from convsmith.runtime import threads
 from convsmith.runtime.shim import own_shim
 from convsmith.runtime.targets import Hardware, find_target, hardware_for
@@ -86,7 +86,7 @@ class Crew(contextlib.AbstractContextManager["Crew"]):
             local.require_runnable()
             self._hardware = hardware_for(local, threads.count)
             self._runners.append(Worker())
-            if isinstance(self._hardware, Machine):
+            if local.is_cpu:
                 own_shim()
         self._folder = tempfile.TemporaryDirectory(prefix="convsmith-")
         for builder in self.builders:

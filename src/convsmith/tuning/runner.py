@@ -12,12 +12,12 @@ import numpy as np
 from convsmith.compiler.cache import Built
 from convsmith.compiler.checking import Case, random_case
 from convsmith.compiler.request import Request
-from convsmith.core.hardware import Machine, Target
 from convsmith.core.problem import Problem
 from convsmith.runtime import threads
 from convsmith.runtime.kernel import Kernel, make_kernel
 from convsmith.runtime.targets import Hardware, find_target, hardware_for
 
+from .crowding import Crowding
 from .eviction import CAN_EVICT, evict
 from .standings import Times
 from .timing import Stopwatch, burst, in_turns, placements, ratio, stopwatch, typical
@@ -31,6 +31,7 @@ _loaded: dict[Path, Kernel] = {}
 class Measurement(NamedTuple):
     time: float  # as a multiple of the champion's; in seconds if there is none yet
     checking_seconds: float
+    waiting: float  # threads without a core meanwhile
 
 
 def hardware(target: str) -> Hardware:
@@ -41,7 +42,7 @@ def hardware(target: str) -> Hardware:
 
 def prepare(request: Request) -> None:
     """Compute the reference, which may take longer than any kernel is allowed to."""
-    if isinstance(request.machine, Machine):
+    if request.machine.target.is_cpu:
         threads.set_num_threads(request.machine.threads)
     _case(request.problem)
 
@@ -50,26 +51,38 @@ def measure(request: Request, built: Built, champion: Built | None) -> Measureme
     """A wrong result raises."""
     start = time.perf_counter()
     _case(request.problem)[0].check(_kernel(built), request.fast_math)
-    checking = time.perf_counter() - start
+    checking, crowding = time.perf_counter() - start, Crowding()
     if champion is None:  # threads that have just started may share a core
-        return Measurement(min(burst(_stopwatch(built), 0.02) for _ in range(4)), checking)
-    return Measurement(ratio(_stopwatch(built), _stopwatch(champion)), checking)
+        found = min(burst(_stopwatch(built), 0.02) for _ in range(4))
+    else:
+        found = ratio(_stopwatch(built), _stopwatch(champion))
+    return Measurement(found, checking, _waiting(crowding, built))
 
 
-def rematch(rounds: int, *finalists: Built) -> list[Times]:
-    """On a CPU the rounds alternate between the placements, so a lead that needs one of them isn't steady."""
-    is_cpu = isinstance(finalists[0].artefact.target, Target)
+def rematch(rounds: int, *finalists: Built) -> tuple[list[Times], float]:
+    """On a CPU the rounds alternate between the placements, so a lead that needs one of them isn't steady.
+
+    Also returns how many threads waited for a core.
+    """
+    is_cpu = finalists[0].artefact.target.is_cpu
     places = 2 if is_cpu else 1
     lineups = [[_stopwatch(built, place) for built in finalists] for place in range(places)]
+    crowding = Crowding()
     table = [
         [burst(timed, REMATCH_BURST_SECONDS) for timed in lineup]
         for lineup in itertools.islice(itertools.cycle(lineups), rounds)
     ]
+    waiting = _waiting(crowding, finalists[0])
     by_place = [typical(table[place::places]) for place in range(places)]
     warm = cold = [statistics.fmean(times) for times in zip(*by_place, strict=True)]
     if CAN_EVICT and is_cpu:
         cold = in_turns([_stopwatch(built, cold=True) for built in finalists], rounds)
-    return list(map(Times, warm, cold, zip(*table, strict=True)))
+    return list(map(Times, warm, cold, zip(*table, strict=True))), waiting
+
+
+def _waiting(crowding: Crowding, built: Built) -> float:
+    """A GPU is timed by its own events."""
+    return crowding.waiting() if built.artefact.target.is_cpu else 0
 
 
 @functools.lru_cache(maxsize=1)
@@ -80,7 +93,7 @@ def _case(problem: Problem) -> tuple[Case, tuple[np.ndarray, np.ndarray]]:
 
 def _kernel(built: Built) -> Kernel:
     """The latest few stay loaded, since an OpenCL device compiles a kernel as it loads it."""
-    kernel = _loaded.pop(built.folder, None) or make_kernel(built.artefact, built.load, str)
+    kernel = _loaded.pop(built.folder, None) or make_kernel(built.artefact, built.load)
     _loaded[built.folder] = kernel
     if len(_loaded) > KEPT_LOADED:
         del _loaded[next(iter(_loaded))]

@@ -17,7 +17,6 @@ from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 
 from convsmith.compiler.choice import algorithms_for
-from convsmith.core.hardware import Machine
 from convsmith.core.problem import DIRECTIONS
 from convsmith.schedules.algorithm import Algorithm, Config, Job
 
@@ -82,7 +81,7 @@ class Space:
         return [
             algorithms_for(self.job).index(self.algorithm),
             DIRECTIONS.index(self.job.problem.direction),
-            shape.quantized,
+            shape.element.is_integer,
             *(*knobs, *[0] * FEATURE_SLOTS)[:FEATURE_SLOTS],
             *(*derived, *[0] * FEATURE_SLOTS)[:FEATURE_SLOTS],
             *(math.prod(shape.out), shape.inputs, shape.outputs, shape.groups, shape.taps),
@@ -90,7 +89,7 @@ class Space:
 
     def _tile_features(self, config: Config) -> list[float]:
         """The CPU algorithms share these knobs."""
-        if not isinstance(self.job.hardware, Machine):
+        if not self.job.hardware.target.is_cpu:
             return []
         shape, pixels, vectors = self.job.geometry, config.get("pixels", 1), config.get("vectors", 1)
         return [

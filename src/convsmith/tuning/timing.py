@@ -3,13 +3,13 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from convsmith.compiler.checking import Case
-from convsmith.core.hardware import Target
-from convsmith.runtime import arrays
-from convsmith.runtime.kernel import Kernel, WeightGradientKernel
+from ..compiler.checking import Case
+from ..runtime import arrays
+from ..runtime.kernel import Kernel, WeightGradientKernel
 
 TRIAL_BURST_SECONDS = 0.004
 HOPELESS, CLOSE = 1.5, 1.02  # times the rival's time
@@ -48,13 +48,13 @@ def stopwatch(kernel: Kernel, case: Case, out: np.ndarray, *, evict: Evict | Non
     """
     first, residual = case.first, case.options.get("residual")
     if isinstance(kernel, WeightGradientKernel):
-        operands = (first, case.second, kernel._usual_factors, out)
+        operands: tuple[Any, ...] = (first, case.second, kernel._usual_factors, out)
         timed = wall_clock(lambda: kernel(first, case.second, out=out))
     else:
         bound = kernel.bind(case.second, case.options.get("bias"), quant=case.options.get("quant"))
-        operands = (first, bound._packed, residual, out)
+        operands = (first, bound._packed, *[residual] * (residual is not None), out)
         timed = wall_clock(lambda: bound(first, residual=residual, out=out))
-    if not isinstance(kernel._artefact.target, Target):
+    if not kernel._artefact.target.is_cpu:
         return kernel._module.stopwatch(operands)
     if evict is None:
         return timed

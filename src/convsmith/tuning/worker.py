@@ -17,6 +17,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from convsmith.compiler.installation import import_tvm
+from convsmith.core.cpus import allowed_cpus
 from convsmith.core.errors import Error
 
 # With -P, files in the current folder can't shadow modules.
@@ -98,6 +99,8 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
                 env=self._environment,
                 start_new_session=True,
             )
+        with contextlib.suppress(OSError):  # OMP_PROC_BIND may have pinned this thread, and so its child
+            os.sched_setaffinity(self._process.pid, allowed_cpus())
         self.connection = Connection(ours.detach())
 
 

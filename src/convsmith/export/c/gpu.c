@@ -73,17 +73,17 @@ static int execute(Device *device, int kernel, const Plan *plan, void **operands
 
 static int pack(int kernel, const void *w, const void *bias, const PUBLIC(quant) *quant, void *packed, Device *device) {
     const Problem *problem = &problems[kernel];
-    void *parameters = malloc(parameter_bytes(problem)), *operands[OPERANDS] = {[3] = packed};
+    void *parameters = malloc(parameter_bytes(problem)), *operands[OPERANDS] = {[2] = packed};
     int status = parameters ? write_parameters(problem, bias, quant, parameters) : STATUS(NO_MEMORY);
     if (!status) status = PUBLIC(allocate)(device, problem->w_bytes, &operands[0]);
     if (!status) status = PUBLIC(allocate)(device, parameter_bytes(problem), &operands[1]);
-    if (!status) status = PUBLIC(allocate)(device, builds[kernel].pack.shared_bytes, &operands[4]);
+    if (!status) status = PUBLIC(allocate)(device, builds[kernel].pack.shared_bytes, &operands[3]);
     if (!status) status = PUBLIC(upload)(device, operands[0], w, problem->w_bytes);
     if (!status) status = PUBLIC(upload)(device, operands[1], parameters, parameter_bytes(problem));
     if (!status) status = execute(device, kernel, &builds[kernel].pack, operands);
     if (!status) status = outcome(driver_finish(&device->driver));
     for (int i = 0; i < OPERANDS; i++)
-        if (i != 3) PUBLIC(free)(device, operands[i]);
+        if (i != 2) PUBLIC(free)(device, operands[i]);
     free(parameters);
     return status;
 }
@@ -91,7 +91,8 @@ static int pack(int kernel, const void *w, const void *bias, const PUBLIC(quant)
 static int run(int kernel, int64_t batch, void *first, void *packed, void *residual, void *out, void *workspace,
                Device *device) {
     if (!device || batch != problems[kernel].batch) return STATUS(BAD_ARGUMENT);
-    void *operands[] = {first, packed, residual, out, workspace};
+    void *plain[] = {first, packed, out, workspace}, *with_residual[] = {first, packed, residual, out, workspace};
+    void **operands = problems[kernel].has_residual ? with_residual : plain;
     return batch ? execute(device, kernel, &builds[kernel].run, operands) : STATUS(OK);
 }
 

@@ -13,9 +13,5 @@ typedef struct {
 typedef struct { size_t shared_bytes; int count; const Launch *launches; } Plan;
 typedef struct { const char *code; size_t packed_bytes; Plan run, pack, bias; } Build;
 
-#define EMBED(label, file)                                                                                     \
-    __asm__(".pushsection .rodata\n.balign 16\n" #label ": .incbin \"" file "\"\n.byte 0\n.popsection");      \
-    extern const char label[] __attribute__((visibility("hidden")))
-
 /* Finds each function of a table whose fields are named like them. */
 #define FIND(name) &&(*(void **)&driver->name = dlsym(driver->library, #name))

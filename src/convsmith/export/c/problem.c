@@ -16,17 +16,6 @@ typedef struct {
     int has_residual, relu;                   /* relu: 0, 1, or 6 for ReLU6 */
 } Problem;
 
-const char *PUBLIC(describe)(int status) {
-    static const char *const texts[] = {
-        "ok",
-        "this machine can't run any of the library's builds",
-        "a pointer is NULL, or the batch, the thread count or the quantization is out of range",
-        "out of memory",
-        "the device or its driver failed",
-    };
-    return status >= 0 && status < 5 ? texts[status] : "unknown status";
-}
-
 static int is_quantized(const Problem *problem) { return problem->types[FIRST].kind != 'f'; }
 
 static size_t parameter_bytes(const Problem *problem) {

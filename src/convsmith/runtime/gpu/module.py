@@ -42,7 +42,7 @@ class GpuModule(Module):
 
         def make(queue: Queue) -> Memory:
             packed = queue.allocate(self._artefact.packed_bytes)
-            self._launcher("pack", queue, [*(self._memory(each, queue) for each in operands), None, packed])()
+            self._launcher("pack", queue, [*(self._memory(each, queue) for each in operands), packed])()
             return packed
 
         return _Resident(make, keep)
@@ -81,13 +81,13 @@ class GpuModule(Module):
 
         return launch_all
 
-    def _memory(self, operand: Array | _Resident | None, queue: Queue) -> Memory:
+    def _memory(self, operand: Array | _Resident, queue: Queue) -> Memory:
         if queue.api != self._target.api:
             raise ArgumentError(f"an array is on a {queue.api} device, but the target is {self._target.name}")
         if isinstance(operand, _Resident):
             return operand.on(queue)
         if isinstance(operand, np.ndarray):
             return queue.upload(arrays.plain(operand))
-        if operand is not None and (operand.queue.api, operand.queue.home) != (queue.api, queue.home):
+        if (operand.queue.api, operand.queue.home) != (queue.api, queue.home):
             raise ArgumentError("the arrays are on different devices or in different contexts; expected one")
-        return operand and operand.plain().memory
+        return operand.plain().memory

@@ -3,12 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-WORKSPACE = 4  # the operands are numbered first, second, extra and out, and this follows them
-
 
 @dataclass(frozen=True)
 class Argument:
-    operand: int
+    operand: int  # its place in the function's list; the workspace follows the last
     image_of: str | None = None  # the element type, if it is passed as an image of four-channel pixels
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from dataclasses import dataclass
+from typing import ClassVar
 
 from ...core.errors import ArgumentError, SetupError
 from . import cuda, opencl
@@ -13,6 +14,8 @@ OLDEST_SM = 75
 
 @dataclass(frozen=True)
 class GpuTarget:
+    is_cpu: ClassVar[bool] = False
+
     api: str  # "opencl" or "cuda"
     sm: int = 0  # CUDA's compute capability; newer devices run the code too
     device: str = ""  # which OpenCL device

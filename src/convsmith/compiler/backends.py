@@ -1,0 +1,84 @@
+"""All that building does differently for a CPU and for a GPU."""
+
+import abc
+import os
+from types import ModuleType
+from typing import Any, ClassVar
+
+from convsmith.runtime.artefact import Entry
+from convsmith.runtime.gpu.plan import Plan
+from convsmith.runtime.targets import AnyTarget
+from convsmith.schedules import gpu, x86
+from convsmith.schedules.algorithm import Algorithm
+from convsmith.schedules.gpu import probes as gpu_probes
+from convsmith.schedules.x86 import probes as x86_probes
+from convsmith.targets.cpu import codegen as cpu_code
+from convsmith.targets.gpu import codegen as gpu_code
+from convsmith.targets.gpu import nvcc
+from convsmith.targets.nest import Nest
+
+Nests = dict[str, Nest]  # by symbol
+
+
+class Backend(abc.ABC):
+    algorithms: ClassVar[tuple[Algorithm, ...]]
+    probes: ClassVar[ModuleType]
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    @abc.abstractmethod
+    def entry(self, symbol: str, nest: Nest) -> Entry | Plan: ...
+
+    @abc.abstractmethod
+    def source(self, nests: Nests) -> str:
+        """Assembly, OpenCL C or CUDA C++."""
+
+    @abc.abstractmethod
+    def code(self, nests: Nests) -> bytes:
+        """An object file, OpenCL source, or a CUDA fat binary."""
+
+    def essence(self, nests: Nests, code: bytes) -> bytes:
+        """What shows whether two builds are the same."""
+        return code
+
+
+class _Cpu(Backend):
+    algorithms, probes = x86.ALGORITHMS, x86_probes
+
+    def entry(self, symbol: str, nest: Nest) -> Entry:
+        return Entry(symbol, nest.shared_bytes, nest.thread_bytes)
+
+    def source(self, nests: Nests) -> str:
+        return str(cpu_code.generate(nests, self.target).inspect_source("asm"))
+
+    def code(self, nests: Nests) -> bytes:
+        # LLVM ends the whole process if a write fails, so it only ever writes to memory.
+        with open(os.memfd_create("kernel"), "rb") as memory:
+            cpu_code.generate(nests, self.target).write_to_file(f"/proc/self/fd/{memory.fileno()}", "o")
+            return memory.read()
+
+
+class _Gpu(Backend):
+    """An instance serves one build."""
+
+    algorithms, probes = gpu.ALGORITHMS, gpu_probes
+    _source = ""
+
+    def entry(self, symbol: str, nest: Nest) -> Plan:
+        return gpu_code.plan(symbol, nest)
+
+    def source(self, nests: Nests) -> str:
+        self._source = self._source or gpu_code.source(nests, self.target)
+        return self._source
+
+    def code(self, nests: Nests) -> bytes:
+        source = self.source(nests)
+        return nvcc.fat_binary(source, self.target.sm) if self.target.api == "cuda" else source.encode()
+
+    def essence(self, nests: Nests, code: bytes) -> bytes:
+        return self.source(nests).encode()
+
+
+def backend_for(target: AnyTarget) -> Backend:
+    return _Cpu(target) if target.is_cpu else _Gpu(target)

@@ -1,0 +1,220 @@
+/* Threads that share out a phase's tasks, and never wait for a thread that has no core.
+
+   Each thread is dealt one stretch of the tasks, the same at every call, so that it finds its data in its own
+   cache. It claims pieces from the front of that, and then from the back of the others'. The caller is one
+   of the threads, and waits only for pieces that were claimed: a helper that never runs is never missed. */
+
+/* Runs a phase's tasks from `first` to before `last`, and says how many it has: -1 after the last phase. */
+typedef int32_t Function(void *const *operands, const int64_t *extents, void *shared, void *scratch,
+                         int64_t phase, int64_t first, int64_t last, int64_t *tasks);
+
+typedef struct {
+    Function *function;
+    int64_t shared_bytes, thread_bytes; /* of workspace */
+} Program;
+
+typedef struct {
+    const Program *program;
+    void *const *operands;
+    const int64_t *extents;
+    char *workspace;
+    int64_t number, tasks, grain; /* a stretch counts in units of `grain` tasks */
+} Phase;
+
+/* One word, so that a claim is one exchange. The serial keeps a late thread out of a later phase. */
+typedef struct { uint64_t first : 20, last : 20, serial : 24; } Stretch;
+
+enum { MOST_UNITS = (1 << 20) - 1, PIECES = 4, TEAMS = 256, APART = 128 };
+/* Nanoseconds. Spinning longer than a wake-up takes would only keep the core from others. */
+enum { PATIENCE = 100000, PATIENCE_WITHIN_A_CALL = 2000000, BEFORE_YIELDING = 20000 };
+
+typedef struct Team Team;
+
+typedef struct {
+    _Alignas(APART) _Atomic Stretch stretch;
+    atomic_int is_asleep;
+    Team *team;
+    pthread_t thread;
+} Member;
+
+/* Each concurrent caller has a team of its own, with a workspace that is kept between calls. */
+struct Team {
+    _Alignas(APART) atomic_int is_taken;
+    char *memory;
+    size_t bytes;
+    Member *members; /* the first is the caller */
+    int helpers;
+    unsigned serial;
+    _Alignas(APART) Phase phase; /* read only by a thread that holds a claim */
+    atomic_int threads, bell, is_in_a_call, is_dismissed;
+    _Alignas(APART) atomic_int unfinished; /* units */
+};
+
+static Team teams[TEAMS];
+
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
+
+static void idle(int64_t waited) {
+    if (waited > BEFORE_YIELDING) sched_yield();
+#if defined __x86_64__
+    __builtin_ia32_pause();
+#elif defined __aarch64__
+    __asm__ volatile("yield");
+#endif
+}
+
+static void run_tasks(const Phase *phase, int thread, int64_t first, int64_t last) {
+    const Program *program = phase->program;
+    char *scratch = phase->workspace + program->shared_bytes + program->thread_bytes * thread;
+    program->function(phase->operands, phase->extents, phase->workspace, scratch, phase->number, first,
+                      last < phase->tasks ? last : phase->tasks, &(int64_t){0});
+}
+
+/* Works until nothing is left to claim. */
+static void take_part(Team *team, int thread, unsigned serial) {
+    int threads = atomic_load_explicit(&team->threads, memory_order_relaxed), done = 0;
+    for (int step = 0; step < threads; step++) {
+        _Atomic Stretch *stretch = &team->members[(thread + step) % threads].stretch;
+        for (Stretch all = *stretch; all.serial == serial && all.first < all.last; all = *stretch) {
+            Stretch claim = all, rest = all;
+            int units = (all.last - all.first + PIECES - 1) / PIECES;
+            if (step) claim.first = rest.last = all.last - units;
+            else claim.last = rest.first = all.first + units;
+            if (!atomic_compare_exchange_weak(stretch, &all, rest)) continue;
+            run_tasks(&team->phase, thread, claim.first * team->phase.grain, claim.last * team->phase.grain);
+            done += units;
+        }
+    }
+    if (done) team->unfinished -= done;
+}
+
+static unsigned serial_of(Member *member) { return atomic_load(&member->stretch).serial; }
+
+static void ring(Team *team) {
+    team->bell++;
+    syscall(SYS_futex, &team->bell, FUTEX_WAKE_PRIVATE, INT32_MAX, NULL, NULL, 0);
+}
+
+/* Spins between calls only while they follow each other closely. Else something runs between them, such as
+   PyTorch, whose threads need the core; and a thread that wakes gets a core sooner than one that yielded. */
+static void await_phase(Member *self, unsigned done, int *expects_more) {
+    Team *team = self->team;
+    int64_t start = nanoseconds(), waited = 0;
+    while (serial_of(self) == done &&
+           waited < (team->is_in_a_call ? PATIENCE_WITHIN_A_CALL : *expects_more ? PATIENCE : 0)) {
+        idle(waited);
+        waited = nanoseconds() - start;
+    }
+    if (serial_of(self) != done && waited < PATIENCE) return;
+    for (;;) {
+        int bell = team->bell;
+        self->is_asleep = 1;
+        if (serial_of(self) != done || team->is_dismissed) break;
+        syscall(SYS_futex, &team->bell, FUTEX_WAIT_PRIVATE, bell, NULL, NULL, 0);
+    }
+    self->is_asleep = 0;
+    *expects_more = nanoseconds() - start < 2 * PATIENCE;
+}
+
+static void *help(void *member) {
+    Member *self = member;
+    int expects_more = 1;
+    for (unsigned serial = 0; !self->team->is_dismissed; await_phase(self, serial, &expects_more))
+        take_part(self->team, self - self->team->members, serial = serial_of(self));
+    return NULL;
+}
+
+/* Returns the threads that there are, which may be fewer than asked for. */
+static int hire(Team *team, int threads) {
+    if (threads <= team->helpers + 1) return threads;
+    if (!team->members && !(team->members = aligned_alloc(APART, MOST_THREADS * sizeof(Member)))) return 1;
+    cpu_set_t cpus = allowed_cpus();
+    sigset_t all, usual;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &usual); /* the program's signals are for its own threads */
+    for (; team->helpers + 1 < threads; team->helpers++) {
+        Member *member = &team->members[team->helpers + 1];
+        *member = (Member){.team = team};
+        if (pthread_create(&member->thread, NULL, help, member)) break;
+        pthread_setaffinity_np(member->thread, sizeof cpus, &cpus);
+    }
+    pthread_sigmask(SIG_SETMASK, &usual, NULL);
+    return team->helpers + 1;
+}
+
+static void share_out(Team *team, const Phase *phase, int threads) {
+    team->phase = *phase;
+    team->phase.grain = (phase->tasks - 1) / MOST_UNITS + 1;
+    int64_t units = (phase->tasks - 1) / team->phase.grain + 1;
+    unsigned serial = team->serial = team->serial % ((1 << 24) - 1) + 1;
+    atomic_store_explicit(&team->threads, threads, memory_order_relaxed);
+    atomic_store_explicit(&team->is_in_a_call, 1, memory_order_relaxed);
+    atomic_store_explicit(&team->unfinished, units, memory_order_relaxed);
+    for (int i = 0; i < threads; i++) {
+        Stretch dealt = {(units * i + threads - 1) / threads, (units * (i + 1) + threads - 1) / threads, serial};
+        atomic_store_explicit(&team->members[i].stretch, dealt, memory_order_release);
+    }
+    atomic_thread_fence(memory_order_seq_cst);
+    int sleepers = 0;
+    for (Member *helper = team->members + 1; helper < team->members + threads; helper++)
+        sleepers += helper->is_asleep && atomic_exchange(&helper->is_asleep, 0);
+    if (sleepers) ring(team);
+    take_part(team, 0, serial);
+    for (int64_t start = team->unfinished ? nanoseconds() : 0; team->unfinished;) idle((nanoseconds() - start) / 10);
+}
+
+static void run_program(Team *team, const Program *program, void *const *operands, const int64_t *extents,
+                        char *workspace, int threads) {
+    for (Phase phase = {program, operands, extents, workspace, 0, 0, 1};; phase.number++) {
+        program->function(operands, extents, NULL, NULL, phase.number, 0, 0, &phase.tasks);
+        if (phase.tasks < 0) return;
+        if (phase.tasks > 1 && (threads = hire(team, threads)) > 1) share_out(team, &phase, threads);
+        else run_tasks(&phase, 0, 0, phase.tasks);
+    }
+}
+
+static void release(Team *team) {
+    if (team->is_in_a_call) atomic_store_explicit(&team->is_in_a_call, 0, memory_order_relaxed);
+    atomic_store_explicit(&team->is_taken, 0, memory_order_release);
+}
+
+/* A free team whose own workspace holds `bytes`, or NULL for want of memory. */
+static Team *take_team(size_t bytes) {
+    Team *team = teams;
+    while (atomic_exchange_explicit(&team->is_taken, 1, memory_order_acquire))
+        if (++team == teams + TEAMS) team = teams, sched_yield();
+    if (team->bytes >= bytes) return team;
+    free(team->memory);
+    team->memory = aligned_alloc(4096, (bytes + 4095) & ~(size_t)4095);
+    team->bytes = team->memory ? bytes : 0;
+    if (team->memory) return team;
+    release(team);
+    return NULL;
+}
+
+/* A child has none of the helpers, nor the other callers, who may have been halfway through anything. */
+static void start_over(void) {
+    for (Team *team = teams; team < teams + TEAMS; team++)
+        if (team->is_taken) memset(team, 0, sizeof *team);
+        else if (team->helpers) team->helpers = 0;
+}
+
+__attribute__((constructor(101))) static void prepare_for_forks(void) { pthread_atfork(NULL, NULL, start_over); }
+
+/* The helpers' code is about to be unloaded. At exit, a team that is still at work is left to it. */
+__attribute__((destructor(101))) static void dismiss_teams(void) {
+    for (Team *team = teams; team < teams + TEAMS; team++) {
+        if (atomic_exchange(&team->is_taken, 1)) continue;
+        team->is_dismissed = 1;
+        if (team->helpers) ring(team);
+        for (; team->helpers; team->helpers--) pthread_join(team->members[team->helpers].thread, NULL);
+        free(team->members);
+        free(team->memory);
+        team->members = NULL, team->memory = NULL, team->bytes = 0, team->is_dismissed = 0;
+        release(team);
+    }
+}

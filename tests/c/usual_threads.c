@@ -1,0 +1,3 @@
+#include "runtime.c"
+
+int main(void) { return printf("%d\n", convsmith_usual_threads()) < 0; }

@@ -1,0 +1,196 @@
+"""The runtime's threads: in Python and in exported C, beside other programs, callers and forks."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import guarded
+import numpy as np
+import pytest
+from helpers import ROOT, kernel_of, python, random, workload
+from test_runtime import CALL, PROBLEM, W, X
+
+import convsmith as cs
+from convsmith.cli import main
+from convsmith.compiler.choice import choose
+from convsmith.compiler.request import make_request
+from convsmith.core.cpus import allowed_cpus, usable_cpus
+from convsmith.runtime import shim
+
+
+def test_thread_count_changes_the_workspace_but_not_the_result():
+    kernel = cs.compile(PROBLEM)
+    expected, workspace = kernel(X, W), kernel.workspace_bytes
+    cs.set_num_threads(6)
+    assert kernel.workspace_bytes == 3 * workspace
+    assert np.array_equal(kernel(X, W), expected)
+    with pytest.raises(ValueError, match="threads is 0"):
+        cs.set_num_threads(0)
+    assert (
+        python("import convsmith as cs; print(cs.get_num_threads())", OMP_NUM_THREADS="5,2").stdout == "5\n"
+    )
+
+
+def test_calls_and_builds_from_several_threads():
+    run = cs.compile(PROBLEM).bind(W)
+    inputs = [X * scale for scale in range(1, 7)]
+    expected = [run(x) for x in inputs]
+
+    def work(i):
+        fresh = cs.conv(
+            np.ones((1, 2, 31 + i % 2), "float32"), np.ones((2, 2, 3), "float32"), fast_math=False
+        )
+        out = np.empty_like(expected[i])
+        return (fresh == 6).all() and all(
+            np.array_equal(run(inputs[i], out=out), expected[i]) for _ in range(40)
+        )
+
+    with ThreadPoolExecutor(6) as pool:
+        assert all(pool.map(work, range(6)))
+
+
+def test_calls_release_the_gil():
+    problem = cs.Problem.parse("mb4ic64ih64oc64kh5")
+    run, x = cs.compile(problem).bind(random(*problem.w_shape)), random(*problem.x_shape)
+    out, started, seen = np.empty(problem.y_shape, "float32"), threading.Event(), []
+    other = threading.Thread(target=lambda: (started.wait(), seen.append(True)))
+    other.start()
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # now only a call that lets go of the GIL lets the other thread run
+    try:
+        started.set()
+        assert any(run(x, out=out) is out and seen for _ in range(200))
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+
+
+FORK = """
+import os, signal
+for generation in range(2):
+    if child := os.fork():
+        assert os.waitpid(child, 0)[1] == 0
+        check()
+        break
+    signal.alarm(60)
+    check()
+"""
+
+
+def test_fork():
+    python(CALL + "check()" + FORK + "assert len(os.listdir('/proc/self/task')) > 1")
+
+
+def test_fork_after_pytorch_has_started_its_threads(torch):
+    python(CALL + "import torch; torch.randn(2000, 2000).exp()" + FORK)
+
+
+def compiled(tmp_path, source, *flags):
+    program = tmp_path / "program"
+    subprocess.run(
+        ["cc", "-O2", ROOT / "tests" / "c" / source, "-pthread", *flags, "-o", program], check=True
+    )
+    return program
+
+
+def test_every_task_runs_once_and_a_stuck_helper_is_not_waited_for(tmp_path):
+    subprocess.run([compiled(tmp_path, "team.c", f"-I{shim.SOURCE.parent}")], check=True, timeout=120)
+
+
+def test_export_survives_callers_forks_and_unloading(tmp_path):
+    folder = cs.export([cs.Problem.parse('mb1ic8ih24oc8kh3n"layer"')], tmp_path / "out", fast_math=False)
+    program = compiled(tmp_path, "lifecycle.c", f"-I{folder}", "-ldl")
+    subprocess.run([program, folder / "libkernels.so"], check=True, timeout=120)
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "quota"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, None),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("0::/a/b", {"a/cpu.max": "100000 100000", "a/b/cpu.max": "max 100000"}, 1),
+        ("0::/a/b", {"a/b/cpu.max": "100000 100000", "cpu.max": "900000 100000"}, 1),
+        ("0::/a", {"other/cpu.max": "100000 100000"}, None),
+        (
+            "3:cpuset:/x\n2:cpu,cpuacct:/a",
+            {"cpu/a/cpu.cfs_quota_us": "99", "cpu/a/cpu.cfs_period_us": "99"},
+            1,
+        ),
+        ("2:cpu:/docker/id", {"cpu/cpu.cfs_quota_us": "50", "cpu/cpu.cfs_period_us": "100"}, 1),
+        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, None),
+    ],
+)
+def test_python_and_c_respect_the_quota(tmp_path, groups, files, quota):
+    for name, text in {
+        "proc/self/cgroup": groups,
+        **{f"sys/fs/cgroup/{k}": v for k, v in files.items()},
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    program = compiled(tmp_path, "usual_threads.c", f"-I{shim.SOURCE.parent}", f'-DSYSTEM_ROOT="{tmp_path}"')
+    expected = min(len(allowed_cpus()), quota or 1 << 30)
+    assert usable_cpus(tmp_path) == int(subprocess.check_output([program], env={})) == expected
+
+
+def test_proc_bind_changes_neither_the_count_nor_where_helpers_run(torch, tmp_path):
+    program = """
+import os, torch
+before = set(os.listdir("/proc/self/task"))
+"""
+    after = """
+print(cs.get_num_threads())
+cs.set_num_threads(2); check()
+print(max(len(os.sched_getaffinity(int(t))) for t in set(os.listdir("/proc/self/task")) - before))
+"""
+    printed = python(program + CALL + after, OMP_PROC_BIND="true", OMP_NUM_THREADS="").stdout
+    assert printed.split() == [str(usable_cpus()), str(len(allowed_cpus()))]
+    from_c = compiled(
+        tmp_path, "usual_threads.c", f"-I{shim.SOURCE.parent}", "-Wl,--no-as-needed", "-fopenmp"
+    )
+    assert int(subprocess.check_output([from_c], env={"OMP_PROC_BIND": "true"})) == usable_cpus()
+
+
+SUITES = [p for name in ("dense", "depthwise", "conv3d", "int8", "backward") for p in workload(name)]
+
+
+@pytest.mark.parametrize("threads", [2, 64])
+@pytest.mark.parametrize(
+    "problem",
+    [pytest.param(p, id=p.name, marks=[pytest.mark.long] * bool(i % 8)) for i, p in enumerate(SUITES)],
+)
+def test_defaults_make_enough_tasks(problem, threads):
+    """Two for each of a few threads, so that one can take over from another; and one for each of many."""
+    request = make_request(problem, "host")
+    request = dataclasses.replace(request, machine=dataclasses.replace(request.machine, threads=threads))
+    counts = guarded.task_counts(kernel_of(choose(request))._module.programs["run"], problem.batch)
+    assert counts[0] >= max(threads, 4)
+
+
+@pytest.fixture
+def crowded(monkeypatch):
+    if not os.path.exists("/proc/self/schedstat"):
+        pytest.skip("this kernel doesn't count how long threads wait")
+    monkeypatch.delenv("CONVSMITH_TRUST_TIMINGS")
+    spin = [sys.executable, "-c", "import time\nend = time.time() + 200\nwhile time.time() < end: pass"]
+    others = [subprocess.Popen(spin) for _ in range(2 * len(allowed_cpus()))]
+    yield
+    for other in others:
+        other.kill()
+        other.wait()
+
+
+@pytest.mark.long
+def test_a_busy_machine_crowns_nothing(crowded, tmp_path, capsys):
+    path, flags = tmp_path / "records.jsonl", [str(PROBLEM), "--json", "--threads", "2"]
+    assert main(["tune", *flags, "--trials", "3", "--records", str(path)]) == 0
+    out, err = capsys.readouterr()
+    assert "too busy to time on" in err and json.loads(out)[0]["config"] == cs.compile(PROBLEM).config
+    assert '"final": true' not in path.read_text()
+    assert main(["bench", *flags, "--against", "none", "--rounds", "3"]) == 0
+    out, err = capsys.readouterr()
+    assert "too busy to time on" in err and json.loads(out)[0]["was_busy"]
