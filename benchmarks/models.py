@@ -121,18 +121,6 @@ def training(title: str, model: nn.Module, x: torch.Tensor, compiled: bool) -> N
     )
 
 
-def alternation() -> None:
-    x, w = torch.randn(1, 64, 56, 56), torch.randn(64, 64, 3, 3)
-    bound, out = cs.compile(cs.Problem(x.shape, w.shape, padding=1)).bind(w), torch.empty_like(x)
-    ours, theirs = (
-        functools.partial(bound, x, out=out),
-        functools.partial(nn.functional.conv2d, x, w, padding=1),
-    )
-    runs = (lambda: (ours(), theirs()), ours, theirs)
-    both, *apart = in_turns([functools.partial(burst, wall_clock(run), 0.05) for run in runs], 15)
-    print(f"alternating with PyTorch costs {both / sum(apart):.2f}x the two apart")
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -146,4 +134,3 @@ if __name__ == "__main__":
         training(f"ResNeXt-50 stage {stage}", model, torch.randn(8, 2 * width, size, size), args.compiled)
     model = nn.Sequential(*(ConvNeXtBlock() for _ in range(3)))
     training("ConvNeXt-T stage 1", model, torch.randn(8, 96, 56, 56), args.compiled)
-    alternation()

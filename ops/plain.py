@@ -59,7 +59,7 @@ def plain_convolution(problem: Problem, images: int) -> Convolution:
 def plain_weight_gradient(problem: Problem, *, copies_input: bool) -> WeightGradient:
     """Without the copy, padding is tested inside the sum, and no workspace grows with the batch."""
     images = max(gradient_images(problem), 1)
-    gradient = WeightGradient(problem, images)
+    gradient = WeightGradient(problem)
     shape = gradient.geometry
 
     def pad(*index: Expr) -> Expr:

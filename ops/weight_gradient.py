@@ -52,11 +52,9 @@ def _with_one_axis(shape: Geometry, positions: int) -> Geometry:
 class Gradient:
     """`out = alpha * gradient + beta * out`"""
 
-    def __init__(
-        self, problem: Problem, geometry: Geometry, out_shape: Sequence[int], batch: int | None = None
-    ) -> None:
+    def __init__(self, problem: Problem, geometry: Geometry, out_shape: Sequence[int], images: int) -> None:
         self.problem, self.geometry, self.out_shape = problem, geometry, tuple(out_shape)
-        self.run = Signature("x", "dy", "factors", "out", batch=batch)
+        self.run = Signature("x", "dy", "factors", "out", batch=max(images, 1))
         self.dy = Image.declare(
             self.run, "dy", problem.dtype, geometry.layout, problem.w_shape[0], geometry.out
         )
@@ -79,9 +77,11 @@ class Gradient:
 class WeightGradient(Gradient):
     """The result is an (all groups' M) by N matrix, which is how w is stored."""
 
-    def __init__(self, problem: Problem, batch: int | None = None) -> None:
+    def __init__(self, problem: Problem) -> None:
         shape = gradient_geometry(problem)
-        super().__init__(problem, shape, (problem.w_shape[0], shape.inputs * shape.taps), batch)
+        super().__init__(
+            problem, shape, (problem.w_shape[0], shape.inputs * shape.taps), gradient_images(problem)
+        )
         sizes = [axis.size for axis in shape.axes]
         self.x = Image.declare(self.run, "x", problem.dtype, shape.layout, shape.groups * shape.inputs, sizes)
 
@@ -103,7 +103,9 @@ class BiasGradient(Gradient):
 
     def __init__(self, problem: Problem) -> None:
         shape = Geometry.of(problem)
-        super().__init__(problem, _with_one_axis(shape, math.prod(shape.out)), problem.w_shape[:1])
+        super().__init__(
+            problem, _with_one_axis(shape, math.prod(shape.out)), problem.w_shape[:1], problem.batch
+        )
 
     def sum_in_pieces(self, lanes: int) -> None:
         """Define it in float64, in the stages "pieces", "total" and "result".

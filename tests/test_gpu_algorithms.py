@@ -146,7 +146,8 @@ def test_image_input_and_constant_filter(opencl, algorithm, dtype):
     problem = cs.Problem.parse(f"--dt={dtype} g16mb2ic16ih11oc16kh3ph1")
     kernel = kernel_with(problem, algorithm, "opencl", lanes=4, input="image", filter="constant")
     assert (
-        "image1d_buffer_t operand0" in kernel.source() and "__constant const float *weights" in kernel.source()
+        "image1d_buffer_t operand0" in kernel.source()
+        and "__constant const float *weights" in kernel.source()
     )
     random_case(problem).check(kernel)
 

@@ -24,7 +24,7 @@ from .depthwise import Depthwise
 from .lanes import GroupLanes
 from .narrow_groups import NarrowGroups
 from .split_k import Channels, SplitKAlgorithm, Tile
-from .work import splits_for
+from .work import TASKS_A_THREAD, splits_for
 
 MAX_PIXELS = 8
 
@@ -85,7 +85,11 @@ class _SlidingGradient(SplitKAlgorithm):
         in_place = job.geometry.layout.channels_last
         config = self._best_tile(job, knobs) | {"stage": "none" if in_place else "x+dy", "bands": 1 << 62}
         # Whole pixels stream through memory best, as long as their sums don't crowd the cache.
-        whole = config | {"sweep": 1 << 62, "splits": threads, "stream": int(job.streams_from_memory)}
+        whole = config | {
+            "sweep": 1 << 62,
+            "splits": TASKS_A_THREAD * threads,
+            "stream": int(job.streams_from_memory),
+        }
         chunking = self.chunking(job, whole)
         is_small = self.chunking(job, whole | {"bands": 1}).chunk_bytes <= l2 // 2 and job.geometry.rank < 3
         can_share_channels = is_small and knobs["sweep"][-1] % threads == 0  # which spares adding up splits
@@ -100,7 +104,7 @@ class _SlidingGradient(SplitKAlgorithm):
         sweep = max(n for n in knobs["sweep"] if n <= most)
         config |= {"sweep": sweep, "stream": 0}
         return self.with_bands(
-            job, config | {"splits": splits_for(job, knobs["sweep"][-1] // sweep)}, l2 // 2
+            job, config | {"splits": splits_for(job, knobs["sweep"][-1] // sweep, TASKS_A_THREAD)}, l2 // 2
         )
 
     def _best_tile(self, job: Job, knobs: Knobs) -> Config:

@@ -10,6 +10,7 @@ from .bands import Bands
 
 MAX_STAGED_BYTES = 64 << 20
 MAX_PARTIAL_BYTES = 1 << 30
+TASKS_A_THREAD = 2  # where more tasks cost little: then a thread that starts late can be relieved of some
 REREAD_COST = 0.15  # the share of time lost, roughly, whenever the larger operand is read twice as often
 
 
@@ -59,7 +60,7 @@ def split_counts(job: Job) -> Counts:
     return Counts(sorted({1, *ladder(min(threads, 2), 2 * threads), threads}))
 
 
-def splits_for(job: Job, sets: int) -> int:
-    """The fewest splits that give each thread a nearly equal share."""
-    threads = job.machine.threads
-    return 1 if sets >= 6 * threads else threads // math.gcd(threads, sets)
+def splits_for(job: Job, sets: int, each: int = 1) -> int:
+    """The fewest splits that give each thread a nearly equal share, of at least `each` tasks."""
+    tasks = each * job.machine.threads
+    return 1 if sets >= 6 * job.machine.threads else tasks // math.gcd(tasks, sets)

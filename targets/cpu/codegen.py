@@ -33,7 +33,7 @@ def llvm_target(target: Target) -> tvm.target.Target:
 def generate(nests: dict[str, Nest], target: Target) -> Any:
     """An LLVM module with one function for each symbol in `nests`."""
     llvm = llvm_target(target)
-    functions = {}
+    functions: dict[Any, tirx.PrimFunc] = {}
     for symbol, nest in nests.items():
         functions |= _functions(symbol, nest, target)
     module = tvm.IRModule(

@@ -39,7 +39,7 @@ class Evaluator:
         if node.name == "Add":
             for other, product in (node.args, node.args[::-1]):
                 if isinstance(product, Operation) and product.name == "Mul":
-                    return self._multiply_add(*product.args, other, scope)
+                    return self._multiply_add(product.args[0], product.args[1], other, scope)
         return operate(node.name, node.dtype, [self.value(arg, scope) for arg in node.args])
 
     def dot(self, update: Expression, short: Lane, scope: Scope) -> Value | None:

@@ -44,7 +44,8 @@ class Backend(abc.ABC):
 
 
 class _Cpu(Backend):
-    algorithms, probes = x86.ALGORITHMS, x86_probes
+    algorithms = x86.ALGORITHMS
+    probes = x86_probes
 
     def entry(self, symbol: str, nest: Nest) -> Entry:
         return Entry(symbol, nest.shared_bytes, nest.thread_bytes)
@@ -62,7 +63,8 @@ class _Cpu(Backend):
 class _Gpu(Backend):
     """An instance serves one build."""
 
-    algorithms, probes = gpu.ALGORITHMS, gpu_probes
+    algorithms = gpu.ALGORITHMS
+    probes = gpu_probes
     _source = ""
 
     def entry(self, symbol: str, nest: Nest) -> Plan:
