@@ -13,10 +13,10 @@ from pathlib import Path
 import convsmith as cs
 from convsmith.compiler.checking import random_case
 from convsmith.compiler.request import make_request
+from convsmith.compiler.worker import Worker
 from convsmith.tuning.contest import PROPOSE, Contest
 from convsmith.tuning.crew import Crew
 from convsmith.tuning.timing import Stopwatch, burst, in_turns, stopwatch
-from convsmith.tuning.worker import Worker
 
 PROBLEMS = {
     "dense": "mb1ic256ih14oc256kh3ph1",
@@ -48,7 +48,7 @@ def against_stock(name: str, seconds: float, folder: Path) -> float:
     problem, threads = cs.Problem.parse(PROBLEMS[name]), cs.get_num_threads()
     (ours,) = cs.tune([problem], seconds=seconds, records=folder / name)
     with Worker({"TVM_NUM_THREADS": str(threads)}) as stock:
-        stock.call("convsmith.tuning.worker:import_tvm_quickly")
+        stock.call("convsmith.compiler.worker:import_tvm_quickly")
         start = time.monotonic()
         trials = stock.call("stock_metaschedule:tune", problem, 10 * seconds, threads)
         spent = time.monotonic() - start

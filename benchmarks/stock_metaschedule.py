@@ -20,10 +20,10 @@ from tvm.s_tir import meta_schedule as ms
 
 from convsmith import Problem
 from convsmith.compiler.checking import random_array
+from convsmith.compiler.worker import import_tvm_quickly
 from convsmith.core.hardware import host_target
 from convsmith.targets.cpu.codegen import llvm_target
 from convsmith.tuning import timing
-from convsmith.tuning.worker import import_tvm_quickly
 
 _TIME_IS_UP = "the time is up"
 _best: list[Callable[[], object]] = []

@@ -12,14 +12,16 @@ import numpy as np
 from tvm import te, tirx
 
 from convsmith.core import quant
+from convsmith.core.operations import Fusion
 from convsmith.core.problem import Problem
 
-from .activation import activate, round_to_int
 from .arithmetic import BYTE_QUADS, Arithmetic
+from .formula import activate, round_to_int
 from .geometry import Geometry
-from .image import Image
+from .image import FusedImage, Image
 from .signature import Place, Signature
 from .stages import Axes, Expr, by_name, reduction, total, where
+from .strided import operand_names
 
 
 class Element(NamedTuple):
@@ -32,15 +34,25 @@ class Element(NamedTuple):
 
 
 class Convolution:
-    def __init__(self, problem: Problem, arithmetic: Arithmetic, batch: int | None = None) -> None:
+    """In a network, `fusion` says where x and y lie and what they pass through, and the batch is fixed."""
+
+    def __init__(
+        self, problem: Problem, arithmetic: Arithmetic, batch: int | None = None, fusion: Fusion | None = None
+    ) -> None:
         self.problem, self.arithmetic = problem, arithmetic
-        self.geometry = shape = Geometry.of(problem)
-        self.run = Signature("x", "packed", *["residual"] * problem.residual, "y", batch=batch)
+        self.geometry = shape = Geometry.of(problem, fusion)
         self.pack, self.packed_bytes = Signature("w", "parameters", "packed"), 0
-        sizes, channels = [axis.size for axis in shape.axes], shape.groups * shape.outputs
-        self.x = Image.declare(self.run, "x", problem.dtype, shape.layout, shape.groups * shape.inputs, sizes)
+        channels = shape.groups * shape.outputs
+        given = (shape.groups * shape.inputs, tuple(axis.size for axis in shape.axes))
+        if fusion:
+            self.run = Signature(*operand_names(fusion.x, fusion.y, "packed"), batch=problem.batch)
+            self.x: Image = FusedImage.of(self.run, "x", fusion.x, *given)
+            self.y: Image = FusedImage.of(self.run, "y", fusion.y, channels, shape.out)
+        else:
+            self.run = Signature("x", "packed", *["residual"] * problem.residual, "y", batch=batch)
+            self.x = Image.declare(self.run, "x", problem.dtype, shape.layout, *given)
+            self.y = Image.declare(self.run, "y", problem.out_dtype, shape.layout, channels, shape.out)
         result = (problem.out_dtype, shape.layout, channels, shape.out)
-        self.y = Image.declare(self.run, "y", *result)
         self._residual = Image.declare(self.run, "residual", *result) if problem.residual else None
         self._w = self.pack.tensor("w", problem.w_shape, problem.w_dtype)
         if shape.element.is_integer:
@@ -58,7 +70,9 @@ class Convolution:
 
     def input(self, image: Expr, channel: Expr, position: Sequence[Expr], conditions: Sequence[Expr]) -> Expr:
         """An input element in the arithmetic's type; padding unless the conditions hold."""
-        value = self.x.at(image, channel, position)
+        return self.x.load(image, channel, position, conditions, self.problem.dtype, self._padded)
+
+    def _padded(self, value: Expr, conditions: Sequence[Expr]) -> Expr:
         if not self.geometry.element.is_integer:
             return where(conditions, value.astype(self.arithmetic.x))
         if self.arithmetic != BYTE_QUADS:
@@ -91,7 +105,8 @@ class Convolution:
         """Define the stage "result", which finishes `sums` into the `element` that each index stands for."""
 
         def finished(*index: Expr) -> Expr:
-            return self._finish(sums(*index), element(*by_name(axes, index)))
+            at = element(*by_name(axes, index))
+            return self.y.finish(self._finish(sums(*index), at), at.image, at.channel, at.position)
 
         def place(*index: Expr) -> Place:
             *at, conditions = element(*index)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from convsmith.core.elements import ELEMENTS, ElementType
 from convsmith.core.geometry import Axis
 from convsmith.core.layout import Layout
+from convsmith.core.operations import Fusion
 from convsmith.core.problem import Problem
 
 LONGEST_FLOAT_SUM = 1 << 16
@@ -17,16 +18,18 @@ class Geometry:
     groups: int
     inputs: int  # channels in a group
     outputs: int
-    layout: Layout
+    layout: Layout  # of the input
+    out_layout: Layout
     element: ElementType  # of the input
 
     @staticmethod
-    def of(problem: Problem) -> "Geometry":
+    def of(problem: Problem, fusion: Fusion | None = None) -> "Geometry":
         axes, inputs, outputs = problem._axes, problem.w_shape[1], problem.w_shape[0] // problem.groups
         if problem.direction == "backward_data":
             axes, inputs, outputs = tuple(axis.transposed() for axis in axes), outputs, inputs
         layout = Layout.named(problem.layout)
-        return Geometry(axes, problem.groups, inputs, outputs, layout, ELEMENTS[problem.dtype])
+        out_layout = fusion.y.access.layout if fusion else layout
+        return Geometry(axes, problem.groups, inputs, outputs, layout, out_layout, ELEMENTS[problem.dtype])
 
     @property
     def rank(self) -> int:

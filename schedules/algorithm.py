@@ -8,15 +8,14 @@ from typing import Any, ClassVar, NamedTuple
 
 from tvm.tirx import PrimFunc
 
-from convsmith.core.hardware import Machine, Target
+from convsmith.core.hardware import LAST_CACHE_SHARE, Machine, Target
+from convsmith.core.operations import Fusion
 from convsmith.core.problem import Problem
 from convsmith.ops.arithmetic import Arithmetic
 from convsmith.ops.convolution import Convolution
 from convsmith.ops.geometry import LONGEST_FLOAT_SUM, Geometry
 from convsmith.runtime.gpu.target import Device
 from convsmith.runtime.targets import Hardware
-
-LAST_CACHE_SHARE = 16 << 20  # what a kernel can count on, with other cores and programs about
 
 Config = dict[str, Any]
 Knobs = dict[str, tuple[Any, ...]]
@@ -32,10 +31,11 @@ class Job:
     hardware: Hardware
     fast_math: bool = True
     reproducible: bool = True
+    fusion: Fusion | None = None  # in a network
 
     @functools.cached_property
     def geometry(self) -> Geometry:
-        return Geometry.of(self.problem)
+        return Geometry.of(self.problem, self.fusion)
 
     @property
     def machine(self) -> Machine:
@@ -60,7 +60,17 @@ class Job:
         )
 
     def convolution(self, arithmetic: Arithmetic) -> Convolution:
-        return Convolution(self.problem, arithmetic)
+        return Convolution(self.problem, arithmetic, fusion=self.fusion)
+
+    @property
+    def has_load_formula(self) -> bool:
+        """Then a copy of the input pays, since it applies the formula only once."""
+        x = self.fusion and self.fusion.x
+        return bool(x and (x.formula.operators or x.access.dtype != self.problem.dtype))
+
+    @property
+    def has_cold_weights(self) -> bool:
+        return bool(self.fusion and self.fusion.has_cold_weights)
 
 
 class Scheduled(NamedTuple):

@@ -28,6 +28,8 @@ class Auto(Algorithm):
 
     def refusal(self, job: Job) -> str | None:
         shape, is_gradient = job.geometry, job.problem.direction == "backward_weight"
+        if job.fusion:
+            return "its textbook definition has no fused steps"
         if not job.problem.batch:
             return "there is nothing to search in an empty batch"
         positions = gradient_images(job.problem) * math.prod(gradient_geometry(job.problem).out)

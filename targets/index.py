@@ -14,7 +14,8 @@ _cached = functools.lru_cache(maxsize=1 << 16)
 
 class Atom(NamedTuple):
     depth: int  # of the innermost loop that it depends on
-    kind: str  # "variable": (least, most); "quotient": (Index, divisor); "minimum": (Index, Index)
+    # "variable": (least, most); "quotient": (Index, divisor); "minimum": (Index, Index); "entry": (Index, table)
+    kind: str
     args: tuple[Any, ...]
 
 
@@ -48,6 +49,11 @@ def constant(value: int) -> Index:
 
 def variable(depth: int, extent: int) -> Index:
     return _alone(Atom(depth, "variable", (0, extent - 1))) if extent > 1 else ZERO
+
+
+def entry(table: str, offset: Index) -> Index:
+    """An element of a table of indices, which no store changes."""
+    return _alone(Atom(max(offset.depth, 0), "entry", (offset, table)))
 
 
 def _alone(atom: Atom) -> Index:
@@ -122,7 +128,7 @@ def _atom_bounds(atom: Atom) -> tuple[int, ...]:
         return tuple(end // atom.args[1] for end in bounds(atom.args[0]))
     if atom.kind == "minimum":
         return tuple(map(min, *map(bounds, atom.args)))
-    return atom.args
+    return (0, 2**31 - 1) if atom.kind == "entry" else atom.args
 
 
 @_cached
@@ -143,6 +149,8 @@ def substitute(index: Index, values: Mapping[int, Index]) -> Index:
             value = values.get(atom.depth)
         elif atom.kind == "quotient":
             value = quotient(substitute(atom.args[0], values), atom.args[1])
+        elif atom.kind == "entry":
+            value = entry(atom.args[1], substitute(atom.args[0], values))
         else:
             value = minimum(substitute(atom.args[0], values), substitute(atom.args[1], values))
         if value is None:
@@ -181,4 +189,5 @@ def by_lane(index: Index, depth: int, lanes: int) -> tuple[Index, tuple[int, ...
 def _pattern(terms: Terms, depth: int, lanes: int) -> tuple[int, ...] | None:
     if depths(Index(terms, 0)) - {depth}:
         return None
-    return tuple(substitute(Index(terms, 0), {depth: constant(lane)}).constant for lane in range(lanes))
+    each = [substitute(Index(terms, 0), {depth: constant(lane)}) for lane in range(lanes)]
+    return None if any(index.terms for index in each) else tuple(index.constant for index in each)

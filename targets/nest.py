@@ -259,7 +259,10 @@ class _Reader:
         if kind == "Cast":
             return self.index(node.value)
         if kind == "Call" and _call_name(node) == "reinterpret":  # opaque to TVM only
-            return self.index(node.args[0])
+            inner = node.args[0]
+            if type(inner).__name__ == "TensorLoad":
+                return ix.entry(inner.source.name, self.offset(inner.source.name, inner.indices))
+            return self.index(inner)
         if kind not in ("Add", "Sub", "Mul", "FloorDiv", "FloorMod", "Min", "Max"):
             raise _NotAnIndex(node)
         a, b = self.index(node.a), self.index(node.b)

@@ -140,7 +140,7 @@ def test_proposals_turn_each_knob_of_the_best_and_then_combine_the_good_turns():
     program = """
     import convsmith as cs
     from convsmith.compiler.request import make_request
-    from convsmith.tuning.worker import import_tvm_quickly
+    from convsmith.compiler.worker import import_tvm_quickly
     import_tvm_quickly()
     from convsmith.tuning import search
     request = make_request(cs.Problem.parse("ic64ih28oc64kh3"), "avx2", algorithm="direct")
@@ -167,7 +167,7 @@ def test_a_turn_that_lost_heavily_waits_and_so_do_the_values_beyond_it():
     import random, convsmith as cs
     from convsmith.compiler.choice import find_algorithm, job_of
     from convsmith.compiler.request import make_request
-    from convsmith.tuning.worker import import_tvm_quickly
+    from convsmith.compiler.worker import import_tvm_quickly
     import_tvm_quickly()
     from convsmith.tuning.candidate import Candidate
     from convsmith.tuning.space import Space

@@ -107,7 +107,7 @@ def test_the_model_starts_from_other_problems_records():
     import dataclasses, pathlib, tempfile, convsmith as cs
     from convsmith.compiler import records
     from convsmith.compiler.request import make_request
-    from convsmith.tuning.worker import import_tvm_quickly
+    from convsmith.compiler.worker import import_tvm_quickly
     import_tvm_quickly()
     from convsmith.tuning import model, search
     earlier, now = (make_request(cs.Problem.parse(f"ic16ih{size}oc32kh3"), "host") for size in (12, 14))

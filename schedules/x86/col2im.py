@@ -93,7 +93,7 @@ class Col2im(Algorithm):
         unroll(sch, gathered.tap, gathered.item)
         sch.vectorize(gathered.channel)
         sch.decompose_reduction(sch.get_sblock("gathered"), gathered.tap)
-        rewrites.store_tile(sch, shape.layout, pixel, lane)
+        rewrites.store_tile(sch, shape.out_layout, pixel, lane)
 
         shares = rewrites.compute_at(sch, "shares", [*result.tasks, *result.rows][-1])
         strip, pixel = split(sch, shares.item, tile.pixels)

@@ -123,7 +123,8 @@ def can_read_in_place(job: Job) -> bool:
     is_ready = (
         tiles.arithmetic_for(job) == BYTE_QUADS and job.problem.dtype == "uint8" and shape.inputs % 4 == 0
     )
-    return shape.layout.channels_last and not shape.is_padded and (is_ready or not shape.element.is_integer)
+    is_plain = shape.layout.channels_last and not (shape.is_padded or job.has_load_formula)
+    return is_plain and (is_ready or not shape.element.is_integer)
 
 
 class GemmAlgorithm(Algorithm):
@@ -225,7 +226,7 @@ class GemmAlgorithm(Algorithm):
         if job.geometry.is_spread and self.skips_unused_taps:
             rewrites.specialize(sch, *sums.taps, on=hints.ANY)
         sch.unroll(vector)
-        rewrites.store_tile(sch, job.geometry.layout, pixel, lane, neighbours=not job.geometry.is_spread)
+        rewrites.store_tile(sch, job.geometry.out_layout, pixel, lane, neighbours=not job.geometry.is_spread)
         return rewrites.scheduled(conv, sch, _schedule_pack(conv, tile))
 
     def _bands(self, job: Job, wanted: int, pixels: int) -> Bands:

@@ -128,7 +128,7 @@ class SlidingAlgorithm(Algorithm):
         slide_along(sch, "sums", sums, shape, slide.arithmetic, config.get("unroll", 1))
         if config["stream"] != "none":
             _stream(sch, conv, slide, config, sums.taps[-1])
-        rewrites.store_tile(sch, shape.layout, pixel, result.lane)
+        rewrites.store_tile(sch, shape.out_layout, pixel, result.lane)
         return rewrites.scheduled(conv, sch, _schedule_pack(conv))
 
     def _strips(self, job: Job) -> tuple[int, ...]:
@@ -138,7 +138,7 @@ class SlidingAlgorithm(Algorithm):
         fitting = [
             n for n in counts if n + min(n * axis.stride, axis.kernel) <= free and n <= 2 * tiles.MAX_PIXELS
         ]
-        if job.geometry.layout.channels_first:
+        if job.geometry.out_layout.channels_first:
             fitting = [n for n in fitting if n <= max(job.target.lanes, 8)]
         # With whole periods in a strip, it is known in advance which taps meet an input.
         return tuple([n for n in fitting if n % axis.spacing == 0] or [1])
@@ -175,6 +175,7 @@ def _must_stage(job: Job) -> bool:
         shape.layout.channels_first
         or is_blocked_narrowly
         or is_signed
+        or job.has_load_formula
         or shape.kernel[-1] > MAX_UNROLLED_TAPS
     )
 

@@ -89,7 +89,7 @@ def step_cycles(job: Job, config: Config, items: int, row: int = 0, far_weights:
             * columns
             * (max(pixels * vectors / 2, loads / 2, fetching_weights, job.target.latency) + loads / 6)
         )
-        if job.geometry.layout.channels_first and job.problem.direction != "backward_weight":
+        if job.geometry.out_layout.channels_first and job.problem.direction != "backward_weight":
             stores = vectors * lanes_for(job)  # one for each channel, however few the pixels
             total += rows * columns * 3 * stores / (job.geometry.inputs * job.geometry.taps)
     return total * parts

@@ -20,12 +20,13 @@ from tvm import te
 from tvm.s_tir import Schedule
 
 from convsmith.core.elements import SUM_BYTES
+from convsmith.core.hardware import LAST_CACHE_SHARE
 from convsmith.ops import winograd
 from convsmith.ops.arithmetic import BYTE_QUADS, FLOAT, SHORT_PAIRS, Arithmetic
 from convsmith.ops.convolution import Convolution, Element
 from convsmith.ops.stages import Axes, Expr, opaque, reduction, stage, total, where
 from convsmith.ops.staging import stage_pixels
-from convsmith.schedules.algorithm import LAST_CACHE_SHARE, Algorithm, Config, Counts, Job, Knobs, Scheduled
+from convsmith.schedules.algorithm import Algorithm, Config, Counts, Job, Knobs, Scheduled
 from convsmith.schedules.loops import loops_of, split, unroll
 from convsmith.schedules.sizes import ceil_div, pieces, power_of_two_at_least, round_up
 
@@ -134,7 +135,7 @@ class Winograd(Algorithm):
             rewrites.copy_pixels(sch, "staged", part, shape.layout, job.target.lanes)
         *rows, column = result.points
         unroll(sch, *rows[-1:])
-        rewrites.store_tile(sch, shape.layout, column, lane, neighbours=shape.axes[-1].dilation == 1)
+        rewrites.store_tile(sch, shape.out_layout, column, lane, neighbours=shape.axes[-1].dilation == 1)
         return rewrites.scheduled(conv, sch, _schedule_pack(conv, tile))
 
 

@@ -1,24 +1,28 @@
-"""convsmith compiles a convolution for one shape and one machine.
+"""convsmith compiles convolutions, and networks made of them, for one machine.
 
 The names below are the public interface. So is `convsmith.torch`; every other submodule is private.
 """
 
 from ._api import algorithms, compile, export, load, tune
 from ._functions import conv, conv_backward_data, conv_backward_weight, conv_transpose
+from ._networks import compile_network
 from .core.errors import Error
 from .core.problem import Problem
 from .core.quant import Quant
 from .runtime.kernel import Kernel
+from .runtime.network import Network
 from .runtime.threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
 __all__ = [
     "Error",
     "Kernel",
+    "Network",
     "Problem",
     "Quant",
     "algorithms",
     "compile",
+    "compile_network",
     "conv",
     "conv_backward_data",
     "conv_backward_weight",

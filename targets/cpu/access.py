@@ -37,6 +37,8 @@ class Accessor:
             return self.counters[atom.depth]
         if atom.kind == "minimum":
             return tirx.Min(*map(self.index, atom.args))
+        if atom.kind == "entry":
+            return tirx.Cast("int64", tirx.BufferLoad(self.buffers[atom.args[1]], [self.index(atom.args[0])]))
         dividend, divisor = atom.args
         lift = max(0, -(ix.bounds(dividend)[0] // divisor))  # unsigned division is cheaper, and floors
         lifted = tirx.Cast("uint64", self.index(dividend.shifted(lift * divisor)))

@@ -1,5 +1,8 @@
 """Loop nests to LLVM functions with the one calling convention, `Function` in runtime/c/team.c."""
 
+import functools
+import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tvm
@@ -16,6 +19,7 @@ from .vectors import int64
 # reordering would lengthen live ranges and spill, and they double the time of a build.
 _KEEP_THE_SCHEDULE = ("-unroll-threshold-aggressive:uint=0", "-enable-misched:bool=false")
 _INT32 = tvm.ir.PrimType("int32")
+_PHASE = tirx.Var("phase", "int64")
 _DONE = tirx.Return(tirx.const(0))  # all that TVM lets a function return
 
 
@@ -30,42 +34,78 @@ def llvm_target(target: Target) -> tvm.target.Target:
     )
 
 
+Phase = Callable[
+    [Any, Any], tuple[Any, Any]
+]  # from a range of tasks: how many there are, and the code for it
+
+
 def generate(nests: dict[str, Nest], target: Target) -> Any:
     """An LLVM module with one function for each symbol in `nests`."""
-    llvm = llvm_target(target)
-    functions: dict[Any, tirx.PrimFunc] = {}
+    module = tvm.IRModule()
     for symbol, nest in nests.items():
-        functions |= _functions(symbol, nest, target)
-    module = tvm.IRModule(
-        {name: each.with_attr({"target": llvm, "tirx.noalias": True}) for name, each in functions.items()}
-    )
-    return tvm.get_global_func("target.build.llvm")(module, llvm)
+        module.update(_expanded(symbol, nest, target))
+    return tvm.get_global_func("target.build.llvm")(module, llvm_target(target))
 
 
-def _functions(symbol: str, nest: Nest, target: Target) -> dict[Any, tirx.PrimFunc]:
-    """The entry unpacks its lists for an inner function, whose pointers LLVM then knows not to alias."""
+def object_code(module: Any) -> bytes:
+    """LLVM ends the whole process if a write fails, so it only ever writes to memory."""
+    with open(os.memfd_create("kernel"), "rb") as memory:
+        module.write_to_file(f"/proc/self/fd/{memory.fileno()}", "o")
+        return memory.read()
+
+
+def module_of(
+    symbol: str,
+    pointers: Sequence[Any],
+    head: Sequence[Any],
+    phases: Sequence[Phase],
+    target: Target,
+    extents: Sequence[Any] = (),
+    rounds: Any = None,
+) -> tvm.IRModule:
+    """`pointers` are the operands and the two workspaces. The phases run `rounds` times, or once."""
+    first, last, (answer,) = tirx.Var("first", "int64"), tirx.Var("last", "int64"), _pointers("answer")
+    tasks, each_round = tirx.decl_buffer((1,), "int64", "tasks", layout=None), int64(len(phases))
+    statements = [*head, tirx.DeclBuffer(tasks, data=answer), tirx.BufferStore(tasks, int64(-1), [0])]
+    exists = tirx.LT(_PHASE, each_round if rounds is None else rounds * each_round)
+    for number, phase in enumerate(phases):
+        count, work = phase(first, last)
+        steps = [tirx.BufferStore(tasks, count, [0]), tirx.IfThenElse(tirx.LT(first, last), work, None)]
+        is_due = tirx.And(exists, tirx.EQ(tirx.Mod(_PHASE, each_round), int64(number)))
+        statements.append(tirx.IfThenElse(is_due, sequence(steps), None))
+    parameters = [*pointers, *extents, _PHASE, first, last, answer]
     inner = tvm.ir.GlobalVar(f"{symbol}_tasks")
+    functions = {
+        inner: tirx.PrimFunc(parameters, sequence([*statements, _DONE]), _INT32),
+        tvm.ir.GlobalVar(symbol): _entry(inner, len(pointers) - 2, len(extents)).with_attr(
+            "global_symbol", symbol
+        ),
+    }
+    attributes = {"target": llvm_target(target), "tirx.noalias": True}
+    return tvm.IRModule({name: each.with_attr(attributes) for name, each in functions.items()})
+
+
+def _entry(inner: Any, operand_count: int, extent_count: int) -> tirx.PrimFunc:
+    """Unpacks the lists for an inner function, whose pointers LLVM then knows not to alias."""
     lists, workspace = _pointers("operands", "extents"), _pointers("shared", "scratch")
     operands, extents = (tirx.decl_buffer((64,), "int64", each.name, layout=None) for each in lists)
     numbers = [*(tirx.Var(name, "int64") for name in ("phase", "first", "last")), *_pointers("tasks")]
     arguments = [
-        *(tirx.reinterpret("handle", tirx.BufferLoad(operands, [i])) for i in range(nest.operands)),
+        *(tirx.reinterpret("handle", tirx.BufferLoad(operands, [i])) for i in range(operand_count)),
         *workspace,
-        *(tirx.BufferLoad(extents, [i]) for i in range(nest.extents)),
+        *(tirx.BufferLoad(extents, [i]) for i in range(extent_count)),
         *numbers,
     ]
     body = [
         tirx.DeclBuffer(each, data=pointer) for each, pointer in zip((operands, extents), lists, strict=True)
     ]
     body += [tirx.Evaluate(tvm.ir.Call(inner, arguments, ret_ty=_INT32)), _DONE]
-    entry = tirx.PrimFunc([*lists, *workspace, *numbers], sequence(body), _INT32)
-    return {inner: _tasks(nest, target), tvm.ir.GlobalVar(symbol): entry.with_attr("global_symbol", symbol)}
+    return tirx.PrimFunc([*lists, *workspace, *numbers], sequence(body), _INT32)
 
 
-def _tasks(nest: Nest, target: Target) -> tirx.PrimFunc:
+def _expanded(symbol: str, nest: Nest, target: Target) -> tvm.IRModule:
     pointers = _pointers(*(f"operand{i}" for i in range(nest.operands + 2)))
     extents = [tirx.Var(f"extent{i}", "int64") for i in range(nest.extents)]
-    phase, first, last = (tirx.Var(name, "int64") for name in ("phase", "first", "last"))
     buffers, statements = {}, []
     for name, memory in nest.memories.items():
         if memory.operand is None:
@@ -76,19 +116,11 @@ def _tasks(nest: Nest, target: Target) -> tirx.PrimFunc:
                 (int64(2**40),), memory.dtype, name, data_alignment=1, layout=None
             )
             statements.append(tirx.DeclBuffer(buffers[name], data=pointers[memory.operand]))
-    access, each_round = Accessor(target, buffers), int64(len(nest.phases))
-    for depth, value in enumerate([*extents, tirx.Div(phase, each_round)]):
+    access = Accessor(target, buffers)
+    for depth, value in enumerate([*extents, tirx.Div(_PHASE, int64(len(nest.phases)))]):
         access.enter_loop(depth, value)
-    (answer,), tasks = _pointers("answer"), tirx.decl_buffer((1,), "int64", "tasks", layout=None)
-    statements += [tirx.DeclBuffer(tasks, data=answer), tirx.BufferStore(tasks, int64(-1), [0])]
-    expander, exists = Expander(access, nest.memories), tirx.LT(phase, access.index(nest.rounds) * each_round)
-    for number, root in enumerate(nest.phases):
-        count, work = expander.phase(root, first, last)
-        steps = [tirx.BufferStore(tasks, count, [0]), tirx.IfThenElse(tirx.LT(first, last), work, None)]
-        is_due = tirx.And(exists, tirx.EQ(tirx.Mod(phase, each_round), int64(number)))
-        statements.append(tirx.IfThenElse(is_due, sequence(steps), None))
-    parameters = [*pointers, *extents, phase, first, last, answer]
-    return tirx.PrimFunc(parameters, sequence([*statements, _DONE]), _INT32)
+    phases = [functools.partial(Expander(access, nest.memories).phase, root) for root in nest.phases]
+    return module_of(symbol, pointers, statements, phases, target, extents, access.index(nest.rounds))
 
 
 def _pointers(*names: str) -> list[Any]:

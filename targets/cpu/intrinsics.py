@@ -60,8 +60,8 @@ def operate(name: str, dtype: str, args: list[Value]) -> Value:
         return literal(0, dtype)
     if name == "reinterpret":
         return reinterpreted(args[0], dtype, lanes)
-    if name == "fabs":
-        return _call("llvm.fabs", dtype, args)
+    if name in ("fabs", "sqrt"):
+        return _call(f"llvm.{name}", dtype, args)
     if name == "if_then_else":  # all lanes share the condition, and only one side is evaluated
         return Value(tirx.if_then_else(args[0].expr, *(arg.spread(lanes) for arg in args[1:])), dtype, lanes)
     operands = [arg.spread(lanes) for arg in args]

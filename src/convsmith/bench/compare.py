@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from convsmith.compiler.request import Request
+from convsmith.compiler.worker import Worker
 from convsmith.core.errors import Error
 from convsmith.core.problem import Problem
 from convsmith.runtime import threads
 from convsmith.tuning import crowding
 from convsmith.tuning.timing import in_turns
-from convsmith.tuning.worker import Worker
 
 from .peers import environment_for
 
@@ -45,7 +45,7 @@ def compare(requests: Sequence[Request], peers: Sequence[str], rounds: int) -> I
         environment = {"OMP_NUM_THREADS": str(threads.count)}
         ours = stack.enter_context(Worker(environment))
         others = [stack.enter_context(Worker(environment | environment_for(peer))) for peer in peers]
-        ours.call("convsmith.tuning.worker:import_tvm_quickly")
+        ours.call("convsmith.compiler.worker:import_tvm_quickly")
         for request in requests:
             algorithm = ours.call("convsmith.bench.sides:prepare_ours", request)
             ready, errors = {"ours": ours}, {}

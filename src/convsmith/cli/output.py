@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from convsmith.core.problem import Problem
-from convsmith.core.text import printable
+from convsmith.core.text import printable, table
 
 Item = TypeVar("Item")
 
@@ -22,15 +22,7 @@ def print_json(value: Any) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A column whose title starts with ">" is aligned to the right."""
-    lines = [
-        [title.lstrip(">") for title in header],
-        *([printable(str(cell)) for cell in row] for row in rows),
-    ]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        cells = zip(line, widths, header, strict=True)
-        print("  ".join(c.rjust(w) if title[:1] == ">" else c.ljust(w) for c, w, title in cells).rstrip())
+    print(table(header, rows))
 
 
 def progress_bar(verb: str, total: float) -> tqdm:

@@ -6,9 +6,9 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable
 
+from convsmith.compiler.worker import import_tvm_quickly
 from convsmith.core.errors import ArgumentError
 from convsmith.tuning.address import Address
-from convsmith.tuning.worker import import_tvm_quickly
 
 from . import output
 

@@ -1,7 +1,6 @@
 """All that building does differently for a CPU and for a GPU."""
 
 import abc
-import os
 from types import ModuleType
 from typing import Any, ClassVar
 
@@ -22,7 +21,7 @@ Nests = dict[str, Nest]  # by symbol
 
 class Backend(abc.ABC):
     algorithms: ClassVar[tuple[Algorithm, ...]]
-    probes: ClassVar[ModuleType]
+    probes: ModuleType
 
     def __init__(self, target: Any) -> None:
         self.target = target
@@ -54,10 +53,7 @@ class _Cpu(Backend):
         return str(cpu_code.generate(nests, self.target).inspect_source("asm"))
 
     def code(self, nests: Nests) -> bytes:
-        # LLVM ends the whole process if a write fails, so it only ever writes to memory.
-        with open(os.memfd_create("kernel"), "rb") as memory:
-            cpu_code.generate(nests, self.target).write_to_file(f"/proc/self/fd/{memory.fileno()}", "o")
-            return memory.read()
+        return cpu_code.object_code(cpu_code.generate(nests, self.target))
 
 
 class _Gpu(Backend):

@@ -4,15 +4,19 @@ import contextlib
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import tvm
 
 from convsmith.core.errors import BuildError, Error
-from convsmith.runtime.artefact import Artefact
+from convsmith.core.hardware import Machine
+from convsmith.core.operations import Foreign, Operation
+from convsmith.runtime.artefact import Artefact, Entry
 from convsmith.schedules.algorithm import Algorithm, Config, Job
+from convsmith.schedules.steps import SCHEDULES
 from convsmith.targets import nest
+from convsmith.targets.cpu import codegen, plain
 
 from .backends import Backend, Nests, backend_for
 from .cache import BUILD_LOCK
@@ -50,7 +54,9 @@ class Lowered:
 def lower(job: Job, algorithm: Algorithm, config: Config) -> Lowered:
     target, backend = job.hardware.target, backend_for(job.hardware.target)
     cache_size = job.machine.l2 if target.is_cpu else 0
-    identity = json.dumps([str(job.problem), target.name, cache_size, algorithm.name, config], sort_keys=True)
+    identity = json.dumps(
+        [str(job.problem), repr(job.fusion), target.name, cache_size, algorithm.name, config], sort_keys=True
+    )
     prefix = f"convsmith_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
     nests, entries = {}, {}
     with _building(algorithm.name, job.problem):
@@ -61,6 +67,27 @@ def lower(job: Job, algorithm: Algorithm, config: Config) -> Lowered:
             entries[role] = backend.entry(symbol, nests[symbol])
     artefact = Artefact(job.problem, target, algorithm.name, config, packed_bytes, entries)
     return Lowered(artefact, functions, nests, backend)
+
+
+def lower_step(operation: Operation, machine: Machine, symbol: str) -> tuple[dict[str, Any], bytes]:
+    """The description and the code of a network's step that is no convolution."""
+    name = "tvm" if isinstance(operation, Foreign) else type(operation).__name__.lower()
+    with _building(name, "a step"):
+        if isinstance(operation, Foreign):
+            function = tvm.ir.load_json(operation.function)
+            module, *workspace = plain.generate(
+                symbol, function, operation.inputs, operation.result, machine.target
+            )
+        else:
+            loops = nest.read(SCHEDULES[type(operation)](operation, machine))
+            module, workspace = (
+                codegen.generate({symbol: loops}, machine.target),
+                [loops.shared_bytes, loops.thread_bytes],
+            )
+        entries = {"run": asdict(Entry(symbol, *workspace))}
+        return {"algorithm": name, "config": {}, "packed_bytes": 0, "entries": entries}, codegen.object_code(
+            module
+        )
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Built kernels on disk, one folder each, keyed by the request and by convsmith's own source."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -10,13 +11,14 @@ import shutil
 import threading
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import convsmith.ops
 import convsmith.schedules
 import convsmith.targets
 from convsmith.core.storage import cache_folder, draft_beside
 from convsmith.runtime import shim, toolchain
-from convsmith.runtime.artefact import Artefact
+from convsmith.runtime.artefact import Artefact, Config, Entry
 from convsmith.runtime.cpu_module import CpuModule
 from convsmith.runtime.gpu.module import GpuModule
 from convsmith.runtime.module import Module
@@ -45,48 +47,83 @@ class Built:
         return CpuModule(self.artefact, ctypes.CDLL(str(self.folder / LIBRARY)), shim.own_shim())
 
 
+class StepCode(NamedTuple):
+    """What a network needs to know of a built step."""
+
+    folder: Path
+    algorithm: str
+    config: Config
+    packed_bytes: int
+    entries: dict[str, Entry]
+
+    @staticmethod
+    def find(folder: Path) -> "StepCode | None":
+        if not (stored := description(folder)):
+            return None
+        entries = {role: Entry(**each) for role, each in stored["entries"].items()}
+        return StepCode(folder, stored["algorithm"], stored["config"], stored["packed_bytes"], entries)
+
+
 def folder_for(request: Request) -> Path:
     records = [(r.algorithm, r.algorithm_version, r.config) for r in request.records]
     choices = [request.algorithm, request.workspace_limit, request.fast_math, request.reproducible, records]
-    key = json.dumps([FORMAT, source_digest(), str(request.problem), asdict(request.machine), choices])
-    return cache_folder() / "kernels" / hashlib.sha256(key.encode()).hexdigest()[:32]
+    return keyed_folder([request.key, asdict(request.machine), choices])
 
 
-def find(folder: Path) -> Built | None:
+def keyed_folder(key: object) -> Path:
+    return kernel_folder(hashlib.sha256(json.dumps([FORMAT, source_digest(), key]).encode()).hexdigest()[:32])
+
+
+def kernel_folder(name: str) -> Path:
+    return cache_folder() / "kernels" / name
+
+
+def description(folder: Path) -> dict[str, Any] | None:
     """None if the entry is missing or damaged."""
     try:
         stored = json.loads((folder / DESCRIPTION).read_text())
         digests = stored["files"].items()
         if stored["format"] == FORMAT and all(shim.file_digest(folder / name) == d for name, d in digests):
-            return Built(Artefact.from_json(stored), folder)
+            return dict(stored)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         pass
     return None
 
 
+def find(folder: Path) -> Built | None:
+    with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
+        return Built(Artefact.from_json(description(folder) or {}), folder)
+    return None
+
+
 def store(folder: Path, artefact: Artefact, code: bytes) -> Built:
+    store_code(folder, artefact.to_json(), code, artefact.target.architecture)
+    return Built(artefact, folder)
+
+
+def store_code(folder: Path, about: dict[str, Any], code: bytes, architecture: str) -> None:
     """The entry appears whole or not at all. If two processes build it at once, the first one's stays."""
     with draft_beside(folder) as draft:
         (draft / CODE).write_bytes(code)
-        if artefact.target.architecture == platform.machine():  # the linker knows no other
+        if architecture == platform.machine():  # the linker knows no other
             toolchain.link([draft / CODE], draft / LIBRARY, "-nostdlib", "-Wl,-z,noexecstack")
         files = {path.name: shim.file_digest(path) for path in draft.iterdir()}
-        (draft / DESCRIPTION).write_text(json.dumps({"format": FORMAT, **artefact.to_json(), "files": files}))
-        if folder.exists() and not find(folder):
+        (draft / DESCRIPTION).write_text(json.dumps({"format": FORMAT, **about, "files": files}))
+        if folder.exists() and not description(folder):
             shutil.rmtree(folder, ignore_errors=True)
         try:
             draft.rename(folder)
         except OSError:
-            if not find(folder):
+            if not description(folder):
                 raise
-    return Built(artefact, folder)
 
 
 @functools.cache
-def source_digest() -> str:
+def source_digest(*more: Path) -> str:
+    """Of all that a kernel is built by, and of the Python files in the folders `more`."""
     digest = hashlib.sha256(json.dumps(PINS).encode())
     packages = (convsmith.core, convsmith.ops, convsmith.schedules, convsmith.targets, convsmith.compiler)
-    for package in packages:
-        for path in sorted(Path(str(package.__file__)).parent.rglob("*.py")):
+    for folder in (*(Path(str(package.__file__)).parent for package in packages), *more):
+        for path in sorted(folder.rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -12,7 +12,7 @@ from .request import Request
 
 
 def job_of(request: Request) -> Job:
-    return Job(request.problem, request.machine, request.fast_math, request.reproducible)
+    return Job(request.problem, request.machine, request.fast_math, request.reproducible, request.fusion)
 
 
 def algorithms_for(job: Job) -> list[Algorithm]:

@@ -61,14 +61,14 @@ def file_stamp(path: Path | None) -> tuple[int, ...] | None:
     return status and (status.st_ino, status.st_size, status.st_mtime_ns)
 
 
-def read(path: Path | None, problem: Problem, target: str) -> list[Record]:
+def read(path: Path | None, problem: Problem | str, target: str) -> list[Record]:
     """In the order they were written. A missing file holds none."""
     stamp = file_stamp(path)
     return _read_all(path, stamp).get((str(problem), target), []) if stamp else []
 
 
 def best(
-    path: Path | None, problem: Problem, machine: Hardware, algorithm: str | None = None
+    path: Path | None, problem: Problem | str, machine: Hardware, algorithm: str | None = None
 ) -> tuple[Record, ...]:
     """The leading records, the best first. Other machines' serve only if this one has none.
 

@@ -1,9 +1,11 @@
 """Everything that decides which kernel a caller gets."""
 
-from dataclasses import dataclass
+import hashlib
+from dataclasses import dataclass, replace
 
 from convsmith.core.errors import ArgumentTypeError, UnsupportedError
 from convsmith.core.geometry import integer
+from convsmith.core.operations import Fusion
 from convsmith.core.problem import Problem, is_quantized
 from convsmith.runtime import threads
 from convsmith.runtime.targets import Hardware, find_target, hardware_for
@@ -20,6 +22,18 @@ class Request:
     fast_math: bool = True
     reproducible: bool = True
     records: tuple[Record, ...] = ()  # for this problem and target, the best first
+    fusion: Fusion | None = None  # for a step of a network
+
+    @property
+    def key(self) -> str:
+        """What its records are filed under."""
+        step = (
+            f" as step {hashlib.sha256(repr(self.fusion).encode()).hexdigest()[:12]}" if self.fusion else ""
+        )
+        return f"{self.problem}{step}"
+
+    def with_records(self, records: tuple[Record, ...]) -> "Request":
+        return replace(self, records=records)
 
     def __post_init__(self) -> None:
         problem, on_cpu = self.problem, self.machine.target.is_cpu

@@ -10,6 +10,8 @@ from .cpus import read_system_file
 from .elements import SUM_BYTES
 from .errors import SetupError
 
+LAST_CACHE_SHARE = 16 << 20  # what a program can count on, with other cores and programs about
+
 
 class Dot(NamedTuple):
     """An instruction that adds up the products of neighbouring elements in each lane, without saturating."""

@@ -106,13 +106,23 @@ class Problem:
         vars(renamed)["name"] = name
         return renamed
 
-    def _with(self, *, batch: int | None = None, direction: str | None = None) -> "Problem":
+    def _with(
+        self,
+        *,
+        batch: int | None = None,
+        direction: str | None = None,
+        layout: str | None = None,
+        axes: Sequence[Axis] | None = None,
+        types: Sequence[str] | None = None,
+    ) -> "Problem":
         """In another direction, nothing is fused."""
         changed = copy.copy(self)
-        if batch is not None:
-            vars(changed)["x_shape"] = (batch, *self.x_shape[1:])
+        vars(changed).update(layout=layout or self.layout, _axes=tuple(axes or self._axes))
+        image = (self.batch if batch is None else batch, self.w_shape[1] * self.groups)
+        vars(changed)["x_shape"] = Layout.named(changed.layout).shape(*image, [a.size for a in changed._axes])
         if direction is not None:
             vars(changed).update(direction=direction, activation=None, residual=False)
+        vars(changed).update(zip(("dtype", "w_dtype", "out_dtype"), types or (), strict=False))
         _check_limits(changed)
         return changed
 

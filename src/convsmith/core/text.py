@@ -1,5 +1,6 @@
 """Text for people to read."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 
@@ -17,3 +18,15 @@ def knobs(config: dict[str, Any]) -> str:
     if trace := config.get("trace"):
         return f"a trace of {len(trace)} characters"
     return " ".join(f"{name}={value}" for name, value in sorted(config.items()))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """A column whose title starts with ">" is aligned to the right."""
+    lines = [
+        [title.lstrip(">") for title in header],
+        *([printable(str(cell)) for cell in row] for row in rows),
+    ]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    aligns = [str.rjust if title[:1] == ">" else str.ljust for title in header]
+    cells = (zip(aligns, line, widths, strict=True) for line in lines)
+    return "\n".join("  ".join(align(cell, width) for align, cell, width in line).rstrip() for line in cells)

@@ -94,7 +94,8 @@ def own_shim() -> Shim:
 
 def file_digest(path: Path) -> str:
     """Libraries are checked before they are loaded, since loading a cut one ends in SIGBUS."""
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def require_memory(status: int, needed: int) -> None:

@@ -72,7 +72,7 @@ class BatchReader:
                 raise UnsupportedError(f"{attribute} is not read; use --activation and --residual")
             problem = Problem(**descriptor.arguments(shape, flags))
         except UnsupportedError as error:
-            self.workload.skipped.append(f"{place}{shape}: {error}")
+            self.workload.skip(f"{place}{shape}: {error}")
             return
         repeats = _REPEATS.fullmatch(problem.name or "")
         self.workload.add(

@@ -1,6 +1,7 @@
 """Recognises each source by its content."""
 
 import functools
+import importlib.util
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -52,19 +53,28 @@ def read_sources(
 def _read_file(file: BinaryIO, name: str, workload: Workload, flags: dict[str, str], shapes: Shapes) -> None:
     start = file.read(3)
     if _MODEL.match(start):
-        try:
-            from .onnx_model import read_model
-        except ImportError as error:
-            raise SetupError(
-                f"{name} is an ONNX model; to read it, run `pip install 'convsmith[onnx]'`"
-            ) from error
-        read_model(start + file.read(), name, workload, flags, shapes)
+        require_onnx(name)
+        from .onnx.convolutions import add_problems
+        from .onnx.model import Model
+
+        batch = int(flags.get("mb", 0)) or None
+        add_problems(
+            Model(start + file.read(), name, Path(name).parent, shapes, batch),
+            workload,
+            flags["layout"],
+            batch,
+        )
         return
     lines = text.as_lines(start + file.read(text.MAX_BYTES), name)
     if _is_log(lines):
         _read_log(lines, name, workload, flags)
     else:
         BatchReader(workload, flags).lines(lines, name, Path(name).parent)
+
+
+def require_onnx(name: str) -> None:
+    if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
+        raise SetupError(f"{name} is an ONNX model; to read it, run `pip install 'convsmith[onnx]'`")
 
 
 def _is_log(lines: Sequence[str]) -> bool:
@@ -88,6 +98,7 @@ def _read_log(lines: Sequence[str], name: str, workload: Workload, flags: dict[s
                         workload.add(problem, 1)
             except UnsupportedError as error:
                 workload.note(name, number, str(error))
+                workload.lost += 1
             except Error as error:
                 raise ArgumentError(f"{name}:{number}: {error}") from error
 

@@ -13,6 +13,7 @@ class Workload:
     counts: dict[Problem, int] = field(default_factory=dict)  # each keeps the first name it was given
     aliases: list[Problem] = field(default_factory=list)  # duplicates, under their own names
     skipped: list[str] = field(default_factory=list)  # where, and why we can't run it
+    lost: int = 0  # convolutions that were skipped
     _noted: set[tuple[str, str]] = field(default_factory=set)
 
     def add(self, problem: Problem, count: int) -> None:
@@ -21,6 +22,10 @@ class Workload:
         self.counts[problem] = self.counts.get(problem, 0) + count
         if len(self.counts) + len(self.aliases) > MAX_PROBLEMS:
             raise ArgumentError(f"the sources hold more than {MAX_PROBLEMS} problems")
+
+    def skip(self, reason: str) -> None:
+        self.skipped.append(reason)
+        self.lost += 1
 
     def note(self, source: str, place: object, reason: str) -> None:
         """A log repeats itself, so each reason is given for its first line only."""

@@ -12,6 +12,7 @@ from typing import Any
 from convsmith.compiler import records
 from convsmith.compiler.cache import Built
 from convsmith.compiler.request import Request
+from convsmith.compiler.worker import WorkerError
 from convsmith.core.errors import BuildError, Error, UnsupportedError
 from convsmith.core.problem import Problem
 
@@ -19,7 +20,6 @@ from . import crowding
 from .candidate import Binary, Candidate
 from .crew import Crew
 from .standings import Standings
-from .worker import WorkerError
 
 LEAST_RUN_TIMEOUT = 20.0
 FINALISTS, SEMIFINALISTS, TRIALS_PER_SEMIFINALIST = 3, 8, 6

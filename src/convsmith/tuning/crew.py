@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from convsmith.compiler.installation import require_tvm
 from convsmith.compiler.request import Request
+from convsmith.compiler.worker import LostWorkerError, Worker, WorkerError
 from convsmith.core.cpus import usable_cpus
 from convsmith.core.errors import ArgumentError, Error, SetupError, StorageError
 from convsmith.runtime import threads
@@ -20,7 +21,6 @@ from convsmith.runtime.targets import Hardware, find_target, hardware_for
 
 from .address import Address
 from .candidate import Binary, Candidate
-from .worker import LostWorkerError, Worker, WorkerError
 
 MAX_BUILDERS = 8
 BUILD_TIMEOUT, PREPARE_TIMEOUT = 120.0, 3600.0
@@ -43,7 +43,7 @@ class _Local(Worker):
         super().submit(function, *args, timeout=timeout)
 
     def start(self) -> None:
-        super().submit("convsmith.tuning.worker:import_tvm_quickly")
+        super().submit("convsmith.compiler.worker:import_tvm_quickly")
         self._is_importing = True
 
 

@@ -20,11 +20,11 @@ from tvm.rpc.server import PopenRPCServerState
 from tvm.rpc.tracker import PopenTrackerServerState
 
 from convsmith.compiler import cache
+from convsmith.compiler.worker import LostWorkerError, Worker, end_with_parent
 from convsmith.core.errors import Error, SetupError
 from convsmith.runtime.artefact import Artefact
 
 from .address import Address
-from .worker import LostWorkerError, Worker, end_with_parent
 
 CALL, RELEASE = "convsmith.call", "convsmith.release"
 _sessions: list[Any] = []

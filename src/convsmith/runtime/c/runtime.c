@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -40,3 +41,4 @@ int convsmith_run(const Program *program, void *const *operands, const int64_t *
 }
 
 #include "numpy_call.c"
+#include "steps.c"

@@ -24,7 +24,7 @@ typedef struct {
 /* One word, so that a claim is one exchange. The serial keeps a late thread out of a later phase. */
 typedef struct { uint64_t first : 20, last : 20, serial : 24; } Stretch;
 
-enum { MOST_UNITS = (1 << 20) - 1, PIECES = 4, TEAMS = 256, APART = 128 };
+enum { MOST_UNITS = (1 << 20) - 1, PIECES = 4, TEAMS = 256, APART = 128, HUGE_PAGE = 2 << 20 };
 /* Nanoseconds. Spinning longer than a wake-up takes would only keep the core from others. */
 enum { PATIENCE = 100000, PATIENCE_WITHIN_A_CALL = 2000000, BEFORE_YIELDING = 20000 };
 
@@ -182,6 +182,14 @@ static void release(Team *team) {
     atomic_store_explicit(&team->is_taken, 0, memory_order_release);
 }
 
+/* On huge pages if it is large, since a network walks through much more memory than the TLB covers. */
+static char *allocate(size_t bytes) {
+    size_t page = bytes < HUGE_PAGE / 2 ? 4096 : HUGE_PAGE, whole = (bytes / page + 1) * page;
+    char *memory = aligned_alloc(page, whole);
+    if (memory && page == HUGE_PAGE) madvise(memory, whole, MADV_HUGEPAGE);
+    return memory;
+}
+
 /* A free team whose own workspace holds `bytes`, or NULL for want of memory. */
 static Team *take_team(size_t bytes) {
     Team *team = teams;
@@ -189,7 +197,7 @@ static Team *take_team(size_t bytes) {
         if (++team == teams + TEAMS) team = teams, sched_yield();
     if (team->bytes >= bytes) return team;
     free(team->memory);
-    team->memory = aligned_alloc(4096, (bytes + 4095) & ~(size_t)4095);
+    team->memory = allocate(bytes);
     team->bytes = team->memory ? bytes : 0;
     if (team->memory) return team;
     release(team);

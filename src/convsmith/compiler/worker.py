@@ -16,12 +16,13 @@ from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
-from convsmith.compiler.installation import import_tvm
 from convsmith.core.cpus import allowed_cpus
 from convsmith.core.errors import Error
 
+from .installation import import_tvm
+
 # With -P, files in the current folder can't shadow modules.
-_COMMAND = [sys.executable, "-P", "-c", "from convsmith.tuning.worker import serve; serve()"]
+_COMMAND = [sys.executable, "-P", "-c", "from convsmith.compiler.worker import serve; serve()"]
 
 
 class WorkerError(Error):

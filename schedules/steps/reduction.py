@@ -1,0 +1,103 @@
+"""Sums and maxima over whole axes, in two levels, which spreads the work and keeps long sums accurate.
+
+    for row of the result, piece of the terms, block:    tasks
+        for term:
+            partial[vectors] += x[term]    in registers
+    for row, block:    tasks
+        finish and store the sum over the pieces
+
+The lanes run along x's memory. If that axis is reduced too, the second level also sums over them. With rows
+enough for the threads, one task does both levels.
+"""
+
+import math
+
+from tvm.tirx import PrimFunc
+
+from convsmith.core.hardware import Machine
+from convsmith.core.operations import Reduce
+from convsmith.ops.reduction import Reduction
+from convsmith.ops.signature import Place
+from convsmith.ops.stages import Expr, copy_of, reduction, stage, unravel
+from convsmith.schedules.loops import loops_of, unroll
+from convsmith.schedules.sizes import ceil_div, divisor_at_most, power_of_two_at_least
+from convsmith.schedules.x86 import rewrites
+from convsmith.schedules.x86.work import TASKS_A_THREAD
+
+from .elementwise import WORTH_THREADS
+
+LONGEST_PIECE = 1024  # terms
+MOST_VECTORS = 8
+
+
+def schedule(operation: Reduce, machine: Machine) -> PrimFunc:
+    shape, is_reduced = operation.shape, operation.is_reduced
+    defined = Reduction(
+        operation, shape, [1 if r else size for size, r in zip(shape, is_reduced, strict=True)]
+    )
+    along_lanes, last = is_reduced[-1], shape[-1]
+    lanes = min(machine.target.lanes, power_of_two_at_least(last))
+    vectors = divisor_at_most(ceil_div(last, lanes), 2 if along_lanes else MOST_VECTORS)
+    blocks = ceil_div(last, vectors * lanes)
+    kept, summed = (
+        [size for size, r in zip(shape[:-1], is_reduced, strict=False) if r == side] for side in (0, 1)
+    )
+    summed = [*summed, blocks if along_lanes else 1]
+    terms, outputs = math.prod(summed), math.prod(kept)
+    is_large = math.prod(shape) >= WORTH_THREADS
+    wanted = ceil_div(TASKS_A_THREAD * machine.threads, outputs) if is_large else 1
+    each = min(ceil_div(terms, wanted), LONGEST_PIECE)
+    pieces, (step,) = ceil_div(terms, each), reduction(step=each)
+
+    def index(row: Expr, term: list[Expr], column: Expr) -> list[Expr]:
+        sides = iter(unravel(row, kept or [1])), iter(term)
+        return [*(next(sides[r]) for r in is_reduced[:-1]), column]
+
+    def add_up(row: Expr, piece: Expr, block: Expr, vector: Expr, lane: Expr) -> Expr:
+        *term, run = unravel(piece * each + step, summed)
+        column = ((run if along_lanes else block) * vectors + vector) * lanes + lane
+        return defined.over(
+            defined.term(index(row, term, column), [piece * each + step < terms, column < last]), [step]
+        )
+
+    tile = {"block": 1 if along_lanes else blocks, "vector": vectors, "lane": lanes}
+    first_level = {"row": outputs, "piece": pieces, **tile}
+    partial = copy_of("partial", first_level, stage("sums", first_level, add_up))
+    k = reduction(piece=pieces, others=(vectors, lanes) if along_lanes else ())
+
+    def join(row: Expr, block: Expr, *within: Expr) -> Expr:
+        return defined.over(partial(row, k.piece, block, *(k.others or within)), k)
+
+    def locate(row: Expr, block: Expr, vector: Expr, lane: Expr) -> list[Expr]:
+        return index(row, [0] * len(summed), (block * vectors + vector) * lanes + lane)
+
+    def place(*at: Expr) -> Place:
+        return defined.y.memory.place(locate(*at)), [locate(*at)[-1] < last]
+
+    axes = {"row": outputs, **(dict.fromkeys(tile, 1) if along_lanes else tile)}
+    whole, result = stage("total", axes, join), defined.y.memory.tensor
+    defined.signature.store("result", axes, lambda *i: defined.y.finish(whole(*i), locate(*i)), result, place)
+
+    sch = rewrites.start(defined.signature)
+    loops, is_fused = loops_of(sch, "result"), pieces == 1 or wanted == 1
+    if is_large and (is_fused or outputs * last >= WORTH_THREADS):
+        rewrites.parallelize(sch, loops.row, loops.block)
+    rewrites.specialize(sch, loops.block)
+    total = rewrites.compute_at(sch, "total", loops.block, local=True)
+    sch.reorder(total.piece, *total.others, total.vector, total.lane)
+    copy = (
+        rewrites.compute_at(sch, "partial", total.piece, local=True) if is_fused else loops_of(sch, "partial")
+    )
+    if is_large and not is_fused:
+        rewrites.parallelize(sch, copy.row, copy.piece, copy.block)
+    rewrites.specialize(sch, total.piece if is_fused else copy.block)
+    sums = rewrites.compute_at(sch, "sums", copy.block, local=True)
+    sch.reorder(sums.step, sums.vector, sums.lane)
+    rewrites.specialize(sch, sums.step)
+    unroll(sch, *total.others)
+    for level in (loops, total, copy, sums):
+        sch.unroll(level.vector)
+        sch.vectorize(level.lane)
+    sch.decompose_reduction(sch.get_sblock("sums"), sums.step)
+    sch.decompose_reduction(sch.get_sblock("total"), total.piece)
+    return defined.signature.finish(sch)

@@ -1,0 +1,86 @@
+"""Compiling a whole model."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .compiler.records import Records, records_path
+from .core.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from .core.geometry import shape_of
+from .core.hardware import Machine
+from .network import cache
+from .network.checking import require_right_definitions
+from .network.planning import Choices, Planner
+from .runtime import threads
+from .runtime.network import Network
+from .runtime.targets import find_target, hardware_for
+from .sources.model_file import ModelFile
+
+
+def compile_network(
+    model: "str | os.PathLike[str] | Any",
+    *,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    any_size: bool = False,
+    target: str = "host",
+    records: Records = None,
+    fast_math: bool = True,
+) -> Network:
+    """Build a whole ONNX model, a path or an `onnx.ModelProto`, or fetch it from the cache.
+
+    `input_shapes` gives symbolic sizes, by the tensor's name; a symbolic batch is 1 unless it is given.
+    """
+    if any_size:
+        raise UnsupportedError(
+            "any_size is not supported yet; expected input_shapes, and a build for each size"
+        )
+    if not isinstance(input_shapes, Mapping | None):
+        raise ArgumentTypeError(f"input_shapes is {input_shapes!r}; expected a dict from names to shapes")
+    shapes = {
+        str(name): shape_of(f"the shape of {name}", shape) for name, shape in (input_shapes or {}).items()
+    }
+    choices = Choices(machine_for(target), records_path(records), bool(fast_math))
+    return Recipe(ModelFile.of(model, shapes), choices).network()
+
+
+def machine_for(target: str) -> Machine:
+    machine = hardware_for(find_target(target), threads.count)
+    if not isinstance(machine, Machine):
+        raise UnsupportedError(f"target is {target!r}, but networks run only on CPU targets, such as host")
+    return machine
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a network is made from."""
+
+    model: ModelFile
+    choices: Choices
+
+    @staticmethod
+    def of(network: Network) -> "Recipe":
+        if not isinstance(network._recipe, Recipe):
+            raise ArgumentError("this network is from an export, which holds no model; use compile_network")
+        return network._recipe
+
+    def choosing(self, **changes: Any) -> "Recipe":
+        return Recipe(self.model, dataclasses.replace(self.choices, **changes))
+
+    def planner(self) -> Planner:
+        planner = Planner(self.model.read)
+        require_right_definitions(planner)
+        return planner
+
+    def network(self, planner: Planner | None = None) -> Network:
+        """It is loaded at once, so that the cache may be deleted under it."""
+        model = self.model
+        program, weights = cache.planned(
+            model.identity, model.folder, self.choices, lambda: planner or self.planner()
+        )
+        network = Network(program, functools.partial(cache.executable, program, weights), self)
+        if not program.target.missing():
+            network._executable  # noqa: B018
+        return network

@@ -1,0 +1,93 @@
+"""A planned network, as the cache and exports store it: a list of calls, and where their operands lie."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core.hardware import Target
+from .artefact import Config, Entry
+from .targets import stored_target
+
+ARENA, WEIGHTS, PACKED, FIRST_PORT = range(4)  # the places; the inputs and then the outputs follow
+
+
+class Port(NamedTuple):
+    """An input or an output of a network."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    has_batch: bool  # whether its first axis grows with the batch
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+@dataclass(frozen=True)
+class Call:
+    entry: Entry
+    operands: list[tuple[int, int]]  # a place, and a byte there
+
+
+@dataclass(frozen=True)
+class Step:
+    code: str  # names it in the kernel cache
+    run: Call
+    pack: Call | None
+    key: str  # of its tuning records, if it can have any
+    algorithm: str
+    config: Config
+    shape: tuple[int, ...]  # of its result
+    origins: list[list[str]]  # the operators and names of the model's nodes that it does
+
+
+@dataclass(frozen=True)
+class Program:
+    target: Target
+    inputs: list[Port]
+    outputs: list[Port]
+    batch: int  # images in one run of the steps; 0 if the inputs can have no other shape
+    steps: list[Step] = field(default_factory=list)
+    arena_bytes: int = 0
+    packed_bytes: int = 0
+
+    def calls(self, role: str) -> list[Call]:
+        """Those of "run" or of "pack"."""
+        return [call for step in self.steps if (call := getattr(step, role))]
+
+    def scratch_bytes(self, role: str) -> tuple[int, int]:
+        """The most workspace that one call shares among its threads, and that it takes for each."""
+        entries = [call.entry for call in self.calls(role)]
+        return max([0, *(e.shared_bytes for e in entries)]), max([0, *(e.thread_bytes for e in entries)])
+
+    def to_json(self) -> dict[str, Any]:
+        own = {
+            name: getattr(self, name)
+            for name in ("inputs", "outputs", "batch", "arena_bytes", "packed_bytes")
+        }
+        steps = [asdict(step) for step in self.steps]
+        return {"target": self.target.name, "architecture": self.target.architecture, **own, "steps": steps}
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> "Program":
+        def call(each: dict[str, Any] | None) -> Call | None:
+            return each and Call(Entry(**each["entry"]), [(place, byte) for place, byte in each["operands"]])  # type: ignore[return-value]
+
+        inputs, outputs = (
+            [Port(name, tuple(shape), dtype, has_batch) for name, shape, dtype, has_batch in stored[side]]
+            for side in ("inputs", "outputs")
+        )
+        steps = [
+            Step(
+                **each | {"run": call(each["run"]), "pack": call(each["pack"]), "shape": tuple(each["shape"])}
+            )
+            for each in stored["steps"]
+        ]
+        target = stored_target(stored["target"], stored["architecture"])
+        assert isinstance(target, Target)
+        return Program(
+            target, inputs, outputs, stored["batch"], steps, stored["arena_bytes"], stored["packed_bytes"]
+        )

@@ -1,0 +1,155 @@
+"""Pools, reductions, normalizations and Softmax."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from convsmith.core import graph
+from convsmith.core.errors import ArgumentError, UnsupportedError
+from convsmith.core.geometry import Axis
+from convsmith.core.graph import Node, apply, mean, reduce, reshape
+from convsmith.core.problem import BYTE_TYPES
+
+from . import windows
+from .call import Call, translates
+
+_REDUCTIONS = {
+    "ReduceSum": functools.partial(reduce, "sum"),
+    "ReduceMax": functools.partial(reduce, "max"),
+    "ReduceMean": mean,
+    "ReduceMin": lambda x, axes: reduce("max", x * -1.0, axes) * -1.0,
+    "ReduceL1": lambda x, axes: reduce("sum", apply("abs", x), axes),
+    "ReduceL2": lambda x, axes: apply("sqrt", reduce("sum", x * x, axes)),
+    "ReduceSumSquare": lambda x, axes: reduce("sum", x * x, axes),
+}
+
+
+@translates(*_REDUCTIONS)
+def _reduction(call: Call) -> Node:
+    x = call.real()
+    every = () if call.options.get("noop_with_empty_axes") else range(x.rank)
+    axes = call.axes(call.numbers(1, "axes") or every)
+    result: Node = _REDUCTIONS[call.operator](x, axes)
+    kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    return result if call.options.get("keepdims", 1) else reshape(result, kept)
+
+
+@translates("GlobalAveragePool", "GlobalMaxPool")
+def _global_pool(call: Call) -> Node:
+    axes = range(2, call[0].rank)
+    return reduce("max", call.real(), axes) if "Max" in call.operator else mean(call.real(), axes)
+
+
+@translates("MaxPool", "AveragePool")
+def _pool(call: Call) -> Node:
+    is_max, options = call.operator == "MaxPool", call.options
+    x = call[0] if is_max and call[0].dtype in BYTE_TYPES else call.real()
+    window = windows.window(x.shape[2:], options["kernel_shape"], options)
+    pairs = windows.padding(window, options)
+    rounds_up = options.get("ceil_mode") and options.get("auto_pad", "NOTSET") == "NOTSET"
+    axes = tuple(_with_outputs(axis, *pair, rounds_up) for axis, pair in zip(window, pairs, strict=True))
+    how, shape = "max" if is_max else "sum", (*x.shape[:2], *(axis.out for axis in axes))
+    if all(a.out == a.dilation == 1 and a.kernel - a.before >= a.size for a in axes):
+        pooled = reduce(how, x, range(2, x.rank))
+    else:
+        pooled = Node("pool", (x,), shape, x.dtype, {"how": how, "window": axes})
+    if is_max:
+        return pooled
+    counted = pairs if options.get("count_include_pad") else [(0, 0)] * len(axes)
+    counts = functools.reduce(
+        np.multiply.outer, (_taps_inside(a, *pair) for a, pair in zip(axes, counted, strict=True))
+    )
+    shares = (1 / np.maximum(counts, 1)).astype("float32")
+    return pooled * (shares if np.ptp(shares) else float(shares.flat[0]))
+
+
+def _with_outputs(axis: Axis, before: int, after: int, rounds_up: bool) -> Axis:
+    room = before + axis.size + after - axis.span
+    out = (-(-room // axis.stride) if rounds_up else room // axis.stride) + 1
+    out -= (
+        bool(rounds_up) and (out - 1) * axis.stride >= before + axis.size
+    )  # no window starts in the padding
+    if out < 1:
+        raise ArgumentError(f"its window spans {axis.span}, more than the padded input")
+    return axis._replace(out=out, before=before)
+
+
+def _taps_inside(axis: Axis, before: int, after: int) -> np.ndarray:
+    at = np.arange(axis.out)[:, None] * axis.stride + np.arange(axis.kernel) * axis.dilation - axis.before
+    return np.asarray(((at >= -before) & (at < axis.size + after)).sum(axis=1))
+
+
+@translates("Softmax")
+def _softmax(call: Call) -> Node:
+    x = call.real()
+    axes = [call.axis(-1)] if call.opset >= 13 else range(call.axis(1), x.rank)
+    powers = apply("exp", x - reduce("max", x, axes))
+    return powers * apply("div", 1.0, reduce("sum", powers, axes))
+
+
+@translates("BatchNormalization")
+def _batch_normalization(call: Call) -> Node:
+    if call.options.get("training_mode"):
+        raise UnsupportedError("it is in training mode")
+    x, epsilon = call.real(), call.options.get("epsilon", 1e-5)
+    gain, shift, centre, variance = (_by_channel(call.real(i), x) for i in range(1, 5))
+    if any(each.kind != "constant" for each in (gain, shift, centre, variance)):
+        return (x - centre) * (gain / apply("sqrt", variance + epsilon)) + shift
+    scale = gain["value"] / np.sqrt(variance["value"].astype("float64") + epsilon)
+    return x * scale.astype("float32") + (shift["value"] - centre["value"] * scale).astype("float32")
+
+
+@translates("LayerNormalization")
+def _layer_normalization(call: Call) -> list[Node]:
+    x, axes = call.real(), range(call.axis(-1), call[0].rank)
+    centre = mean(x, axes)
+    scale = _inverse_deviation(call, mean(_squared(x - centre), axes))
+    result = (x - centre) * scale * call.real(1)
+    return [result + call.real(2) if call.given(2) else result, centre, scale]
+
+
+@translates("RMSNormalization")
+def _rms_normalization(call: Call) -> Node:
+    x = call.real()
+    return x * _inverse_deviation(call, mean(_squared(x), range(call.axis(-1), x.rank))) * call.real(1)
+
+
+@translates("InstanceNormalization", "GroupNormalization")
+def _group_normalization(call: Call) -> Node:
+    """Channel by channel first, which is how memory runs; then over each group's channels."""
+    x = call.real()
+    (batch, channels), groups = x.shape[:2], call.options.get("num_groups", x.shape[1])
+
+    def group_mean(values: Node) -> Node:
+        each = mean(values, range(2, x.rank))
+        if groups == channels:
+            return each
+        return reshape(
+            _by_group(mean(reshape(each, (batch, groups, channels // groups)), [2]), channels), each.shape
+        )
+
+    gain, shift = (
+        _by_channel(_by_group(reshape(p, (1, p.size, 1)), channels), x) for p in map(call.real, (1, 2))
+    )
+    centre = group_mean(x)
+    return (x - centre) * (_inverse_deviation(call, group_mean(_squared(x - centre))) * gain) + shift
+
+
+def _by_group(values: Node, channels: int) -> Node:
+    """From `(batch, groups, 1)`, a value for each channel."""
+    shape: Sequence[int] = (*values.shape[:2], channels // values.shape[1])
+    return graph.expand(values, shape)
+
+
+def _by_channel(values: Node, image: Node) -> Node:
+    return reshape(values, (1, math.prod(image.shape[1:2]), *[1] * (image.rank - 2))[: image.rank])
+
+
+def _squared(x: Node) -> Node:
+    return x * x
+
+
+def _inverse_deviation(call: Call, variance: Node) -> Node:
+    return apply("div", 1.0, apply("sqrt", variance + call.options.get("epsilon", 1e-5)))
