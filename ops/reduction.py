@@ -27,8 +27,8 @@ class Reduction:
         return self.x.load(index, conditions, self.dtype, self._padded)
 
     def over(self, term: Expr, axes: Iterable[Expr]) -> Expr:
-        reducer = te.sum if self._is_sum else te.comm_reducer(tirx.max, self._neutral, "largest")
-        return reducer(term, list(axes))
+        largest = te.comm_reducer(lambda a, b: tirx.max(a, b), lambda dtype: self._neutral(dtype), "largest")
+        return (te.sum if self._is_sum else largest)(term, list(axes))
 
     def _padded(self, value: Expr, conditions: Sequence[Expr]) -> Expr:
         return where(conditions, value, self._neutral(self.dtype))
