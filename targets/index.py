@@ -14,7 +14,8 @@ _cached = functools.lru_cache(maxsize=1 << 16)
 
 class Atom(NamedTuple):
     depth: int  # of the innermost loop that it depends on
-    # "variable": (least, most); "quotient": (Index, divisor); "minimum": (Index, Index); "entry": (Index, table)
+    # "variable": (least, most); "quotient": (Index, divisor); "minimum": (Index, Index);
+    # "entry": (Index, table)
     kind: str
     args: tuple[Any, ...]
 

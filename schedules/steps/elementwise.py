@@ -5,8 +5,8 @@
             for row or vector:    unrolled
                 y[vector] = formula(inputs)
 
-A block is one vector; or, if an input runs across the result, a square that is transposed in registers; or, if
-rows are shorter than a vector, as many whole rows as there are lanes.
+A block is one vector; or, if an input runs across the result, a square that is transposed in registers; or,
+if rows are shorter than a vector, as many whole rows as there are lanes.
 """
 
 import math

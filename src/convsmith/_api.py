@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+from ._networks import machine_for
 from .compiler import kernels
 from .compiler.kernels import AlgorithmInfo
 from .compiler.records import Records, records_path
@@ -17,10 +18,14 @@ from .core.geometry import integer
 from .core.problem import Problem
 from .core.storage import as_path
 from .export.library import Library
+from .export.networks import write as write_network
 from .export.writer import USUAL_NAME, write
+from .network.recipe import Recipe
 from .runtime.kernel import Kernel
+from .runtime.network import Network
 from .tuning.contest import Tuned
 from .tuning.crew import Crew
+from .tuning.network import NetworkSearch
 from .tuning.session import Budget, Session
 
 
@@ -50,7 +55,7 @@ def algorithms(problem: Problem, *, target: str = "host", fast_math: bool = True
 
 
 def tune(
-    problems: Iterable[Problem],
+    problems: Iterable[Problem] | Network,
     *,
     target: str = "host",
     trials: int | None = None,
@@ -67,6 +72,8 @@ def tune(
 
     `trials` is for each problem and `seconds` for the whole run; with neither, it is 64 trials. A problem
     that is listed more often gets more of the seconds. `tracker` and `key` time on other machines.
+
+    A network is tuned as a whole, for its own target, and uses the winners from then on.
     """
     if trials is not None:
         integer("trials", trials, 1)
@@ -74,6 +81,9 @@ def tune(
         raise ArgumentTypeError(f"seconds is {seconds!r}; expected a number")
     if seconds is not None and not 0 < seconds < math.inf:
         raise ArgumentError(f"seconds is {seconds}; expected a positive number")
+    if isinstance(problems, Network):
+        _refuse_for_networks(algorithm=algorithm, workspace_limit=workspace_limit, tracker=tracker, key=key)
+        return _tune_network(problems, target, Budget(trials, seconds), records, fast_math)
     start, counts = time.monotonic(), collections.Counter(_listed(problems))
     counts.update({p: n - 1 for p, n in getattr(problems, "counts", {}).items() if p in counts})
     with Crew(target, tracker, key) as crew:
@@ -87,7 +97,7 @@ def tune(
 
 
 def export(
-    problems: Iterable[Problem],
+    problems: Iterable[Problem] | Network,
     folder: str | os.PathLike[str],
     *,
     target: str = "host",
@@ -102,18 +112,54 @@ def export(
     """Write the kernels that `compile` would give as one library, each checked if this machine can run it.
 
     `target` may be a comma list of CPU targets. `format="tvm"` adds a module for `tvm.runtime.load_module`.
+
+    A network is written whole, with its weights and its winners; "host" then stands for its own target.
     """
+    if isinstance(problems, Network):
+        _refuse_for_networks(
+            algorithm=algorithm, workspace_limit=workspace_limit, format=None if format == "c" else format
+        )
+        recipe = _recipe(problems, records, fast_math)
+        machines = [
+            recipe.choices.machine if each == "host" else machine_for(each) for each in str(target).split(",")
+        ]
+        return write_network(recipe, machines, as_path("folder", folder), name)
     options, listed = (algorithm, workspace_limit, records, fast_math, reproducible), _listed(problems)
     requests = [make_request(p, each, *options) for each in str(target).split(",") for p in listed]
     return write(requests, as_path("folder", folder), name, format)
 
 
 def load(folder: str | os.PathLike[str], *, target: str | None = None) -> Library:
-    """Open an export. It maps problems, and their names, to kernels, and needs no TVM and no compiler.
+    """Open an export. It maps problems, and their names, to kernels, or has a `network`.
 
-    `target` picks one of its builds, or an OpenCL device; by default it is the best that runs here.
+    It needs no TVM and no compiler. `target` picks one of its builds, or an OpenCL device;
+    by default it is the best that runs here.
     """
     return Library(as_path("folder", folder), target)
+
+
+def _tune_network(
+    network: Network, target: str, budget: Budget, records: Records, fast_math: bool
+) -> list[Tuned]:
+    if target not in ("host", network.target):
+        raise ArgumentError(f"target is {target!r}, but the network was compiled for {network.target}")
+    start, recipe = time.monotonic(), _recipe(network, records, fast_math)
+    with NetworkSearch(recipe, recipe.choices.records) as search:
+        search.run(budget, start)
+        vars(network).update(vars(search.recipe().network(search.planner)))
+    return search.results()
+
+
+def _recipe(network: Network, records: Records, fast_math: bool) -> Recipe:
+    """What the network was compiled with holds, unless the caller says otherwise."""
+    recipe = Recipe.of(network)
+    path = recipe.choices.records if records is None else records_path(records)
+    return recipe.choosing(records=path, fast_math=recipe.choices.fast_math and bool(fast_math))
+
+
+def _refuse_for_networks(**options: object) -> None:
+    for name in (name for name, value in options.items() if value is not None):
+        raise ArgumentError(f"{name}={options[name]!r} is for kernels, and doesn't go with a network")
 
 
 def _listed(problems: Iterable[Problem]) -> list[Problem]:

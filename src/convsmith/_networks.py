@@ -1,19 +1,15 @@
 """Compiling a whole model."""
 
-import dataclasses
-import functools
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from .compiler.records import Records, records_path
-from .core.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from .core.errors import ArgumentTypeError, UnsupportedError
 from .core.geometry import shape_of
 from .core.hardware import Machine
-from .network import cache
-from .network.checking import require_right_definitions
-from .network.planning import Choices, Planner
+from .network.planning import Choices
+from .network.recipe import Recipe
 from .runtime import threads
 from .runtime.network import Network
 from .runtime.targets import find_target, hardware_for
@@ -51,36 +47,3 @@ def machine_for(target: str) -> Machine:
     if not isinstance(machine, Machine):
         raise UnsupportedError(f"target is {target!r}, but networks run only on CPU targets, such as host")
     return machine
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """All that a network is made from."""
-
-    model: ModelFile
-    choices: Choices
-
-    @staticmethod
-    def of(network: Network) -> "Recipe":
-        if not isinstance(network._recipe, Recipe):
-            raise ArgumentError("this network is from an export, which holds no model; use compile_network")
-        return network._recipe
-
-    def choosing(self, **changes: Any) -> "Recipe":
-        return Recipe(self.model, dataclasses.replace(self.choices, **changes))
-
-    def planner(self) -> Planner:
-        planner = Planner(self.model.read)
-        require_right_definitions(planner)
-        return planner
-
-    def network(self, planner: Planner | None = None) -> Network:
-        """It is loaded at once, so that the cache may be deleted under it."""
-        model = self.model
-        program, weights = cache.planned(
-            model.identity, model.folder, self.choices, lambda: planner or self.planner()
-        )
-        network = Network(program, functools.partial(cache.executable, program, weights), self)
-        if not program.target.missing():
-            network._executable  # noqa: B018
-        return network

@@ -37,7 +37,7 @@ def refusal(function: tirx.PrimFunc) -> str | None:
 def generate(
     symbol: str, function: tirx.PrimFunc, inputs: int, result: int, target: Target
 ) -> tuple[Any, int, int]:
-    """The LLVM module, and its shared and its per-thread workspace. Outputs other than `result` go there too."""
+    """The LLVM module, and its shared and per-thread workspace. Outputs other than `result` go there."""
     lowered, workspace = _lowered(function), [0, 0]
     pointers = [
         tirx.Var(f"operand{i}", tvm.ir.PointerType(tvm.ir.PrimType("uint8"))) for i in range(inputs + 3)
@@ -55,7 +55,7 @@ def generate(
     def off_the_stack(node: Any) -> Any:
         return sequence(placed(node.buffer, 1)) if _bytes(node.buffer) > MOST_STACK_BYTES else node
 
-    head, phases = [], []
+    head, phases = list[Any](), list[Any]()
     for place, tensor in enumerate(lowered.params):
         is_operand = place < inputs or place == inputs + result
         head += (
@@ -72,7 +72,7 @@ def generate(
         phases = [sequence(phases)]
     module = module_of(symbol, pointers, head, [_phase(node) for node in phases], target)
     module = tirx.transform.LowerIntrin()(module)
-    return tvm.get_global_func("target.build.llvm")(module, llvm_target(target)), *workspace
+    return tvm.get_global_func("target.build.llvm")(module, llvm_target(target)), workspace[0], workspace[1]
 
 
 def _lowered(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -125,7 +125,7 @@ def _safe_store(node: Any) -> Any:
 
 
 def _inside(buffer: Any, indices: Any) -> list[Any]:
-    """TVM trusts indices that come from the data. One out of range is an error in ONNX, but must not crash."""
+    """TVM trusts indices that come from the data. One out of range is an error, but must not crash."""
     loads: list[Any] = []
     tvm_ffi.structural_walk(indices, (tvm.ir.TensorLoad, loads.append))
     pairs = zip(indices, buffer.shape, strict=True)

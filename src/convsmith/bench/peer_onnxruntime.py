@@ -1,4 +1,7 @@
-"""ONNX Runtime on a model of one node with constant weights. ONNX is always channels-first."""
+"""ONNX Runtime on a whole model, or on one node with constant weights. ONNX is always channels-first."""
+
+from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -29,7 +32,11 @@ def ways(problem: Problem, threads: int) -> list[Run]:
     result = helper.make_empty_tensor_value_info("y")
     graph = helper.make_graph([node], "conv", [given], [result], [onnx.numpy_helper.from_array(w, "w")])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    return [network(model.SerializeToString(), {"x": x}, threads)]
+
+
+def network(model: Path | bytes, inputs: Mapping[str, np.ndarray], threads: int) -> Run:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    return [lambda: session.run(None, {"x": x})]
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    return lambda: session.run(None, inputs)

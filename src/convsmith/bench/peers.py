@@ -10,7 +10,9 @@ HOW_TO_INSTALL = {
     "onednn": "install oneDNN 3 (conda-forge's onednn) and set DNNLROOT to its prefix",
     "torch": "pip install torch",
     "onnxruntime": "pip install onnx onnxruntime",
+    "openvino": "pip install openvino",
 }
+KERNEL_PEERS, NETWORK_PEERS = ("onednn", "torch", "onnxruntime"), ("onnxruntime", "openvino")
 
 
 def find_onednn() -> str | None:
@@ -31,6 +33,4 @@ def environment_for(peer: str) -> dict[str, str]:
 def is_installed(peer: str) -> bool:
     if peer == "onednn":
         return find_onednn() is not None
-    return all(
-        map(importlib.util.find_spec, {"torch": ["torch"], "onnxruntime": ["onnx", "onnxruntime"]}[peer])
-    )
+    return all(map(importlib.util.find_spec, [peer, *["onnx"] * (peer == "onnxruntime")]))

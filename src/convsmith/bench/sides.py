@@ -7,7 +7,11 @@ import numpy as np
 from convsmith.compiler import kernels
 from convsmith.compiler.checking import random_case
 from convsmith.compiler.request import Request
+from convsmith.network.checking import error_bound, require_close
+from convsmith.network.recipe import Recipe
 from convsmith.runtime import threads
+from convsmith.runtime.network import made_up_inputs
+from convsmith.sources.model_file import ModelFile
 from convsmith.tuning import timing
 from convsmith.tuning.crowding import Crowding
 
@@ -33,6 +37,19 @@ def prepare_peer(name: str, request: Request) -> None:
     if len(_current) > 1:
         times = np.array([[timing.burst(run, BURST_SECONDS) for run in _current] for _ in range(3)])
         _current[:] = [_current[times.min(axis=0).argmin()]]
+
+
+def prepare_our_network(recipe: Recipe) -> tuple[dict[str, np.ndarray], float]:
+    """Returns its inputs and its error. The result is checked before it is timed."""
+    network = recipe.network()
+    inputs, bound = made_up_inputs(network._program), error_bound(recipe.model.read(1).graph)
+    _current[:] = [timing.wall_clock(lambda: network(**inputs))]
+    return inputs, require_close(network, inputs, recipe.model.expected(inputs), bound)
+
+
+def prepare_peer_network(name: str, model: ModelFile, inputs: dict[str, np.ndarray]) -> None:
+    peer = importlib.import_module(f"convsmith.bench.peer_{name}")
+    _current[:] = [timing.wall_clock(peer.network(model.content, inputs, threads.count))]
 
 
 def burst() -> tuple[float, float]:

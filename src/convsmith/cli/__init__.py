@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from convsmith.core.errors import ArgumentError, ArgumentTypeError, Error
 from convsmith.runtime.threads import set_num_threads
 
+from . import networks
 from .arguments import parse
 from .output import note
 
@@ -25,7 +26,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
             if args.threads:
                 set_num_threads(args.threads)
-            return int(args.run(args))
+            status = int((networks.run if args.network else args.run)(args))
+        if skipped := args.lost + len(args.refused):
+            note(f"{skipped} {'convolution was' if skipped == 1 else 'convolutions were'} skipped")
+        return status
     except (Error, MemoryError) as error:
         if args.verbose:
             traceback.print_exc()

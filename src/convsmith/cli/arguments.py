@@ -16,7 +16,9 @@ _DESCRIPTOR_FLAGS = tuple(f"--{flag}" for flag in descriptor.FLAGS)
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser("convsmith", description="Tune, check and export convolution kernels.")
+    parser = argparse.ArgumentParser(
+        "convsmith", description="Tune, check and export convolution kernels and networks."
+    )
     parser.add_argument("--version", action="version", version=f"convsmith {convsmith.__version__}")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     commands: dict[str, argparse.ArgumentParser] = {}
@@ -27,6 +29,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         )
         sub.set_defaults(
             run=run,
+            command=name,
+            network=False,
+            lost=0,
+            refused=set(),
             out=None,
             records=False,
             algorithm=None,
@@ -50,7 +56,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add = command("export", exporting.export, _sources, _choice, _records, _library)
     add("--out", type=Path, metavar="DIR", required=True, help="a new or empty folder, or an earlier export")
     add = command("bench", benchmarking.bench, _sources, _choice, _records)
-    add("--against", metavar="PEERS", help="of onednn,torch,onnxruntime, or none (default: those installed)")
+    add(
+        "--against",
+        metavar="PEERS",
+        help="of onednn,torch,onnxruntime; for a network, onnxruntime,openvino; or none (default: all)",
+    )
     add("--rounds", type=_positive(int), default=9, metavar="N", help="bursts for each library (default: 9)")
     add("--plot", type=Path, metavar="FILE", help="draw the speed-ups, as .png, .svg or .pdf")
     command("verify", inspecting.verify, _sources, _choice, _records)
@@ -130,7 +140,11 @@ def _sources(add: Callable) -> None:
         help="the batch size, instead of the sources'",
     )
     add(
-        "--input-shape", action="append", type=_shape, metavar="[NAME=]1x3x224x224", help="of a model's input"
+        "--input-shape",
+        action="append",
+        type=_shape,
+        metavar="[NAME=]1x3x224x224",
+        help="of a model's input or tensor",
     )
     add("--training", action="store_true", help="add both gradients of each problem")
 
@@ -149,6 +163,7 @@ def _library(add: Callable) -> None:
 
 
 def _choice(add: Callable) -> None:
+    add("--network", action="store_true", help="take an ONNX model as a whole, instead of its convolutions")
     add("--algorithm", metavar="NAME", help="use only this one")
     add("--workspace-limit", type=int, metavar="BYTES", help="rule out kernels that need more")
     add("--no-fast-math", dest="fast_math", action="store_false", help="rule out floating-point Winograd")

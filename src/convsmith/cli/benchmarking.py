@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from convsmith.bench import plot
 from convsmith.bench.compare import Comparison, compare
-from convsmith.bench.peers import HOW_TO_INSTALL, is_installed
+from convsmith.bench.peers import HOW_TO_INSTALL, KERNEL_PEERS, is_installed
 from convsmith.compiler.installation import require_tvm
 from convsmith.core.errors import ArgumentError, SetupError
 from convsmith.core.text import duration
@@ -19,7 +19,7 @@ from .inputs import read_workload, requests_for
 def bench(args: Namespace) -> int:
     """Time the kernels beside oneDNN, PyTorch and ONNX Runtime, and beside the machine's limits."""
     requests = requests_for(read_workload(args).counts, args)
-    peers = _peers(args.against)
+    peers = chosen_peers(args.against, KERNEL_PEERS)
     if args.plot:
         plot.require_plottable(args.plot)
     find_target(args.target).require_runnable()
@@ -42,17 +42,17 @@ def bench(args: Namespace) -> int:
     return 0
 
 
-def _peers(against: str | None) -> list[str]:
+def chosen_peers(against: str | None, known: Sequence[str]) -> list[str]:
     if against is None:
-        for peer in (peer for peer in HOW_TO_INSTALL if not is_installed(peer)):
+        for peer in (peer for peer in known if not is_installed(peer)):
             output.note(f"{peer} is left out; to compare with it, {HOW_TO_INSTALL[peer]}")
-        return list(filter(is_installed, HOW_TO_INSTALL))
+        return list(filter(is_installed, known))
     peers = (
         [] if against == "none" else list(dict.fromkeys(name.strip().lower() for name in against.split(",")))
     )
     for peer in peers:
-        if peer not in HOW_TO_INSTALL:
-            raise ArgumentError(f"--against holds {peer!r}; expected {', '.join(HOW_TO_INSTALL)} or none")
+        if peer not in known:
+            raise ArgumentError(f"--against holds {peer!r}; expected {', '.join(known)} or none")
         if not is_installed(peer):
             raise SetupError(f"{peer} was not found; {HOW_TO_INSTALL[peer]}")
     return peers

@@ -17,8 +17,7 @@ from .output import label, note
 def read_workload(args: Namespace) -> Workload:
     for name in args.target.split(",") if args.out else [args.target]:
         find_target(name)
-    if args.mb and not args.mb.isdecimal():
-        raise ArgumentError(f"--batch (--mb) is {args.mb!r}; expected a number")
+    batch_size(args)
     flags = {"layout": Layout.named(args.layout).name, "dir": args.dir, "dt": args.dt, "mb": args.mb}
     workload = read_sources(
         args.sources,
@@ -28,7 +27,14 @@ def read_workload(args: Namespace) -> Workload:
     )
     for reason in workload.skipped:
         note(f"skipped {reason}")
+    args.lost += workload.lost
     return workload
+
+
+def batch_size(args: Namespace) -> int | None:
+    if args.mb and not args.mb.isdecimal():
+        raise ArgumentError(f"--batch (--mb) is {args.mb!r}; expected a number")
+    return int(args.mb) if args.mb else None
 
 
 def requests_for(
@@ -50,6 +56,7 @@ def requests_for(
             )
         except UnsupportedError as error:
             note(f"skipped {label(problem)}: {error}")
+            args.refused.add(problem)
     if not requests:
         raise ArgumentError("the target takes none of the problems")
     return requests

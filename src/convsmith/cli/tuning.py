@@ -32,7 +32,7 @@ def tune(args: Namespace) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         kept = records_path(args.records)
         args.records = kept or Path(scratch) / "records.jsonl"  # the export finds the winners there
-        with Crew(_tuned_target(args), args.tracker, args.key) as crew:
+        with Crew(tuned_target(args), args.tracker, args.key) as crew:
             requests = requests_for(workload.counts, args, with_records=False, hardware=crew.hardware)
             budget = Budget(args.trials, args.seconds)
             progress = _Progress(budget, len(requests), start)
@@ -54,7 +54,7 @@ def tune(args: Namespace) -> int:
     return 0
 
 
-def _tuned_target(args: Namespace) -> str:
+def tuned_target(args: Namespace) -> str:
     """Of an export's several, the best that runs here."""
     names = args.target.split(",")
     if len(names) == 1:

@@ -54,7 +54,7 @@ class Node:
     @property
     def operator(self) -> str | None:
         """Of a map that has just one."""
-        operators = self["formula"].operators if self.kind == "map" else ()
+        operators = self["formula"].operators if self.kind == "map" else []
         return operators[0] if len(operators) == 1 else None
 
     def changed(

@@ -1,26 +1,34 @@
 """An export, opened from Python."""
 
+import ctypes
 import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import numpy as np
+
 from ..core.errors import ArgumentError, Error, MissingKernelError, SetupError
 from ..core.problem import Problem
 from ..runtime.cpu_module import CpuModule
+from ..runtime.executable import Executable
 from ..runtime.gpu.module import GpuModule
 from ..runtime.kernel import CompiledOnly, Kernel, make_kernel
+from ..runtime.network import Network
 from ..runtime.shim import Shim
 from ..runtime.targets import AnyTarget, find_target
 from . import format1
-from .manifest import Exported, Manifest
+from .manifest import Exported, ExportedNetwork, Manifest
 
 _opened: dict[str, Shim] = {}  # by checksum
 
 
 class Library(Mapping[Problem, Kernel]):
-    """Maps each problem to its kernel. A problem's name, or its descriptor, finds it too."""
+    """Maps each problem to its kernel. A problem's name, or its descriptor, finds it too.
+
+    The export of a whole network has that as `network`, and no kernels.
+    """
 
     def __init__(self, folder: Path, target: str | None = None) -> None:
         manifest = Manifest.read(folder)
@@ -36,6 +44,14 @@ class Library(Mapping[Problem, Kernel]):
                 self._named.setdefault(name, []).append(kernel)
         flexible = [kernel for kernel in self._kernels.values() if kernel._artefact.takes_any_batch]
         self._by_image = {kernel.problem._with(batch=0): kernel for kernel in reversed(flexible)}
+        builds = (each for each in manifest.networks if each.program.target.name == chosen.name)
+        self._networks = [_network(each, manifest.intact(folder, each.code), manifest) for each in builds]
+
+    @property
+    def network(self) -> Network:
+        if not self._networks:
+            raise MissingKernelError("the library holds kernels, and no network; export one with --network")
+        return self._networks[0]
 
     def __getitem__(self, key: Problem | str) -> Kernel:
         if isinstance(key, str) and key in self._named:
@@ -48,7 +64,7 @@ class Library(Mapping[Problem, Kernel]):
             problem = Problem.parse(str(key))  # it may be another copy of the class
             return self._kernels.get(problem) or self._by_image[problem._with(batch=0)]
         except (KeyError, Error):
-            held = ", ".join(repr(p.name or str(p)) for p in itertools.islice(self, 8))
+            held = ", ".join(repr(p.name or str(p)) for p in itertools.islice(self, 8)) or "only a `network`"
             raise MissingKernelError(f"the library has no kernel for {key!r}; it holds {held}") from None
 
     def __iter__(self) -> Iterator[Problem]:
@@ -61,6 +77,7 @@ class Library(Mapping[Problem, Kernel]):
 def _choose_target(manifest: Manifest, name: str | None) -> AnyTarget:
     """The best that runs here; if none does, its kernels say why when they are called."""
     held = {kernel.artefact.target.name: kernel.artefact.target for kernel in manifest.kernels}
+    held |= {each.program.target.name: each.program.target for each in manifest.networks}
     if not held:
         raise ArgumentError("the manifest lists no kernels; export it again")
     if name is None:
@@ -86,6 +103,19 @@ def _kernel(exported: Exported, target: AnyTarget, path: Path, manifest: Manifes
         return (format1.OldModule if manifest.format == 1 else CpuModule)(artefact, shim.library, shim)
 
     return make_kernel(artefact, load)
+
+
+def _network(exported: ExportedNetwork, path: Path, manifest: Manifest) -> Network:
+    program = exported.program
+    shim = None if program.target.missing() else _open(path, manifest)
+
+    def load() -> Executable:
+        assert shim  # a network checks its target before it asks
+        start = ctypes.POINTER(ctypes.c_uint8).in_dll(shim.library, "convsmith_weights")
+        weights = np.ctypeslib.as_array(start, (program.weight_bytes + 1,))
+        return Executable(program, shim, lambda _: shim.library, weights)
+
+    return Network(program, load)
 
 
 @dataclasses.dataclass

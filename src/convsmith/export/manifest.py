@@ -2,13 +2,14 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..core.elements import ELEMENTS, ElementType
 from ..core.errors import ArgumentError
 from ..core.problem import Problem, is_quantized, operand_shapes, result_channels
 from ..runtime.artefact import Artefact
+from ..runtime.program import Program
 from ..runtime.shim import file_digest
 from . import format1
 
@@ -53,9 +54,17 @@ class Exported:
 
 
 @dataclass(frozen=True)
+class ExportedNetwork:
+    program: Program
+    checked: bool
+    code: str  # the library that holds it and its weights
+
+
+@dataclass(frozen=True)
 class Manifest:
     files: dict[str, str]  # the SHA-256 of each of the export's other files
     kernels: list[Exported]  # a problem has one for each target, the best first
+    networks: list[ExportedNetwork] = field(default_factory=list)  # likewise
     format: int = FORMAT
 
     def write(self, folder: Path) -> None:
@@ -69,7 +78,14 @@ class Manifest:
             }
             for k in self.kernels
         ]
-        stored = {"kind": KIND, "format": FORMAT, "files": self.files, "kernels": kernels}
+        networks = [{"checked": n.checked, "code": n.code, **n.program.to_json()} for n in self.networks]
+        stored = {
+            "kind": KIND,
+            "format": FORMAT,
+            "files": self.files,
+            "kernels": kernels,
+            "networks": networks,
+        }
         (folder / MANIFEST).write_text(json.dumps(stored, indent=2) + "\n")
 
     @staticmethod
@@ -89,7 +105,11 @@ class Manifest:
                 Exported(artefact(k), list(k["names"]), k["checked"], str(k["code"]), k["c_name"])
                 for k in stored["kernels"]
             ]
-            return Manifest(dict(stored["files"]), kernels, stored["format"])
+            networks = [
+                ExportedNetwork(Program.from_json(n), n["checked"], str(n["code"]))
+                for n in stored.get("networks", ())
+            ]
+            return Manifest(dict(stored["files"]), kernels, networks, stored["format"])
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ArgumentError(f"{folder / MANIFEST} is damaged ({error}); export it again") from error
 

@@ -1,1 +1,1 @@
-"""From a graph to a program: `passes` rewrite it, `layouts` makes steps, `memory` and `building` finish them."""
+"""From a graph to a program: `passes` rewrite it, `layouts` makes steps, `building` finishes them."""

@@ -5,9 +5,8 @@ import dataclasses
 import hashlib
 import queue
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
@@ -17,15 +16,17 @@ from convsmith.compiler.cache import StepCode
 from convsmith.compiler.steps import StepRequest
 from convsmith.compiler.worker import Worker
 from convsmith.core.cpus import usable_cpus
+from convsmith.core.errors import Error
 from convsmith.core.operations import Conv
-from convsmith.runtime import program
+from convsmith.runtime import arrays, program
 from convsmith.runtime.program import ARENA, FIRST_PORT, PACKED, WEIGHTS, Call, Program
 
 from .memory import aligned, arena_bytes, plan_arena
 from .steps import Step
-from .views import View
+from .views import Buffer, View
 
 MOST_BUILDERS, BUILDS_A_WORKER = 8, 8  # a worker takes about that many builds' time to start
+BUILD_TIMEOUT = 600.0
 
 
 class Weights:
@@ -46,49 +47,58 @@ class Weights:
             self._by_identity[id(array)] = array, offset
         return self._by_identity[id(array)][1]
 
-    def write(self, path: Path) -> None:
-        with path.open("wb") as file:
-            for array in self._arrays:
-                file.write(array.data)
-                file.write(bytes(-array.size % aligned(1)))
-            file.write(bytes(aligned(1)))  # so that no file is empty
+    def block(self) -> np.ndarray:
+        """Never empty, since an empty file can't be mapped."""
+        whole, start = arrays.empty((self.bytes + aligned(1),), "uint8"), 0
+        whole.fill(0)
+        for array in self._arrays:
+            whole[start : start + array.size] = array
+            start += aligned(array.size)
+        return whole
 
 
-def build_all(requests: Iterable[StepRequest]) -> dict[StepRequest, StepCode]:
-    found = {request: step_cache.find(request) for request in dict.fromkeys(requests)}
-    missing = [request for request, code in found.items() if code is None]
-    count = min(usable_cpus(), MOST_BUILDERS, len(missing) // BUILDS_A_WORKER)
-    with contextlib.ExitStack() as stack:
+class Builders(contextlib.AbstractContextManager["Builders"]):
+    """Builds what the cache lacks: a few steps in this process, and more on workers, which stay for later."""
+
+    def __init__(self) -> None:
+        self._workers = [Worker() for _ in range(min(usable_cpus(), MOST_BUILDERS))]
+        self._threads = ThreadPoolExecutor(len(self._workers))  # a worker ends with the thread that began it
+
+    def __exit__(self, *exception: object) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        for worker in self._workers:
+            worker.close()
+
+    def codes(self, requests: Iterable[StepRequest]) -> dict[StepRequest, StepCode]:
+        found = {request: step_cache.find(request) for request in dict.fromkeys(requests)}
+        missing = [request for request, code in found.items() if code is None]
+        count = min(len(self._workers), len(missing) // BUILDS_A_WORKER)
+        built = self.each(missing, count) if count > 1 else map(step_cache.build, missing)
         layout = "convsmith: building {n}/{total} kernels |{bar}| {elapsed}"
-        interval = 0.2 if sys.stderr.isatty() else 10
-        bar = stack.enter_context(
-            tqdm(total=len(missing), delay=1, leave=False, bar_format=layout, mininterval=interval)
-        )
-        built = _on_workers(missing, count, stack) if count > 1 else map(step_cache.build, missing)
-        for request, code in zip(missing, built, strict=True):
+        interval = 0.2 if sys.stderr.isatty() else 5
+        shown = tqdm(built, total=len(missing), delay=1, leave=False, bar_format=layout, mininterval=interval)
+        for request, code in zip(missing, shown, strict=True):
+            if isinstance(code, Error):
+                raise code
             found[request] = code
-            bar.update()
-    return {request: code for request, code in found.items() if code}
+        return {request: code for request, code in found.items() if code}
 
-
-def _on_workers(
-    requests: Sequence[StepRequest], count: int, stack: contextlib.ExitStack
-) -> Iterable[StepCode]:
-    idle = queue.SimpleQueue[Worker]()
-    threads = ThreadPoolExecutor(count)
-    stack.callback(threads.shutdown, cancel_futures=True)
-    for _ in range(count):
-        idle.put(stack.enter_context(Worker()))
-
-    def build(request: StepRequest) -> StepCode:
-        worker = idle.get()
-        try:
-            code: StepCode = worker.call("convsmith.compiler.steps:build", request)
-            return code
-        finally:
+    def each(self, requests: Sequence[StepRequest], count: int = MOST_BUILDERS) -> Iterator[StepCode | Error]:
+        idle = queue.SimpleQueue[Worker]()
+        for worker in self._workers[:count]:
             idle.put(worker)
 
-    return threads.map(build, requests)
+        def build(request: StepRequest) -> StepCode | Error:
+            worker = idle.get()
+            try:
+                code: StepCode = worker.call("convsmith.compiler.steps:build", request, timeout=BUILD_TIMEOUT)
+                return code
+            except Error as error:
+                return error
+            finally:
+                idle.put(worker)
+
+        return self._threads.map(build, requests)
 
 
 def assemble(
@@ -99,32 +109,34 @@ def assemble(
 ) -> Program:
     """`outline` has all but the steps and their memory."""
     offsets, packed, done = plan_arena(steps), 0, []
+    starts: dict[object, int] = {}  # steps that pack the same weights alike share them
     for step in steps:
         (request, code), pack = code_of(step), None
         operands = [_reference(view, offsets, weights) for view in step.operands]
         if step.constants:
-            operands.insert(1, (PACKED, packed))
             given = [(WEIGHTS, weights.offset_of(each)) for each in step.constants]
-            pack, packed = (
-                Call(code.entries["pack"], [*given, operands[1]]),
-                packed + aligned(code.packed_bytes),
-            )
+            operands.insert(1, (PACKED, starts.setdefault((code.folder, *given), packed)))
+            if operands[1] == (PACKED, packed):
+                pack = Call(code.entries["pack"], [*given, operands[1]])
+                packed += aligned(code.packed_bytes)
         done.append(
             program.Step(
                 code=code.folder.name,
                 run=Call(code.entries["run"], operands),
                 pack=pack,
-                key=request.key if isinstance(step.operation, Conv) else "",
+                keys=[request.key, *step.chains] if isinstance(step.operation, Conv) else [],
                 algorithm=code.algorithm,
                 config=code.config,
                 shape=step.operands[-1].shape,
                 origins=[list(origin) for origin in step.origins],
             )
         )
-    return dataclasses.replace(outline, steps=done, arena_bytes=arena_bytes(offsets), packed_bytes=packed)
+    return dataclasses.replace(
+        outline, steps=done, arena_bytes=arena_bytes(offsets), packed_bytes=packed, weight_bytes=weights.bytes
+    )
 
 
-def _reference(view: View, offsets: Mapping[object, int], weights: Weights) -> tuple[int, int]:
+def _reference(view: View, offsets: Mapping[Buffer, int], weights: Weights) -> tuple[int, int]:
     buffer = view.buffer
     if buffer.port is not None:
         return FIRST_PORT + buffer.port, view.first_byte

@@ -18,7 +18,7 @@ from convsmith.runtime.executable import Executable
 from convsmith.runtime.program import Program
 from convsmith.runtime.shim import file_digest, own_shim
 
-from .building import Weights
+from .building import Builders, Weights
 from .planning import Choices, Planner
 
 PROGRAM, WEIGHTS = "program.json", "weights.bin"
@@ -37,10 +37,11 @@ def planned(identity: object, home: Path, choices: Choices, planner: Callable[[]
     if found := _find(folder, home, choices):
         return found
     plan, weights = planner(), Weights()
-    program = plan.program(choices, weights)
+    with Builders() as builders:
+        program = plan.program(choices, weights, builders)
     files = {os.path.relpath(path, home): file_digest(path) for path in plan.reading.files}
     with draft_beside(folder) as draft:
-        weights.write(draft / WEIGHTS)
+        weights.block().tofile(draft / WEIGHTS)
         stored = {"program": program.to_json(), "files": files, "weights": file_digest(draft / WEIGHTS)}
         (draft / PROGRAM).write_text(json.dumps(stored | {"leaders": _leaders(program, choices)}))
         mapped = mapped_weights(draft / WEIGHTS)
@@ -84,7 +85,7 @@ def _find(folder: Path, home: Path, choices: Choices) -> Planned | None:
 
 
 def _leaders(program: Program, choices: Choices) -> dict[str, Any]:
-    keys = {key for step in program.steps for key in step.key.split("\n") if key}
+    keys = {key for step in program.steps for key in step.keys}
     return {
         key: [[r.algorithm, r.algorithm_version, r.config] for r in choices.leaders(key)]
         for key in sorted(keys)

@@ -1,6 +1,5 @@
 """Holds networks, and each operator that TVM defines for one, to ONNX Runtime with its optimizer off."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,10 +8,10 @@ import numpy as np
 from convsmith.core.errors import CheckError, SetupError, UnsupportedError
 from convsmith.core.graph import Graph, Node
 from convsmith.core.hardware import host_target, this_machine
-from convsmith.runtime.network import made_up_ports
+from convsmith.runtime.network import Network, made_up_ports
 
-from .building import Weights
-from .cache import executable, mapped_weights
+from .building import Builders, Weights
+from .cache import executable
 from .planning import Choices, Planner, Reading
 
 FLOAT_BOUND = 1e-3
@@ -51,7 +50,7 @@ def error_bound(graph: Graph) -> float:
 
 
 def largest_error(found: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
-    """As a share of each output's largest finite value. Where that is not finite, the two must be the same."""
+    """As a share of each output's largest finite value. Values that are not finite must be the same."""
     errors = [0.0]
     for own, right in zip(found, expected, strict=True):
         own, right = np.asarray(own, "float64"), np.asarray(right, "float64")
@@ -63,6 +62,17 @@ def largest_error(found: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -
         )
         errors.append(np.inf if np.isnan(gap) else gap / (scale or 1))
     return float(max(errors))
+
+
+def require_close(
+    network: Network, inputs: Mapping[str, np.ndarray], expected: Sequence[np.ndarray], bound: float
+) -> float:
+    if (error := largest_error(network(**inputs), expected)) > bound:
+        raise CheckError(
+            f"the network for {network.target} differs from ONNX Runtime by {error:.2g} of the largest "
+            f"output; allowed {bound}"
+        )
+    return error
 
 
 def require_right_definitions(planner: Planner) -> None:
@@ -85,32 +95,30 @@ def _fault(node: Node, model: bytes) -> str | None:
         Node("input", (), x.shape, x.dtype, {"name": n}) for n, x in zip(names, node.inputs, strict=True)
     )
     reading, weights = Reading("", Graph(inputs, {"y": node.changed(inputs)}), [], [], []), Weights()
-    program = Planner(lambda _: reading).program(Choices(this_machine(host_target(), 1)), weights)
-    with tempfile.TemporaryDirectory() as folder:
-        weights.write(path := Path(folder, "weights"))
-        loaded = executable(program, mapped_weights(path))
+    with Builders() as builders:
+        program = Planner(lambda _: reading).program(
+            Choices(this_machine(host_target(), 1)), weights, builders
+        )
+    loaded = executable(program, weights.block())
     *given, result = made_up_ports(program)
-    failures = []
     trials = [_varied(given, least) for least in (1, 0, -1)]  # divisors, indices, and indices from the end
+    fills = [0, *[np.inf, -np.inf, np.nan] * node.origins[0][0].startswith("Is")]
+    trials += [[np.full_like(x, fill) if x.dtype.kind == "f" else x for x in given] for fill in fills]
+    trials, failures = [trial for trial in trials if _is_safe(node, trial)], []
     for trial in trials:
         try:
-            expected = (
-                run_in_onnx_runtime(model, dict(zip(names, trial, strict=True)))
-                if _is_safe(node, trial)
-                else None
-            )
+            expected = run_in_onnx_runtime(model, dict(zip(names, trial, strict=True)))
         except CheckError as error:
             failures.append(str(error))
             continue
-        if expected:
-            loaded.run([*trial, result], program.batch or 1)
-            if largest_error([result], expected) > FLOAT_BOUND / 10:
-                return "TVM's definition gives other results than ONNX Runtime"
-    return failures[0] if len(failures) == sum(_is_safe(node, trial) for trial in trials) else None
+        loaded.run([*trial, result], program.batch or 1)
+        if largest_error([result], expected) > FLOAT_BOUND / 10:
+            return "TVM's definition gives other results than ONNX Runtime"
+    return failures[0] if failures and len(failures) == len(trials) else None
 
 
 def _varied(inputs: Sequence[np.ndarray], least: int) -> list[np.ndarray]:
-    """Wide integers, which are 0 or 1, begin at `least` instead. With the lowest, floats are whole, and so tie."""
+    """Wide integers, which are 0 or 1, begin at `least` instead. At the lowest, floats are whole, to tie."""
     wide = [x.dtype.kind in "iu" and x.itemsize > 1 and (least >= 0 or x.dtype.kind == "i") for x in inputs]
     whole = [np.rint(x) if x.dtype.kind == "f" and least < 0 else x for x in inputs]
     return [

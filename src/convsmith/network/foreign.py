@@ -1,8 +1,10 @@
 """Operators that we don't define come from TVM's own definitions, through Relax's ONNX importer."""
 
 import contextlib
-import io
+import gc
+import os
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import tvm
@@ -38,8 +40,8 @@ def functions_of(node: Node) -> Node:
             return [value(each) for each in expression.fields]
         if isinstance(expression, relax.TupleGetItem):
             return value(expression.tuple_value)[expression.index]
-        if hasattr(expression, "data") and hasattr(expression.data, "numpy"):
-            return constant(expression.data.numpy())
+        if isinstance(expression, tvm.ir.Constant) and hasattr(expression.value, "numpy"):
+            return constant(expression.value.numpy())
         if isinstance(expression, tvm.ir.Call):
             return _called(module, expression, value)
         if expression not in values:
@@ -57,13 +59,30 @@ def functions_of(node: Node) -> Node:
 def _imported(model: Any) -> Any:
     steps = relax.transform
     lowering = (steps.DecomposeOpsForInference(), steps.LegalizeOps(), steps.DeadCodeElimination())
-    try:
-        with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
-            warnings.simplefilter("ignore")
+    with _silenced():
+        try:
             return tvm.transform.Sequential(lowering)(from_onnx(model))
-    except Exception as error:  # TVM raises errors of many types
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[-1][:160]
-        raise UnsupportedError(f"TVM can't define it: {reason}") from error
+        except Exception as error:  # TVM raises errors of many types
+            reason = (str(error).strip().splitlines() or [type(error).__name__])[-1][:160]
+        gc.collect()  # the importer's unfinished builder complains as it goes
+    raise UnsupportedError(f"TVM can't define it: {reason}")
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """The importer prints advice for its own developers, from Python and from C++."""
+    with (
+        warnings.catch_warnings(action="ignore"),
+        open(os.devnull, "w") as sink,
+        contextlib.redirect_stdout(sink),
+    ):
+        stderr = os.dup(2)
+        os.dup2(sink.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
 
 
 def _called(module: Any, call: Any, value: Any) -> Node | list[Node]:

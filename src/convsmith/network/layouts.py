@@ -134,7 +134,7 @@ class _Layout:
         return next((user for user in self._graph.users[node] if user.kind == "concat"), None)
 
     def _reshaped_home(self, reshape: Node) -> tuple[View, View]:
-        """For a reshape that is no view of its input's usual layout: a place, in its shape and in the input's."""
+        """For a reshape that is no view of its input's usual layout: a place, in both their shapes."""
         shape, home = reshape.inputs[0].shape, self._home(reshape, self._usual_order(reshape))
         if not (before := home.reshaped(shape)):
             home = View.dense(reshape.shape, reshape.dtype)

@@ -18,9 +18,10 @@ from convsmith.core.operations import Conv
 from convsmith.runtime.program import Port, Program
 
 from . import batches
-from .building import Weights, assemble, build_all
+from .building import Builders, Weights, assemble
 from .layouts import lay_out
 from .passes import optimized
+from .passes.bands import ALGORITHM, Chain, find_chains, in_bands
 from .steps import Step
 
 
@@ -37,7 +38,7 @@ Read = Callable[[int], Reading]  # its argument multiplies those first axes
 
 @dataclass(frozen=True)
 class Choices:
-    """What decides each convolution's kernel."""
+    """What decides each convolution's kernel, and each chain's bands."""
 
     machine: Machine
     records: Path | None = None
@@ -45,7 +46,15 @@ class Choices:
     winners: Mapping[str, Record] = field(default_factory=dict)  # by key; they come before the records
 
     def leaders(self, key: str) -> tuple[Record, ...]:
-        return (self.winners[key],) if key in self.winners else records.best(self.records, key, self.machine)
+        if key in self.winners and self.winners[key].target == self.machine.target.name:
+            return (self.winners[key],)
+        return records.best(self.records, key, self.machine)[:1]
+
+    def bands(self, chain: Chain) -> int:
+        tuned = (r.config.get("bands") for r in self.leaders(chain.key) if r.algorithm == ALGORITHM)
+        return next(
+            (n for n in tuned if type(n) is int and 0 < n <= chain.rows), chain.usual_bands(self.machine)
+        )
 
     def request(self, step: Step) -> StepRequest:
         if not isinstance(step.operation, Conv):
@@ -77,23 +86,24 @@ class Planner:
         self._graph = optimized(graph)
         weights = sum(node["weights"]["value"].nbytes for node in self._graph.nodes if node.kind == "conv")
         self._has_cold_weights = weights > LAST_CACHE_SHARE
+        self.chains, self._steps = find_chains(self._graph), dict[tuple[int, ...], list[Step]]()
 
     def steps(self, choices: Choices) -> list[Step]:
-        return self._steps
+        counts = tuple(choices.bands(chain) for chain in self.chains)
+        if counts not in self._steps:
+            graph = in_bands(self._graph, dict(zip(self.chains, counts, strict=True)))
+            self._steps[counts] = lay_out(graph, self._has_cold_weights)
+        return self._steps[counts]
 
-    def program(self, choices: Choices, weights: Weights) -> Program:
+    def program(self, choices: Choices, weights: Weights, builders: Builders) -> Program:
         steps = self.steps(choices)
         requests = {id(step): choices.request(step) for step in steps}
-        codes = build_all(requests.values())
+        codes = builders.codes(requests.values())
         batch, batched = self._batch
         inputs = [Port(n["name"], n.shape, n.dtype, n["name"] in batched) for n in self._graph.inputs]
         outputs = [Port(name, n.shape, n.dtype, bool(batch)) for name, n in self._graph.outputs.items()]
         outline = Program(choices.machine.target, inputs, outputs, batch)
         return assemble(outline, steps, lambda step: (requests[id(step)], codes[requests[id(step)]]), weights)
-
-    @functools.cached_property
-    def _steps(self) -> list[Step]:
-        return lay_out(self._graph, self._has_cold_weights)
 
     @functools.cached_property
     def _batch(self) -> tuple[int, list[str]]:

@@ -29,6 +29,7 @@ class Step(NamedTuple):
     operands: Sequence[View]  # the result last; packed weights, if there are any, go second in the call
     origins: tuple[tuple[str, str], ...]
     constants: Sequence[np.ndarray] = ()  # what those are packed from
+    chains: tuple[str, ...] = ()  # the key of the one that it is part of, if any
 
 
 def step_for(node: Node, inputs: Sequence[View], result: View, has_cold_weights: bool) -> Step:
@@ -46,13 +47,16 @@ def step_for(node: Node, inputs: Sequence[View], result: View, has_cold_weights:
         return Step(_reduction(node, before, after), operands, node.origins)
     x, y = _fused(node, "load", [v.access for v in before]), _fused(node, "finish", [v.access for v in after])
     if node.kind == "pool":
-        return Step(Pool(node["how"], *result.shape[:2], node["window"], x, y), operands, node.origins)
+        return Step(
+            Pool(node["how"], result.shape[0], result.shape[1], node["window"], x, y), operands, node.origins
+        )
     problem = node["problem"]._with(layout=x.access.layout.name)
     constants = (
         node["weights"]["value"],
-        parameters_for(problem, node["bias"]["value"], node.attributes.get("quant")),
+        np.asarray(parameters_for(problem, node["bias"]["value"], node.attributes.get("quant"))),
     )
-    return Step(Conv(problem, Fusion(x, y, has_cold_weights)), operands, node.origins, constants)
+    operation = Conv(problem, Fusion(x, y, has_cold_weights))
+    return Step(operation, operands, node.origins, constants, node.attributes.get("chains", ()))
 
 
 def mapping(

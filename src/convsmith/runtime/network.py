@@ -71,7 +71,9 @@ class Network:
             for i, row in enumerate(rows)
         ]
         total = f" in {duration(sum(row['seconds'] for row in rows))}" if rows and rows[0]["seconds"] else ""
-        memory = f"{program.arena_bytes / 1e6:.1f} MB of arena, {program.packed_bytes / 1e6:.1f} MB of packed weights"
+        memory = (
+            f"{program.arena_bytes / 1e6:.1f} MB of arena, {program.packed_bytes / 1e6:.1f} MB of weights"
+        )
         header = (">step", "kernel", "result", ">time", ">share", "does", "node")
         return f"{table(header, cells)}\n{len(rows)} steps on {self.target}{total}; {memory}"
 
@@ -123,22 +125,29 @@ class Network:
         return np.asarray(arrays.plain(arrays.checked(port.name, view, view.shape, port.dtype)))
 
 
-def made_up_ports(program: Program, seed: int = 0) -> list[np.ndarray]:
-    """Random inputs, of which integers wider than a byte are 0 or 1, as indices and masks can be; and outputs."""
-    rng, ports = np.random.default_rng(seed), []
+def made_up_inputs(program: Program) -> dict[str, np.ndarray]:
+    """Random ones. Integers wider than a byte are 0 or 1, as indices and masks can be."""
+    rng, inputs = np.random.default_rng(0), {}
     for port in program.inputs:
         kind = np.dtype(port.dtype)
         low, high = (np.iinfo(kind).min, np.iinfo(kind).max) if port.dtype in ("uint8", "int8") else (0, 1)
-        values = (
-            rng.standard_normal(port.shape) if kind.kind == "f" else rng.integers(low, high + 1, port.shape)
-        )
-        ports.append(np.array(values, kind))
-    return [*ports, *(arrays.empty(port.shape, port.dtype) for port in program.outputs)]
+        is_real = kind.kind == "f"
+        values = rng.standard_normal(port.shape) if is_real else rng.integers(low, high + 1, port.shape)
+        inputs[port.name] = np.array(values, kind)
+    return inputs
+
+
+def made_up_ports(program: Program) -> list[np.ndarray]:
+    return [*made_up_inputs(program).values(), *(arrays.empty(p.shape, p.dtype) for p in program.outputs)]
 
 
 def step_seconds(executable: Executable) -> np.ndarray:
     """The median of several whole runs, so that each step finds the caches as it would."""
-    ports, runs, end = made_up_ports(executable.program), [], time.perf_counter() + PROFILE_SECONDS
+    ports, runs, end = (
+        made_up_ports(executable.program),
+        list[np.ndarray](),
+        time.perf_counter() + PROFILE_SECONDS,
+    )
     while len(runs) < LEAST_RUNS or time.perf_counter() < end:
         runs.append(np.zeros(len(executable.program.steps), "int64"))
         executable.run(ports, executable.program.batch or 1, runs[-1])

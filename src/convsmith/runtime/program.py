@@ -22,8 +22,12 @@ class Port(NamedTuple):
     has_batch: bool  # whether its first axis grows with the batch
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def bytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+        return self.size * np.dtype(self.dtype).itemsize
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Step:
     code: str  # names it in the kernel cache
     run: Call
     pack: Call | None
-    key: str  # of its tuning records, if it can have any
+    keys: list[str]  # of the tuning records that shaped it
     algorithm: str
     config: Config
     shape: tuple[int, ...]  # of its result
@@ -53,6 +57,7 @@ class Program:
     steps: list[Step] = field(default_factory=list)
     arena_bytes: int = 0
     packed_bytes: int = 0
+    weight_bytes: int = 0  # as the model has them
 
     def calls(self, role: str) -> list[Call]:
         """Those of "run" or of "pack"."""
@@ -66,7 +71,7 @@ class Program:
     def to_json(self) -> dict[str, Any]:
         own = {
             name: getattr(self, name)
-            for name in ("inputs", "outputs", "batch", "arena_bytes", "packed_bytes")
+            for name in ("inputs", "outputs", "batch", "arena_bytes", "packed_bytes", "weight_bytes")
         }
         steps = [asdict(step) for step in self.steps]
         return {"target": self.target.name, "architecture": self.target.architecture, **own, "steps": steps}
@@ -88,6 +93,5 @@ class Program:
         ]
         target = stored_target(stored["target"], stored["architecture"])
         assert isinstance(target, Target)
-        return Program(
-            target, inputs, outputs, stored["batch"], steps, stored["arena_bytes"], stored["packed_bytes"]
-        )
+        sizes = (stored[f"{name}_bytes"] for name in ("arena", "packed", "weight"))
+        return Program(target, inputs, outputs, stored["batch"], steps, *sizes)

@@ -142,7 +142,7 @@ class _Search(abc.ABC):
                 genetic_num_iters=iterations,
                 eps_greedy=0.0,
             ),
-            task_name=f"{self.algorithm.name} {self.job.problem}",
+            task_name=f"{self.algorithm.name} {self.job.problem} {hash(self.job.fusion)}",
             rand_state=rng.randrange(1, 1 << 30),
             num_threads=1,
         )

@@ -2,7 +2,7 @@ const char *PUBLIC(describe)(int status) {
     static const char *const texts[] = {
         "ok",
         "this machine can't run any of the library's builds",
-        "a pointer is NULL, or the batch, the thread count or the quantization is out of range",
+        "a pointer is NULL, a name is wrong, or the batch, the thread count or the quantization is out of range",
         "out of memory",
         "the device or its driver failed",
     };

@@ -1,4 +1,4 @@
-"""Functions from graph to graph, one a file. None depends on the target."""
+"""Functions from graph to graph, one a file. Only `bands`, which comes last, depends on the machine."""
 
 from convsmith.core.graph import Graph
 

@@ -1,4 +1,4 @@
-"""A tensor can lie in only one concatenation. So one that repeats a run of parts takes their whole instead."""
+"""A tensor can lie in only one concatenation. So one that repeats a run of parts takes their whole."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Padding goes into the convolution behind it. Any other is a concatenation, whose middle is written in place."""
+"""Padding goes into the convolution behind it. Any other is a concatenation around its input."""
 
 import numpy as np
 

@@ -11,7 +11,7 @@ from convsmith.core.quant import Quant
 
 
 def keep_in_8_bits(graph: Graph) -> Graph:
-    """Dequantizing moves toward the outputs, and quantizing toward the inputs, until they cancel or do work."""
+    """Dequantizing moves toward the outputs, and quantizing toward the inputs, until they meet work."""
 
     def rule(node: Node, old: Node) -> Node | None:
         x = node.inputs[0] if node.inputs else node
@@ -28,8 +28,8 @@ def keep_in_8_bits(graph: Graph) -> Graph:
             codes = x.inputs[0]
             return _behind(replace(node.changed((codes, *node.inputs[1:])), dtype=codes.dtype), x)
         if node.kind == "pad" and node.inputs[1].kind == "constant" and not node.inputs[1]["value"]:
-            codes = (x.inputs[0], constant(x["zero_point"].reshape(())))
-            return _behind(replace(node.changed(codes), dtype=codes[0].dtype), x)
+            padded = node.changed((x.inputs[0], constant(x["zero_point"].reshape(()))))
+            return _behind(replace(padded, dtype=x.inputs[0].dtype), x)
         return None
 
     return graph.rewritten(rule)
@@ -108,11 +108,12 @@ def _on_codes(conv: Node, x: Node) -> Node | None:
     )
 
 
-def _on_floats(node: Node) -> None:
+def _on_floats(node: Node) -> Node | None:
     if node.kind == "conv" and node.dtype == "int32":
         raise UnsupportedError(
             f"{node.origins[0][1]!r} sums more than {MAX_INT8_TERMS} products, which could overflow"
         )
+    return None
 
 
 def _is_uniform(converter: Node) -> bool:

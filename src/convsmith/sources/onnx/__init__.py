@@ -1,1 +1,1 @@
-"""ONNX models: `model` simplifies one, `convolutions` lists its problems, and `graph` makes a network of it."""
+"""ONNX models: `model` simplifies one, `convolutions` lists its problems, and `graph` translates it."""

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -33,7 +33,7 @@ def _elu(x: Node, alpha: float = 1.0, width: float = 1.0) -> Node:
     return apply("if_above", x, 0.0, x, (apply("exp", x if width == 1 else x / width) - 1.0) * alpha)
 
 
-_ACTIVATIONS: dict[str, Callable[..., Node]] = {  # their keywords are ONNX's attributes
+_ACTIVATIONS: dict[str, Any] = {  # their keywords are ONNX's attributes
     "Relu": lambda x: clip(x, 0.0, math.inf),
     "LeakyRelu": lambda x, alpha=0.01: apply("prelu", x, alpha),
     "ThresholdedRelu": lambda x, alpha=1.0: apply("if_above", x, alpha, x, 0.0),

@@ -55,7 +55,7 @@ class Model:
         return sorted({Path(each.path) for each in tensors if isinstance(each, ir.ExternalTensor)})
 
     def _set_shapes(self, shapes: Shapes, batch: int | None, scale: int) -> None:
-        """Shapes in the file may be left from other sizes. Only an unknown operator's have no other source."""
+        """Shapes in the file may be left from other sizes. Only an unknown operator's are kept."""
         tensors = {value.name: value for node in self.graph.all_nodes() for value in node.outputs}
         for value in tensors.values():
             is_only_source = (
@@ -72,13 +72,14 @@ class Model:
                 )
             if value.shape is not None and len(value.shape) != len(shape):
                 raise ArgumentError(
-                    f"the shape given has {len(shape)} axes, but {value.name!r} of {self.name} has {len(value.shape)}"
+                    f"the shape given has {len(shape)} axes, "
+                    f"but {value.name!r} of {self.name} has {len(value.shape)}"
                 )
             value.shape = ir.Shape(shape)
         for key, value in inputs.items():
             sizes = list(value.shape or ())
             if value in self.batched and (_is_size(sizes[0]) or batch):
-                sizes[0] = scale * (sizes[0] if _is_size(sizes[0]) else batch)
+                sizes[0] = scale * (sizes[0] if _is_size(sizes[0]) else batch or 1)
                 value.shape = ir.Shape(sizes)
             if symbolic := [axis for axis, size in enumerate(sizes) if not _is_size(size)]:
                 shown = "x".join(str(s) if _is_size(s) else getattr(s, "value", None) or "?" for s in sizes)

@@ -30,6 +30,8 @@ def _gemm(call: Call) -> Node:
         call.options.get("alpha", 1.0),
         call.options.get("beta", 1.0),
     )
+    if a.rank != 2 or call[1].rank != 2:
+        raise UnsupportedError("its factors are not matrices")
     a = graph.transpose(a, (1, 0)) if call.options.get("transA") else a
     b = call[1] if call.options.get("transB") else _rearranged(call[1], np.transpose)
     if c and c.kind == "constant" and c.shape == b.shape[:1] and alpha == beta == 1:
@@ -64,7 +66,7 @@ def _integer(call: Call) -> Node:
 
 
 def _real(call: Call, place: int, scale: int | None, zero_point: int, axis: int | None) -> Node:
-    """The real numbers that an operand stands for; `axis` may have a scale and a zero point for each index."""
+    """The real numbers that an operand stands for; `axis` may have a scale and zero point for each index."""
     codes = call[place]
     parameters = (
         _ONE if scale is None else call.value(scale),

@@ -1,6 +1,7 @@
 """Resize and Upsample, one axis at a time, as tables of which inputs each output takes and their weights."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from convsmith.core.graph import Node
 from .call import Call, translates
 from .shapes import picks, repeated
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),

@@ -154,6 +154,8 @@ def _pad(call: Call) -> Node:
     x, pads = call[0], call.numbers(1, "pads")
     axes, pairs = call.axes(call.numbers(3, usual=range(x.rank))), [(0, 0)] * x.rank
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        if min(before, 0) + min(after, 0) + x.shape[axis] < 1:
+            raise UnsupportedError("it crops all of its input")
         x = graph.sliced(x, axis, range(max(-before, 0), x.shape[axis] + min(after, 0)))
         pairs[axis] = max(before, 0), max(after, 0)
     value = call.given(2) or graph.constant(np.array(call.options.get("value", 0), x.dtype))

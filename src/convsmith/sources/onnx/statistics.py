@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from convsmith.core.problem import BYTE_TYPES
 from . import windows
 from .call import Call, translates
 
-_REDUCTIONS = {
+_REDUCTIONS: dict[str, Callable[..., Node]] = {
     "ReduceSum": functools.partial(reduce, "sum"),
     "ReduceMax": functools.partial(reduce, "max"),
     "ReduceMean": mean,
@@ -48,7 +48,7 @@ def _pool(call: Call) -> Node:
     x = call[0] if is_max and call[0].dtype in BYTE_TYPES else call.real()
     window = windows.window(x.shape[2:], options["kernel_shape"], options)
     pairs = windows.padding(window, options)
-    rounds_up = options.get("ceil_mode") and options.get("auto_pad", "NOTSET") == "NOTSET"
+    rounds_up = bool(options.get("ceil_mode")) and options.get("auto_pad", "NOTSET") == "NOTSET"
     axes = tuple(_with_outputs(axis, *pair, rounds_up) for axis, pair in zip(window, pairs, strict=True))
     how, shape = "max" if is_max else "sum", (*x.shape[:2], *(axis.out for axis in axes))
     if all(a.out == a.dilation == 1 and a.kernel - a.before >= a.size for a in axes):
@@ -57,6 +57,9 @@ def _pool(call: Call) -> Node:
         pooled = Node("pool", (x,), shape, x.dtype, {"how": how, "window": axes})
     if is_max:
         return pooled
+    overhangs = any(a.dilation > 1 and a.after > after for a, (_, after) in zip(axes, pairs, strict=True))
+    if overhangs and options.get("count_include_pad"):
+        raise ArgumentError("ONNX and ONNX Runtime disagree on the mean of a dilated window past the padding")
     counted = pairs if options.get("count_include_pad") else [(0, 0)] * len(axes)
     counts = functools.reduce(
         np.multiply.outer, (_taps_inside(a, *pair) for a, pair in zip(axes, counted, strict=True))

@@ -1,0 +1,187 @@
+import threading
+
+import numpy as np
+import onnx
+import pytest
+from onnx_models import Builder, assert_close, checked, classifier, expected, feeds_for
+from onnxruntime import quantization
+
+import convsmith as cs
+from convsmith.compiler.records import Record
+from convsmith.network.memory import arena_bytes, lifetimes, plan_arena
+
+
+@pytest.fixture(scope="module")
+def model():
+    return classifier()
+
+
+def kernels_of(network):
+    return [step.algorithm for step in network._program.steps]
+
+
+@pytest.mark.parametrize("target", ["host", "generic"])
+def test_a_classifier(model, target):
+    network = checked(model, target=target)
+    assert network.inputs["image"].shape == (1, 3, 20, 20)
+    assert [port.shape for port in network.outputs.values()] == [(1, 5), (1, 16, 10, 10)]
+    assert all(word in network.summary() for word in ("HardSwish", "share", "%"))
+
+
+@pytest.mark.parametrize(("built", "given"), [(1, 3), (2, 1), (2, 5)])
+def test_any_batch_runs_without_a_new_build(model, built, given):
+    network = cs.compile_network(model, input_shapes={"image": (built, 3, 20, 20)})
+    feeds = feeds_for(network, given)
+    assert_close(network(feeds["image"]), expected(model, feeds))
+
+
+def test_a_batch_whose_images_mix_is_not_cut_up():
+    net = Builder()
+    network = checked(net.model(net.Softmax(net.input("x", [2, 5]), axis=0)))
+    with pytest.raises(cs.Error, match="for which it was built"):
+        network(np.zeros((4, 5), "float32"))
+
+
+def test_calls_at_once(model):
+    network = cs.compile_network(model)
+    feeds = [feeds_for(network, batch) for batch in (1, 2, 3)]
+    results = [[] for _ in feeds]
+
+    def call(feed, found):
+        found += [network(**feed) for _ in range(30)]
+
+    callers = [threading.Thread(target=call, args=pair) for pair in zip(feeds, results, strict=True)]
+    for action in (threading.Thread.start, threading.Thread.join):
+        list(map(action, callers))
+    for feed, found in zip(feeds, results, strict=True):
+        wanted = expected(model, feed)
+        assert len(found) == 30
+        for each in found:
+            assert_close(each, wanted)
+
+
+def test_no_step_only_moves_data():
+    net = Builder()
+    x = net.conv(net.Pad(net.input("x", [1, 3, 12, 12]), [0, 0, 1, 1] * 2), 3, 16, pads=[0] * 4)
+    left, right = net.Split(x, axis=1, num_outputs=2, outputs=2)
+    right = net.Add(net.conv(net.Relu(right), 8, 8), left)
+    x = net.Transpose(net.conv(net.Concat(left, right, axis=1), 16, 8, (1, 1)), perm=[0, 2, 3, 1])
+    x = net.Transpose(net.Gelu(net.MatMul(x, net.normal(8, 16))), perm=[0, 3, 1, 2])
+    assert kernels_of(checked(net.model(x))).count("map") <= 1  # `left` is in two wholes
+
+
+def test_chains_give_the_same_in_any_bands():
+    net = Builder()
+    x = net.Relu(net.conv(net.input("x", [2, 4, 13, 9]), 4, 8))
+    for stride in (1, 2):
+        wide = net.conv(net.Relu(net.conv(x, 8, 24, (1, 1))), 24, 24, (5, 3), 24, strides=[stride, 1])
+        y = net.conv(net.Mul(wide, net.normal(13 // stride + stride - 1, 1)), 24, 8, (1, 1))
+        x = net.Add(x, y) if stride == 1 else y
+    whole = checked(model := net.model(x))
+    recipe, feeds = whole._recipe, feeds_for(whole)
+    keys = [chain.key for chain in recipe.planner().chains]
+    winners = {key: Record(key, whole.target, "", 2, "bands", 1, {"bands": 3}, 1.0) for key in keys}
+    banded = recipe.choosing(winners=winners).network()
+    assert len(kernels_of(banded)) == 1 + 2 * 3 * 3
+    assert_close(banded(**feeds), expected(model, feeds))
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_quantized_models_stay_in_8_bits(form, tmp_path):
+    net = Builder(opset=17)
+    x = net.Relu(net.conv(net.input("x", [1, 3, 12, 12]), 3, 16))
+    x = net.MaxPool(net.Add(net.conv(x, 16, 16, group=16), x), kernel_shape=[2, 2], strides=[2, 2])
+    x = net.Flatten(net.GlobalAveragePool(net.Concat(net.conv(x, 16, 8, (1, 1)), x, axis=1)))
+    onnx.save(net.model(net.Gemm(x, net.normal(10, 24), net.normal(10), transB=1)), tmp_path / "float.onnx")
+
+    class Samples:
+        feeds = iter({"x": net.normal(1, 3, 12, 12).astype("float32")} for _ in range(4))
+
+        def get_next(self):
+            return next(self.feeds, None)
+
+    options = {
+        "quant_format": quantization.QuantFormat[form],
+        "activation_type": quantization.QuantType.QUInt8,
+    }
+    path = tmp_path / "int8.onnx"
+    quantization.quantize_static(tmp_path / "float.onnx", path, Samples(), reduce_range=True, **options)
+    recipe = checked(path, share=0.02)._recipe
+    steps = recipe.planner().steps(recipe.choices)
+    assert {step.operands[-1].dtype for step in steps[:-1]} == {"uint8"}
+
+
+def test_the_arena_is_near_the_live_tensors():
+    net = Builder()
+    x, skips = net.input("x", [1, 8, 32, 32]), []
+    for _ in range(3):
+        skips.append(x := net.conv(net.conv(x, 8, 24), 24, 8))
+        x = net.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2])
+    for skip in reversed(skips):
+        x = net.conv(net.Concat(net.Resize(x, "", [1.0, 1, 2, 2]), skip, axis=1), 16, 8)
+    recipe = cs.compile_network(net.model(net.Identity("x")))._recipe
+    steps = type(recipe)(recipe.model.of(net.model(x), {}), recipe.choices).planner().steps(recipe.choices)
+    lives, offsets = lifetimes(steps), plan_arena(steps)
+    for time in range(len(steps)):
+        spans = sorted((offsets[b], offsets[b] + b.bytes) for b in lives if time in lives[b])
+        assert all(first[1] <= second[0] for first, second in zip(spans, spans[1:], strict=False))  # noqa: RUF007
+    most = max(sum(b.bytes for b in lives if time in lives[b]) for time in range(len(steps)))
+    assert arena_bytes(offsets) <= 1.25 * most
+
+
+def test_changed_external_weights_are_noticed(tmp_path):
+    path = tmp_path / "model.onnx"
+    for seed in (1, 2):
+        net = Builder(seed)
+        model = net.model(net.conv(net.input("x", [1, 8, 6, 6]), 8, 8))
+        (tmp_path / "weights").unlink(missing_ok=True)
+        onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
+        checked(path)
+    (tmp_path / "weights").unlink()
+    with pytest.raises(cs.Error, match="weights, which is missing"):
+        cs.compile_network(path)
+
+
+def test_every_node_that_cannot_run_is_named():
+    net = Builder()
+    x = net.input("x", [1, 4, 4])
+    model = net.model(net.Det(x), net.ReverseSequence(x, [1] * 4))
+    with pytest.raises(cs.Error, match=r"2 nodes .*Det 'n0'.*ReverseSequence 'n1'"):
+        cs.compile_network(model)
+
+
+def test_a_cut_or_cyclic_model(model, tmp_path):
+    (tmp_path / "cut.onnx").write_bytes(model.SerializeToString()[:2000])
+    with pytest.raises(cs.Error, match=r"cut\.onnx.*cut"):
+        cs.compile_network(tmp_path / "cut.onnx")
+    net = Builder()
+    cyclic = net.model(net.Relu(net.Add(net.input("x", [4]), "x")))
+    cyclic.graph.node[0].input[1] = cyclic.graph.node[1].output[0]
+    with pytest.raises(cs.Error, match="cycl"):
+        cs.compile_network(cyclic)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"picture": np.zeros((1, 3, 20, 20), "float32")}, "'picture' is not an input.* image"),
+        ({}, "'image' is missing"),
+        ({"image": np.zeros((1, 3, 21, 20), "float32")}, r"has shape \(1, 3, 21, 20\); expected \(1, 3, 20"),
+        ({"image": np.zeros((1, 3, 20, 20))}, "float64.*float32"),
+    ],
+)
+def test_a_wrong_input(model, given, message):
+    with pytest.raises(cs.Error, match=message):
+        cs.compile_network(model)(**given)
+
+
+def test_tuning_keeps_it_right_and_its_records_serve_later(tmp_path):
+    net = Builder()
+    x = net.conv(net.Relu(net.conv(net.input("x", [1, 8, 12, 12]), 8, 32, (1, 1))), 32, 32, group=32)
+    network = cs.compile_network(model := net.model(x), records=tmp_path / "records.jsonl")
+    results = cs.tune(network, trials=3)
+    assert sum(each.trials for each in results) >= 6
+    assert not any(each.failures for each in results)
+    later = checked(model, records=tmp_path / "records.jsonl")
+    assert [step.config for step in later._program.steps] == [step.config for step in network._program.steps]
+    assert_close(network(**feeds_for(network)), expected(model, feeds_for(network)))
