@@ -25,9 +25,9 @@ DOT = "convsmith.dot"
 # Followed by a tensor's name; the value is how many bytes ahead of each access to prefetch.
 PREFETCH = "convsmith.prefetch."
 
-# Followed by a tensor's name; the value is [size, lead] in cache lines. The loops down to this one work
-# through that much of the tensor (for each image, if one of them runs over the batch), in order if only
-# roughly. Each iteration prefetches its share, `lead` ahead, so that memory streams while the core
+# Followed by a tensor's name; the value is [size, lead, passes]. The loops down to this one work `passes` times
+# through `size` cache lines of the tensor (for each image, if one of them runs over any batch), in order if
+# only roughly. Each iteration prefetches its share, `lead` lines ahead, so that memory streams while the core
 # computes.
 STREAM = "convsmith.stream."
 

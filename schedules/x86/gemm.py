@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from tvm.s_tir import Schedule
 
+from convsmith.core.elements import SUM_BYTES
 from convsmith.ops.arithmetic import BYTE_QUADS, Arithmetic
 from convsmith.ops.convolution import Convolution, Element
 from convsmith.ops.stages import Expr, reduction, stage, total, unravel, where
@@ -223,6 +224,10 @@ class GemmAlgorithm(Algorithm):
         hot = tiles.multiply_tile(sch, "sums", sums, [sums.summand, *sums.taps], tile, config["unroll"])
         repeat_for_weight_passes(sch, sums.summand, conv.arithmetic)
         rewrites.prefetch(sch, hot, "weights", config["prefetch"])
+        if tiles.streams_weights(job, config) and outer is block and product.bands.length > tile.pixels:
+            size = tile.channels * math.prod(product.taps) * product.steps * SUM_BYTES
+            passes = job.problem.batch * math.prod(product.bands.shape)
+            rewrites.stream_weights(sch, hot, size, job.geometry.groups * parts * blocks, passes)
         if job.geometry.is_spread and self.skips_unused_taps:
             rewrites.specialize(sch, *sums.taps, on=hints.ANY)
         sch.unroll(vector)

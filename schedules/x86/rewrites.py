@@ -66,8 +66,16 @@ def stream(sch: Schedule, loop: Loop, image: Image, lead: int, images: int = 1) 
     sch.annotate(
         loop,
         hints.STREAM + image.tensor.op.name,
-        [images * math.prod(image.sizes) * pixel // 64, lead * row // 64],
+        [images * math.prod(image.sizes) * pixel // 64, lead * row // 64, 1],
     )
+
+
+def stream_weights(sch: Schedule, hot: Loop, size: int, blocks: int, passes: int) -> None:
+    """Fetch the next of the weights' `blocks` of `size` bytes, a little in each turn of `hot`.
+
+    Else only a block's first tile would fetch, faster than memory can deliver, and the others not at all.
+    """
+    sch.annotate(hot, hints.STREAM + "weights", [blocks * size // 64, size // 64, passes])
 
 
 def vectorize_transposed(sch: Schedule, across: Loop, lanes: Loop) -> None:

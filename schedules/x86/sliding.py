@@ -100,6 +100,9 @@ class SlidingAlgorithm(Algorithm):
         for bands in counts:
             slide = _slide(job, config | {"bands": bands})
             tasks = slide.boxes.count * slide.lanes.sweeps
+            # In a network, the step before has left each thread some rows of a large image in its cache.
+            if job.fusion and math.prod(shape.out) > shape.groups * shape.outputs:
+                tasks = slide.boxes.count
             is_balanced = tasks % threads == 0 or tasks >= 8 * threads
             if is_balanced and (not copies or slide.input_bytes <= max(job.machine.l2 // 8, 3 * smallest)):
                 break

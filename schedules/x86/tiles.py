@@ -110,6 +110,14 @@ def usual_unroll(job: Job) -> int:
     return 4
 
 
+def streams_weights(job: Job, config: Config) -> bool:
+    """An integer kernel's loop is too short to hide the prefetches."""
+    shape = job.geometry
+    return (
+        job.has_cold_weights and config["prefetch"] > 0 and not (shape.element.is_integer or shape.is_spread)
+    )
+
+
 def multiply_tile(
     sch: Schedule, stage: str, sums: Named, outer: Sequence[Loop], tile: Tile, unrolled: int
 ) -> Loop:

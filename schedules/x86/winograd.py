@@ -129,7 +129,15 @@ class Winograd(Algorithm):
         rewrites.parallelize(sch, *result.tasks, part)
         rewrites.specialize(sch, vector)
         _transform_output(sch, vector, result.points)
-        _multiply(sch, block, tile, config)
+        hot = _multiply(sch, block, tile, config)
+        if tiles.streams_weights(job, config) and spectra.bands.length > tile.pixels:
+            products, passes = (
+                parts * blocks * spectra.tiling.count,
+                job.problem.batch * math.prod(spectra.bands.shape),
+            )
+            rewrites.stream_weights(
+                sch, hot, tile.channels * spectra.inputs * SUM_BYTES, shape.groups * products, passes
+            )
         schedule_spectra(sch, "spectra", part, spectra.input_lanes)
         if spectra.staged:
             rewrites.copy_pixels(sch, "staged", part, shape.layout, job.target.lanes)
@@ -256,8 +264,8 @@ def _transform_output(sch: Schedule, tile: Loop, within: Sequence[Loop]) -> None
         unroll_stage(sch, f"output{axis}", at, axis, rolls_one=across_planes)
 
 
-def _multiply(sch: Schedule, block: Loop, tile: tiles.Tile, config: Config) -> None:
-    """One matrix product for each point: the band's tiles by a block of output channels."""
+def _multiply(sch: Schedule, block: Loop, tile: tiles.Tile, config: Config) -> Loop:
+    """One matrix product for each point: the band's tiles by a block of channels. Returns the hot loop."""
     products = rewrites.compute_at(sch, "products", block)
     strip, pixel = split(sch, products.item, tile.pixels)
     vector, lane = split(sch, products.channel, tile.lanes)
@@ -269,6 +277,7 @@ def _multiply(sch: Schedule, block: Loop, tile: tiles.Tile, config: Config) -> N
     unroll(sch, pixel, vector)
     sch.vectorize(lane)
     rewrites.avoid_set_conflicts(sch, "products", -len(products.points) - 2)
+    return hot
 
 
 def _schedule_pack(conv: Convolution, tile: tiles.Tile) -> Schedule:

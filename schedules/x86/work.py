@@ -26,11 +26,15 @@ def split_work(
     options = []
     for parts in divisors(missing):
         count = round_up(at_least, missing // parts)
-        tile = tiles.best_tile(job, ceil_div(bands.total, count), row, parts, far_weights)
+        # Of many bands, each is whole tiles, and the last one's shortfall upsets no thread's share.
+        each = bands.total if count >= 4 * threads else ceil_div(bands.total, count)
+        tile = tiles.best_tile(job, each, row, parts, far_weights)
         config = {**tile, "bands": count, "parts": parts}
         items = round_up(ceil_div(bands.total, count), tile["pixels"]) if count > 1 else bands.total
         repeats = count if weights_dominate else parts
-        cycles = count * tiles.step_cycles(job, config, min(items, bands.total), row, far_weights)
+        cycles = (bands.total / items if count >= 4 * threads else count) * tiles.step_cycles(
+            job, config, min(items, bands.total), row, far_weights
+        )
         options.append((cycles * (1 + REREAD_COST * math.log2(repeats)), parts, config))
     return min(options)[-1]
 

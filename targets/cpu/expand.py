@@ -167,9 +167,11 @@ class Expander:
     def _streams(self, loop: Loop, scope: Scope) -> list[Any]:
         prefetches = []
         for name, value in loop.hints_on_tensors(hints.STREAM):
-            memory, (size, lead) = self.memories[name], (int(lines) * CACHE_LINE for lines in value)
-            itemsize, share = np.dtype(memory.dtype).itemsize, size / scope.iterations
-            done = ix.quotient(scope.resolve(scope.iteration).times(round(share / itemsize * 4096)), 4096)
+            memory, (size, lead) = self.memories[name], (int(lines) * CACHE_LINE for lines in list(value)[:2])
+            iterations, iteration = scope.iterations // int(value[2]), scope.resolve(scope.iteration)
+            iteration = ix.remainder(iteration, iterations) if int(value[2]) > 1 else iteration
+            itemsize, share = np.dtype(memory.dtype).itemsize, size / iterations
+            done = ix.quotient(iteration.times(round(share / itemsize * 4096)), 4096)
             for line in range(min(math.ceil(share / CACHE_LINE), MAX_STREAMED_LINES)):
                 ahead = done.shifted(memory.start + (lead + line * CACHE_LINE) // itemsize)
                 prefetches.append(self.access.prefetch(memory, ahead, level=2))

@@ -5,9 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from convsmith.core.errors import UnsupportedError
+from convsmith.core.formula import Formula
 from convsmith.core.graph import VIEWS, Graph, Node, apply, concat, constant, converted
 from convsmith.core.problem import BYTE_TYPES, MAX_INT8_TERMS
 from convsmith.core.quant import Quant
+
+_SUM = Formula.of("add", Formula.input(0), Formula.input(1))
 
 
 def keep_in_8_bits(graph: Graph) -> Graph:
@@ -50,7 +53,8 @@ def spell_out_quantization(graph: Graph) -> Graph:
         if node.kind != "quantize":
             return node
         limits, zero_point = np.iinfo(node.dtype), node["zero_point"].astype("float32")
-        steps = apply("at_most", node.inputs[0] / node["scale"], limits.max - zero_point)
+        steps = node.inputs[0] if np.all(node["scale"] == 1) else node.inputs[0] / node["scale"]
+        steps = apply("at_most", steps, limits.max - zero_point)
         steps = apply("round", apply("at_least", steps, limits.min - zero_point))
         return converted(steps + zero_point if zero_point.any() else steps, node.dtype)
 
@@ -65,7 +69,24 @@ def _quantized(x: Node, quantizer: Node, is_private: bool) -> Node:
         return concat([_quantized(part, quantizer, False) for part in x.inputs], x["axis"])
     if x.kind in ("reshape", "transpose") and is_private:
         return replace(x.changed([_quantized(x.inputs[0], quantizer, False)]), dtype=quantizer.dtype)
+    if x.operator == "add" and is_private and x["formula"] == _SUM and all(map(_is_plain_code, x.inputs)):
+        return _quantized_sum(x, quantizer)
     return _behind(x, quantizer)
+
+
+def _quantized_sum(x: Node, quantizer: Node) -> Node:
+    """With all scales and zero points folded, it takes two multiply-adds and no division."""
+    factors = [each["scale"].item() / quantizer["scale"].item() for each in x.inputs]
+    offset = -sum(each["zero_point"].item() * factor for each, factor in zip(x.inputs, factors, strict=True))
+    first, second = (
+        each.inputs[0] * np.array(f, "float32") for each, f in zip(x.inputs, factors, strict=True)
+    )
+    steps = first + (second + np.array(offset, "float32"))
+    return _behind(steps, quantizer.changed([steps], scale=np.ones((), "float32")))
+
+
+def _is_plain_code(node: Node) -> bool:
+    return node.kind == "dequantize" and _is_uniform(node) and node.inputs[0].dtype in BYTE_TYPES
 
 
 def _behind(x: Node, converter: Node) -> Node:
