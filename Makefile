@@ -5,7 +5,12 @@ BIN := $(VENV)/bin
 .PHONY: demo test install
 
 demo: install
-	$(BIN)/python tune.py benchmarks/workloads/depthwise.txt --seconds 45 \
+	$(BIN)/python examples/make_model.py build/model.onnx
+	$(BIN)/convsmith export build/model.onnx --network --name net --out build/net
+	$(CC) build/net/example.c -Ibuild/net build/net/libnet.a -pthread -lm -o build/example
+	build/example
+	$(BIN)/convsmith bench build/model.onnx --network --against onnxruntime
+	$(BIN)/python tune.py benchmarks/workloads/depthwise.txt --seconds 30 \
 		--records build/records.jsonl --out build/kernels
 	$(BIN)/python examples/call_library.py build/kernels
 
@@ -16,7 +21,7 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable .
+	$(BIN)/python -m pip install --quiet --editable '.[onnx]'
 	touch $@
 
 # PyTorch is the tests' independent reference.

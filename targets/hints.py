@@ -25,10 +25,10 @@ DOT = "convsmith.dot"
 # Followed by a tensor's name; the value is how many bytes ahead of each access to prefetch.
 PREFETCH = "convsmith.prefetch."
 
-# Followed by a tensor's name; the value is [size, lead, passes]. The loops down to this one work `passes` times
-# through `size` cache lines of the tensor (for each image, if one of them runs over any batch), in order if
-# only roughly. Each iteration prefetches its share, `lead` lines ahead, so that memory streams while the core
-# computes.
+# Followed by a tensor's name; the value is [size, lead, passes]. The loops down to this one work `passes`
+# times through `size` cache lines of the tensor (for each image, if one of them runs over any batch), in
+# order if only roughly. Each iteration prefetches its share, `lead` lines ahead, so that memory streams while
+# the core computes.
 STREAM = "convsmith.stream."
 
 # The name of a one-element operand that holds the loop's trip count at run time; later trips add only 0.
