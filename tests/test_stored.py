@@ -6,12 +6,13 @@ import platform
 
 import pytest
 from helpers import ROOT
+from onnx_models import assert_close, checked, expected, feeds_for
 
 import convsmith as cs
 from convsmith.compiler.checking import random_case
 
 STORED = ROOT / "tests" / "stored"
-BITS_OF_FORMAT_1 = {"forward": "5a3380a573d9fe2c", "int8": "720ecd31ab6e6c3e", "gradient": "54cb5c441ce29378"}
+BITS = {"forward": "5a3380a573d9fe2c", "int8": "720ecd31ab6e6c3e", "gradient": "54cb5c441ce29378"}
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the samples are for x86-64")
 
 
@@ -30,19 +31,33 @@ def test_records_of_format_1(line):
     assert random_case(problem).check(kernel) <= 1e-5
 
 
-def test_export_of_format_1():
-    library = cs.load(STORED / "export-1")
+@pytest.mark.filterwarnings("ignore:the record for .* was tuned for")
+def test_records_of_a_networks_steps_and_chains():
+    options = {"target": "generic", "records": STORED / "records-1-network.jsonl"}
+    assert checked(STORED / "classifier.onnx", **options)._program.steps[0].algorithm == "im2col"
+    assert len(checked(STORED / "chain.onnx", **options)._program.steps) == 2 * 3
+
+
+@pytest.mark.parametrize("folder", ["export-1", "export-2"])
+def test_exported_kernels(folder):
+    library = cs.load(STORED / folder)
     assert [problem.name for problem in library] == ["forward", "int8", "gradient"]
     for problem, kernel in library.items():
         case = random_case(problem)
         assert case.check(kernel) <= 1e-5
         digest = hashlib.sha256(kernel(case.first, case.second, **case.options).tobytes()).hexdigest()
-        assert digest.startswith(BITS_OF_FORMAT_1[problem.name])
+        assert digest.startswith(BITS[problem.name])
     case = random_case(library["int8"].problem)
     assert (
         case.error(library["int8"].bind(case.second, **case.options)(case.first, out=case.empty_result()))
         == 0
     )
+
+
+def test_exported_network():
+    network = cs.load(STORED / "export-2-network").network
+    feeds = feeds_for(network, 2)
+    assert_close(network(**feeds), expected(STORED / "classifier.onnx", feeds))
 
 
 def test_gpu_export_of_format_1(opencl):
