@@ -21,6 +21,11 @@ class Arithmetic:
         return ELEMENTS[self.x].bytes
 
     @property
+    def keeps_zero_point(self) -> bool:
+        """In the input; the bias then makes up for it."""
+        return self.x == "uint8"
+
+    @property
     def passes(self) -> int:
         """A weight less its zero point can reach 255, which takes up to three int8 summands."""
         return 3 if self.w == "int8" else 1
@@ -46,8 +51,8 @@ class Arithmetic:
 FLOAT = Arithmetic("float32", "float32", "float32")
 FLOAT_IN_DOUBLE = Arithmetic("float32", "float32", "float64")
 HALVES = Arithmetic("float16", "float16", "float32")
-# The input keeps its zero point; the bias makes up for it.
 BYTE_QUADS = Arithmetic("uint8", "int8", "int32", 4)
+BYTE_PAIRS = Arithmetic("uint8", "int16", "int32", 2)
 SHORTS = Arithmetic("int16", "int16", "int32")
 SHORT_PAIRS = Arithmetic("int16", "int16", "int32", 2)
 WIDENED = Arithmetic("int32", "int32", "int32")

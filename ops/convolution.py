@@ -5,6 +5,7 @@ two functions: `pack` turns weights, bias and quantization into one block of mem
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from convsmith.core import quant
 from convsmith.core.operations import Fusion
 from convsmith.core.problem import Problem
 
-from .arithmetic import BYTE_QUADS, Arithmetic
+from .arithmetic import Arithmetic
 from .formula import activate, round_to_int
 from .geometry import Geometry
 from .image import FusedImage, Image
@@ -40,7 +41,7 @@ class Convolution:
         self, problem: Problem, arithmetic: Arithmetic, batch: int | None = None, fusion: Fusion | None = None
     ) -> None:
         self.problem, self.arithmetic = problem, arithmetic
-        self.geometry = shape = Geometry.of(problem, fusion)
+        self.stated = self.geometry = shape = Geometry.of(problem, fusion)
         self.pack, self.packed_bytes = Signature("w", "parameters", "packed"), 0
         channels = shape.groups * shape.outputs
         given = (shape.groups * shape.inputs, tuple(axis.size for axis in shape.axes))
@@ -75,7 +76,7 @@ class Convolution:
     def _padded(self, value: Expr, conditions: Sequence[Expr]) -> Expr:
         if not self.geometry.element.is_integer:
             return where(conditions, value.astype(self.arithmetic.x))
-        if self.arithmetic != BYTE_QUADS:
+        if not self.arithmetic.keeps_zero_point:
             return where(
                 conditions, value.astype(self.arithmetic.x) - self._x_zero().astype(self.arithmetic.x)
             )
@@ -89,8 +90,8 @@ class Convolution:
 
     def weight(self, group: Expr, output: Expr, input: Expr, taps: Sequence[Expr]) -> Expr:
         """A weight less its zero point, for `pack`; 0 beyond the last channel or tap."""
-        shape, backward = self.geometry, self.problem.direction == "backward_data"
-        inside = [output < shape.outputs, input < shape.inputs, taps[-1] < shape.kernel[-1]]
+        shape, backward = self.stated, self.problem.direction == "backward_data"
+        inside = [output < shape.outputs, input < shape.inputs, *map(operator.lt, taps, shape.kernel)]
         if self.problem.flip != backward:
             taps = [size - 1 - tap for tap, size in zip(taps, shape.kernel, strict=True)]
         row, column = (
@@ -150,7 +151,7 @@ class Convolution:
         )
         self._scalars = self.packed(te.compute((count,), lambda i: scalars[i], "scalars"))
         self._scale = self.packed(te.compute((channels,), lambda c: scale[c], "scale"))
-        if self.arithmetic != BYTE_QUADS:
+        if not self.arithmetic.keeps_zero_point:
             self._bias = self.packed(te.compute((channels,), lambda c: bias[c], "bias"))
             return
         # The sum of (x - zero) * w is that of x * w less zero * sum(w).
@@ -164,6 +165,8 @@ class Convolution:
             "weight_totals",
         )
         self._bias = self.packed(te.compute((channels,), lambda c: bias[c] - zero * totals[c], "bias"))
+        if self.arithmetic.passes == 1:
+            return
         (row,) = reduction(row=rows)
         offset = self._w_zero_points[row] - 128 * (self.problem.w_dtype == "uint8")
         needed = tirx.Select(offset == 0, 1, tirx.Select(offset == -128, 3, 2))

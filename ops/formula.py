@@ -103,11 +103,15 @@ def _exp(x: Expr) -> Expr:
 
 
 def _sigmoid(x: Expr) -> Expr:
-    return 1.0 / _one_plus_decay(_at_least(x, -FLAT))
+    return named(x, lambda x: _unless_far_below(x, 1.0 / _one_plus_decay(x)))
 
 
 def _silu(x: Expr) -> Expr:
-    return named(_at_least(x, -FLAT), lambda x: x / _one_plus_decay(x))
+    return named(x, lambda x: _unless_far_below(x, x / _one_plus_decay(x)))
+
+
+def _unless_far_below(x: Expr, value: Expr) -> Expr:
+    return tirx.Select(x < -FLAT, _number(0.0), value)
 
 
 def _one_plus_decay(x: Expr) -> Expr:
@@ -129,7 +133,7 @@ def _normal_tail(x: Expr) -> Expr:
 
 
 def _gelu(x: Expr) -> Expr:
-    return _at_least(x, 0.0) - _at_most(tirx.abs(x), 12.0) * _normal_tail(x)
+    return _at_least(x, 0.0) - tirx.Select(tirx.abs(x) > 12.0, _number(0.0), tirx.abs(x)) * _normal_tail(x)
 
 
 def _erf(x: Expr) -> Expr:

@@ -57,9 +57,14 @@ class Geometry:
         return math.prod(self.kernel)
 
     @property
+    def terms(self) -> int:
+        """The most products in one sum."""
+        return self.inputs * math.prod(axis.terms for axis in self.axes)
+
+    @property
     def has_long_sums(self) -> bool:
         """Whether rounding could carry a plain float32 sum over a window past the error bound."""
-        return not self.element.is_integer and self.inputs * self.taps > LONGEST_FLOAT_SUM
+        return not self.element.is_integer and self.terms > LONGEST_FLOAT_SUM
 
     @property
     def is_padded(self) -> bool:

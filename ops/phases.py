@@ -18,9 +18,9 @@ class Phases:
         self.count = math.prod(self._shape)
         # What each phase's convolution looks like, along each axis.
         self.out = tuple(-(-axis.out // axis.spacing) for axis in self._axes)
-        self.kernel = tuple(-(-axis.kernel // _tap_step(axis)) for axis in self._axes)
+        self.kernel = tuple(axis.terms for axis in self._axes)
         self.stride = tuple(axis.stride for axis in self._axes)
-        self.dilation = tuple(axis.dilation * _tap_step(axis) // axis.spacing for axis in self._axes)
+        self.dilation = tuple(axis.dilation * axis.tap_step // axis.spacing for axis in self._axes)
 
     def output(self, phase: Expr, at: Sequence[Expr]) -> list[Expr]:
         return [i * axis.spacing + p for (axis, p), i in zip(self._each(phase), at, strict=True)]
@@ -38,16 +38,14 @@ class Phases:
 
     def taps(self, phase: Expr, taps: Sequence[Expr]) -> list[Expr]:
         """Their places in the whole kernel."""
-        return [
-            _first_tap(a, p) + t * _tap_step(a) for (a, p), t in zip(self._each(phase), taps, strict=True)
-        ]
+        return [_first_tap(a, p) + t * a.tap_step for (a, p), t in zip(self._each(phase), taps, strict=True)]
 
     def has_taps(self, phase: Expr, taps: Sequence[Expr]) -> list[Expr]:
         """Some phases have fewer taps than `kernel`, or none."""
         conditions = []
         for (axis, p), tap in zip(self._each(phase), self.taps(phase, taps), strict=True):
             common = math.gcd(axis.spacing, axis.dilation)
-            conditions += [tap < axis.kernel] * bool(axis.kernel % _tap_step(axis))
+            conditions += [tap < axis.kernel] * bool(axis.kernel % axis.tap_step)
             conditions += [(axis.before - p) % common < 1] * (common > 1)
         return conditions
 
@@ -55,13 +53,9 @@ class Phases:
         return list(zip(self._axes, unravel(phase, self._shape), strict=True))
 
 
-def _tap_step(axis: Axis) -> int:
-    return axis.spacing // math.gcd(axis.spacing, axis.dilation)
-
-
 def _first_tap(axis: Axis, phase: Expr) -> Expr:
     """Solves `phase + tap * dilation == before`, modulo the spacing."""
-    common, step = math.gcd(axis.spacing, axis.dilation), _tap_step(axis)
+    common, step = math.gcd(axis.spacing, axis.dilation), axis.tap_step
     return (
         (axis.before % axis.spacing + axis.spacing - phase)
         // common

@@ -19,7 +19,6 @@ from .signature import Place, Signature
 from .stages import Axes, Expr, by_name, reduction, stage, total, where
 
 BIAS_PIECES = 32  # partial sums of the bias gradient, for the threads to share
-TINY_IMAGE = 32  # positions
 
 
 def is_plain_product(problem: Problem) -> bool:
@@ -36,13 +35,9 @@ def gradient_geometry(problem: Problem) -> Geometry:
 
 
 def gradient_images(problem: Problem) -> int:
-    """The batch; or 1 where the images of a plain product are tiny and follow each other like its rows."""
-    is_tiny = math.prod(axis.out for axis in problem._axes) < TINY_IMAGE
-    return (
-        min(problem.batch, 1)
-        if is_plain_product(problem) and is_tiny and problem.layout == "channels_last"
-        else problem.batch
-    )
+    """The batch; or 1 where the images of a plain product follow each other like its rows."""
+    is_one_run = is_plain_product(problem) and problem.layout == "channels_last"
+    return min(problem.batch, 1) if is_one_run else problem.batch
 
 
 def _with_one_axis(shape: Geometry, positions: int) -> Geometry:

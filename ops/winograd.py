@@ -1,12 +1,20 @@
-"""Winograd's F(m, r): m outputs of an r-tap filter from m + r - 1 products, one axis at a time."""
+"""Winograd's F(m, r): m outputs of an r-tap filter from m + r - 1 products, one axis at a time.
+
+A strided filter is one short filter for each phase, and a long one is cut into short ones. The pieces' matrices
+are set side by side, so that a schedule sees only a transform with more points.
+"""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import NamedTuple
 
 from tvm import te, tirx
+
+from convsmith.core.geometry import Axis
 
 from .stages import Expr, stage
 
@@ -45,13 +53,63 @@ class Transforms:
     output: Matrix
 
 
+class _Piece(NamedTuple):
+    """Which of a tile's inputs, taps and outputs one short filter takes."""
+
+    inputs: range
+    taps: range
+    outputs: range
+
+
 @functools.cache
-def transforms(outputs: int, taps: int) -> Transforms:
-    """Toom-Cook, with infinity as the last point. F(1, r) is the plain sum of r products."""
+def transforms(axis: Axis, size: int) -> Transforms:
+    """For a tile of `size` periods of outputs, whose inputs are counted from the first that it reads."""
+    pieces, inputs, weights, outputs, pairs = _pieces(axis, size), [], [], [], list[list[int]]()
+    extent = 1 + max(piece.inputs[-1] for piece in pieces)
+    for piece in pieces:
+        own = _toom_cook(size, len(piece.taps))
+        pairs += [[len(inputs) + point for point in group] for group in own.output.groups]
+        inputs += _scattered(own.input.rows, piece.inputs, extent)
+        weights += _scattered(own.weight.rows, piece.taps, axis.kernel)
+        outputs += _scattered(own.output.transposed().rows, piece.outputs, size * axis.spacing)
+    step = 2 * pieces[0].inputs.step
+    return Transforms(
+        Matrix(inputs, [range(first, extent, step) for first in range(step)]),
+        Matrix(weights, [range(axis.kernel)]),
+        Matrix(list(zip(*outputs, strict=True)), pairs),
+    )
+
+
+def point_count(axis: Axis, size: int) -> int:
+    return sum(len(piece.inputs) for piece in _pieces(axis, size))
+
+
+@functools.cache
+def _pieces(axis: Axis, size: int) -> list[_Piece]:
+    stride, longest = (axis.stride, MAX_PRODUCTS + 1 - size) if size > 1 else (1, axis.kernel)
+    pieces = []
+    for phase, residue in itertools.product(range(axis.spacing), range(stride)):
+        run = range((axis.before - phase) % axis.spacing + residue, axis.kernel, stride * axis.spacing)
+        count = -(-len(run) // longest)
+        for taps in (run[i * len(run) // count : (i + 1) * len(run) // count] for i in range(count)):
+            first = (phase + taps[0] - axis.before) // axis.spacing + axis.before // axis.spacing
+            inputs = range(first, first + (size + len(taps) - 1) * stride, stride)
+            pieces.append(_Piece(inputs, taps, range(phase, size * axis.spacing, axis.spacing)))
+    return pieces
+
+
+def _scattered(rows: Sequence[Sequence[Fraction]], columns: range, width: int) -> list[list[Fraction]]:
+    return [[row[columns.index(j)] if j in columns else Fraction(0) for j in range(width)] for row in rows]
+
+
+def _toom_cook(outputs: int, taps: int) -> Transforms:
+    """With infinity as the last point. F(1, r) and F(m, 1) are plain products."""
     size = outputs + taps - 1
+    identity = Matrix([[Fraction(i == j) for j in range(size)] for i in range(size)], [range(size)])
     if outputs == 1:
-        identity = Matrix([[Fraction(i == j) for j in range(size)] for i in range(size)], [range(size)])
         return Transforms(identity, identity, Matrix([[Fraction(1)] * size], [range(size)]))
+    if taps == 1:
+        return Transforms(identity, Matrix([[Fraction(1)]] * size, [[0]]), identity)
     points = [Fraction(point) for point in _POINTS[size]]
     others = [[q for q in points if q != p] for p in points]
     input_rows = [[*_with_roots(roots), Fraction(0)] for roots in others] + [_with_roots(points)]

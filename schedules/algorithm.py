@@ -3,7 +3,7 @@
 import abc
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 from tvm.tirx import PrimFunc
@@ -14,11 +14,13 @@ from convsmith.core.problem import Problem
 from convsmith.ops.arithmetic import Arithmetic
 from convsmith.ops.convolution import Convolution
 from convsmith.ops.geometry import LONGEST_FLOAT_SUM, Geometry
+from convsmith.ops.subpixel import FoldedConvolution, folded
 from convsmith.runtime.gpu.target import Device
 from convsmith.runtime.targets import Hardware
 
 Config = dict[str, Any]
 Knobs = dict[str, tuple[Any, ...]]
+Features = dict[str, float]
 
 
 class Counts(tuple[int, ...]):
@@ -32,10 +34,18 @@ class Job:
     fast_math: bool = True
     reproducible: bool = True
     fusion: Fusion | None = None  # in a network
+    folds_phases: bool = False  # see ops/subpixel.py
 
     @functools.cached_property
     def geometry(self) -> Geometry:
-        return Geometry.of(self.problem, self.fusion)
+        stated = Geometry.of(self.problem, self.fusion)
+        return folded(stated) if self.folds_phases else stated
+
+    def with_channels(self, inputs: int, outputs: int) -> "Job":
+        """The job as a register tile sees it, whose broadcast values and lanes stand for something else."""
+        seen = replace(self)
+        vars(seen)["geometry"] = replace(self.geometry, inputs=inputs, outputs=outputs)
+        return seen
 
     @property
     def machine(self) -> Machine:
@@ -60,7 +70,8 @@ class Job:
         )
 
     def convolution(self, arithmetic: Arithmetic) -> Convolution:
-        return Convolution(self.problem, arithmetic, fusion=self.fusion)
+        kind = FoldedConvolution if self.folds_phases else Convolution
+        return kind(self.problem, arithmetic, fusion=self.fusion)
 
     @property
     def has_load_formula(self) -> bool:
@@ -84,6 +95,7 @@ class Algorithm(abc.ABC):
     name: ClassVar[str]
     version: ClassVar[int] = 1  # rises when stored configs lose their meaning
     directions: ClassVar[tuple[str, ...]] = ("forward", "backward_data")
+    later_knobs: ClassVar[Config] = {}  # each with the value that a config means if it lacks it
 
     def refusal(self, job: Job) -> str | None:
         """Why it doesn't take the job. None promises a right result for every config without a fault."""
@@ -107,9 +119,9 @@ class Algorithm(abc.ABC):
         """Why knob values that are each allowed don't go together."""
         return None
 
-    def features(self, job: Job, config: Config) -> list[float]:
+    def features(self, job: Job, config: Config) -> Features:
         """What the cost model should know of a config, beside its knobs."""
-        return []
+        return {}
 
     @abc.abstractmethod
     def schedule(self, job: Job, config: Config) -> Scheduled:
@@ -119,6 +131,10 @@ class Algorithm(abc.ABC):
         """The knobs, each with its default among its values."""
         default = self.default(job)
         return {name: tuple(sorted({*values, default[name]})) for name, values in self.knobs(job).items()}
+
+    def completed(self, job: Job, stored: Config) -> Config:
+        knobs = self.knobs(job)
+        return {name: value for name, value in self.later_knobs.items() if name in knobs} | stored
 
     def fault(self, job: Job, config: Config) -> str | None:
         """Why the config, which may come from a file, can't be built."""

@@ -116,7 +116,7 @@ def test_the_model_starts_from_other_problems_records():
     defaults = search.openings(earlier, earlier)[0]
     records.append(path, *(records.Record(*where, c.algorithm, c.version, c.config, 1e-5) for c in defaults))
     search.recall(path, [now])
-    assert model.shared_model().xgboost.data_size == len(defaults) > 2
+    assert sum(map(len, model.shared_model(True).samples.values())) == len(defaults) > 0
     """
     python(program)
 

@@ -17,7 +17,7 @@ from tvm.s_tir import Schedule
 
 from convsmith.ops.phases import Phases
 from convsmith.ops.stages import Expr, opaque, reduction, stage, total, unravel, where
-from convsmith.schedules.algorithm import Algorithm, Config, Job, Knobs, Scheduled
+from convsmith.schedules.algorithm import Algorithm, Config, Features, Job, Knobs, Scheduled
 from convsmith.schedules.loops import Loop, loops_of, unroll
 from convsmith.schedules.sizes import ceil_div, power_of_two_at_least
 from convsmith.targets import hints
@@ -87,17 +87,17 @@ class Depthwise(Algorithm):
             return f"the filter is over the device's {limits.constant_bytes} bytes of constant memory"
         return rewrites.over_limits(job, tiles.block, self._local_bytes(tiles))
 
-    def features(self, job: Job, config: Config) -> list[float]:
+    def features(self, job: Job, config: Config) -> Features:
         tiles = _Tiles(job, config)
         computed = math.prod((*tiles.grid[2:], *tiles.outputs, tiles.channels))
         useful = math.prod(tiles.phases.out) * job.geometry.groups * job.geometry.outputs / computed
-        return [
-            config["rows"] * config["columns"],
-            useful,
-            tiles.channels,
-            math.prod(tiles.grid),
-            math.prod(tiles.block),
-        ]
+        return {
+            "sums": config["rows"] * config["columns"],
+            "useful": useful,
+            "channels": tiles.channels,
+            "tasks": math.prod(tiles.grid),
+            "items": math.prod(tiles.block),
+        }
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
         tiles, windows = _Tiles(job, config), Windows(job, plain_arithmetic(job))

@@ -23,7 +23,7 @@ from convsmith.ops.convolution import Element
 from convsmith.ops.phases import Phases
 from convsmith.ops.stages import Axes, Expr, unravel
 from convsmith.ops.weight_gradient import is_plain_product
-from convsmith.schedules.algorithm import Algorithm, Config, Job, Knobs, Scheduled
+from convsmith.schedules.algorithm import Algorithm, Config, Features, Job, Knobs, Scheduled
 from convsmith.schedules.sizes import ceil_div
 
 from . import rewrites, tensor_cores
@@ -58,7 +58,7 @@ class Gemm(Algorithm):
     def conflict(self, job: Job, config: Config) -> str | None:
         return self._engine(job, config).conflict()
 
-    def features(self, job: Job, config: Config) -> list[float]:
+    def features(self, job: Job, config: Config) -> Features:
         return self._engine(job, config).features()
 
     def schedule(self, job: Job, config: Config) -> Scheduled:

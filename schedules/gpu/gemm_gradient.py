@@ -19,7 +19,7 @@ from convsmith.ops.arithmetic import FLOAT, HALVES, Arithmetic
 from convsmith.ops.signature import Place
 from convsmith.ops.stages import Axes, Expr, unravel
 from convsmith.ops.weight_gradient import WeightGradient, gradient_geometry, gradient_images
-from convsmith.schedules.algorithm import Algorithm, Config, Job, Knobs, Scheduled
+from convsmith.schedules.algorithm import Algorithm, Config, Features, Job, Knobs, Scheduled
 from convsmith.schedules.sizes import ceil_div
 
 from . import split_k, tensor_cores
@@ -58,7 +58,7 @@ class GemmGradient(Algorithm):
     def conflict(self, job: Job, config: Config) -> str | None:
         return self._engine(job, config).conflict()
 
-    def features(self, job: Job, config: Config) -> list[float]:
+    def features(self, job: Job, config: Config) -> Features:
         return self._engine(job, config).features()
 
     def schedule(self, job: Job, config: Config) -> Scheduled:

@@ -15,7 +15,7 @@ from tvm.s_tir import Schedule
 
 from convsmith.ops.arithmetic import Arithmetic
 from convsmith.ops.stages import Axes, Expr, opaque, stage, unravel
-from convsmith.schedules.algorithm import Config, Job, Knobs
+from convsmith.schedules.algorithm import Config, Features, Job, Knobs
 from convsmith.schedules.loops import Loop
 from convsmith.schedules.sizes import ceil_div
 from convsmith.targets import hints
@@ -126,12 +126,18 @@ class Engine(abc.ABC):
             return f"each item would copy {rounds} pieces of the tiles; expected at most {MOST_COPY_ROUNDS}"
         return rewrites.over_limits(self.job, self.block, self.local_bytes)
 
-    def features(self) -> list[float]:
+    def features(self) -> Features:
         (left, right), product = self.tiles, self.product
         padded = math.prod(self.grid) * left.lines * right.lines * self.steps * left.depth
         reuse = left.lines * right.lines / (left.lines + right.lines)
         sums = left.lines * right.lines / math.prod(self.block)
-        return [sums, math.prod(product[:4]) / padded, reuse, math.prod(self.grid), self.local_bytes]
+        return {
+            "sums": sums,
+            "useful": math.prod(product[:4]) / padded,
+            "reuse": reuse,
+            "tasks": math.prod(self.grid),
+            "local_bytes": self.local_bytes,
+        }
 
     def _locate(self, group: Expr, row: Expr, column: Expr) -> tuple[Expr, Expr, Expr]:
         product, down, across = unravel(group, self.grid)

@@ -11,9 +11,12 @@ from .first_layer import FirstLayer
 from .general import General
 from .general_gradient import GeneralGradient
 from .im2col import Im2col
+from .input_lanes import InputLanes
+from .input_lanes_gradient import InputLanesGradient
 from .narrow_groups import NarrowGroups
 from .pointwise import Pointwise
 from .sliding_gradient import DepthwiseGradient, NarrowGroupsGradient
+from .subpixel import Subpixel
 from .winograd import Winograd
 from .winograd_gradient import WinogradGradient
 
@@ -21,9 +24,11 @@ from .winograd_gradient import WinogradGradient
 ALGORITHMS: tuple[Algorithm, ...] = (
     Auto(),  # never preferred
     Depthwise(),
+    InputLanes(),
     NarrowGroups(),
     Pointwise(),
     FirstLayer(),
+    Subpixel(),
     Col2im(),
     Winograd(),
     Direct(),
@@ -31,6 +36,7 @@ ALGORITHMS: tuple[Algorithm, ...] = (
     General(),
     DepthwiseGradient(),
     NarrowGroupsGradient(),
+    InputLanesGradient(),
     PointwiseGradient(),
     WinogradGradient(),
     DenseGradient(),

@@ -1,13 +1,16 @@
 """Cutting a grid of outputs (pixels, or Winograd tiles) into the bands that tasks compute.
 
 A band is a run of the grid in row-major order, so it may begin and end inside a row. That way a register
-tile never has to stop at the end of a row, and sizes such as 7, 17 or 33 waste nothing.
+tile never has to stop at the end of a row, and sizes such as 7, 17 or 33 waste nothing. Where images are
+small, a band may be several whole ones.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from tvm import tirx
 
 from convsmith.core.geometry import Axis
 from convsmith.ops.stages import Expr, unravel
@@ -48,12 +51,14 @@ class Bands:
     reaches: tuple[Reach, ...]
     flat: int  # trailing axes that a band runs through; along the others it is one item thick
     length: int
+    images: int = 1  # in a band
 
     @staticmethod
-    def cut(reaches: Sequence[Reach], flat: int, wanted: int, tile: int) -> "Bands":
+    def cut(reaches: Sequence[Reach], flat: int, wanted: int, tile: int, images: int = 1) -> "Bands":
         """About `wanted` bands through the flat axes, each of whole register tiles."""
-        total = math.prod(reach.items for reach in reaches[-flat:])
-        return Bands(tuple(reaches), flat, round_up(ceil_div(total, wanted), tile))
+        flat, wanted = (len(reaches), 1) if images > 1 else (flat, wanted)
+        total = images * math.prod(reach.items for reach in reaches[-flat:])
+        return Bands(tuple(reaches), flat, round_up(ceil_div(total, wanted), tile), images)
 
     @property
     def grid(self) -> list[int]:
@@ -61,14 +66,28 @@ class Bands:
 
     @property
     def total(self) -> int:
-        return math.prod(self.grid[-self.flat :])
+        return self.images * math.prod(self.grid[-self.flat :])
 
     @property
     def shape(self) -> tuple[int, ...]:
         """Of a band's index."""
         return (*self.grid[: -self.flat], ceil_div(self.total, self.length))
 
+    def tasks(self, batch: Expr) -> tuple[Expr, ...]:
+        """The shape of (image, *band), where one image stands for all of a band's."""
+        return ((batch + self.images - 1) // self.images, *self.shape)
+
+    def member(self, item: Expr) -> Expr:
+        """Which of its band's images an item is in."""
+        return tirx.min(item // math.prod(self.grid), self.images - 1) if self.images > 1 else 0
+
+    def image(self, first: Expr, member: Expr, batch: Expr) -> Expr:
+        """A band that the batch doesn't fill repeats the last image, which takes no code of its own."""
+        return tirx.min(first * self.images + member, batch - 1) if self.images > 1 else first
+
     def coordinates(self, band: Sequence[Expr], item: Expr) -> list[Expr]:
+        if self.images > 1:
+            return unravel(item % math.prod(self.grid), self.grid)
         return [*band[:-1], *unravel(band[-1] * self.length + item, self.grid[-self.flat :])]
 
     def exists(self, band: Sequence[Expr], item: Expr) -> list[Expr]:
@@ -81,7 +100,7 @@ class Bands:
 
     @property
     def input_sizes(self) -> list[int]:
-        """Of a box of inputs that is large enough for every band."""
+        """Of a box of inputs that is large enough for every band, in each of its images."""
         lead = len(self.grid) - self.flat
         row = math.prod(self.grid[lead + 1 :])
         latest_start = min(row - math.gcd(row, self.length), (self.shape[-1] - 1) * self.length)

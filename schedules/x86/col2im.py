@@ -17,20 +17,20 @@ channels, such as the data gradient of a first layer.
 """
 
 import math
-from dataclasses import replace
 
 from convsmith.core.elements import SUM_BYTES
 from convsmith.ops.arithmetic import FLOAT, SHORT_PAIRS, Arithmetic
 from convsmith.ops.convolution import Convolution, Element
 from convsmith.ops.stages import Axes, Expr, opaque, reduction, stage, total, where
 from convsmith.ops.staging import Corner, Piece, stage_pixels
-from convsmith.schedules.algorithm import Algorithm, Config, Counts, Job, Knobs, Scheduled
+from convsmith.schedules.algorithm import Algorithm, Config, Counts, Features, Job, Knobs, Scheduled
 from convsmith.schedules.loops import loops_of, split, unroll
 from convsmith.schedules.sizes import ceil_div, power_of_two_at_least, round_up
 from convsmith.targets import hints
 
 from . import rewrites, tiles
 from .boxes import Boxes, band_counts, inputs_under, relative
+from .costs import Costs, image_bytes, waste
 from .work import MAX_STAGED_BYTES
 
 MAX_UNROLLED = 256  # taps of a row, times the outputs in one period of a strided gradient
@@ -76,6 +76,27 @@ class Col2im(Algorithm):
             return "a box is too large"
         return tiles.tile_conflict(job, config)
 
+    def features(self, job: Job, config: Config) -> Features:
+        shape, product, boxes = job.geometry, _product(job), _boxes(job, config["bands"])
+        planes, sources = (job.problem.batch or 1) * shape.groups, boxes.input_sizes[-1]
+        rows, box = planes * math.prod(shape.out[:-1]) * boxes.shape[-1], _box_bytes(job, config["bands"])
+        steps = math.prod(axis.terms for axis in shape.axes[:-1]) * shape.inputs / _arithmetic(job).depth
+        gathers = boxes.sizes[-1] * shape.axes[-1].terms * ceil_div(shape.outputs, job.target.lanes)
+        shares, tile = product.geometry.outputs, tiles.tile_of(product, config)
+        return Costs(
+            cycles=rows * ((steps + 2) * tiles.step_cycles(product, config, sources) + gathers),
+            near_bytes=(sources + steps) * shares * SUM_BYTES,
+            task_bytes=box,
+            l2_traffic=rows * sources * (steps + shares) * SUM_BYTES,
+            far_traffic=sum(image_bytes(job)),
+            copies=planes * boxes.count * box + rows * sources * shares * SUM_BYTES,
+            sums=tile.pixels * tile.vectors,
+            registers=tiles.registers(job, config),
+            steps=steps,
+            tails=waste((sources, tile.pixels), (shares, tile.channels)),
+            tasks=planes * max(math.prod(shape.out) / math.prod(boxes.sizes), 1),
+        ).features(job)
+
     def schedule(self, job: Job, config: Config) -> Scheduled:
         shape, tile = job.geometry, tiles.tile_of(_product(job), config)
         conv = job.convolution(_arithmetic(job))
@@ -118,10 +139,8 @@ def _arithmetic(job: Job) -> Arithmetic:
 
 
 def _product(job: Job) -> Job:
-    """The job as the register tile sees it: its output channels are the shares of a pixel."""
-    product = replace(job)
-    vars(product)["geometry"] = replace(job.geometry, outputs=job.geometry.outputs * job.geometry.kernel[-1])
-    return product
+    """Its output channels are the shares of a pixel."""
+    return job.with_channels(job.geometry.inputs, job.geometry.outputs * job.geometry.kernel[-1])
 
 
 def _strip(job: Job) -> int:

@@ -36,7 +36,7 @@ class Blocks:
     geometry: Geometry
     sets: tuple[int, ...]
     extents: tuple[int, int, int]
-    shuffles_inputs = False
+    shuffles_inputs = lanes_are_inputs = False
 
     @property
     def spans(self) -> tuple[int, int]:
@@ -59,8 +59,13 @@ class Blocks:
 class DenseGradient(SplitKAlgorithm):
     name = "direct"
 
+    def product(self, job: Job) -> Job:
+        """The job as the register tile sees it."""
+        return job
+
     def knobs(self, job: Job) -> Knobs:
-        shape, tile = job.geometry, tiles.tile_knobs(job, job.geometry.inputs)
+        shape = self.product(job).geometry
+        tile = tiles.tile_knobs(self.product(job), shape.inputs)
         few_inputs = shape.inputs < FEW_INPUTS  # then taps fill the tile
         rows, taps = ((1, *shape.kernel)[-2:]) if few_inputs else (1, 1)
         return {
@@ -75,7 +80,7 @@ class DenseGradient(SplitKAlgorithm):
         }
 
     def default(self, job: Job) -> Config:
-        shape, threads, l2 = job.geometry, job.machine.threads, job.machine.l2
+        shape, threads, l2 = self.product(job).geometry, job.machine.threads, job.machine.l2
         config = self._best_tile(job) | {"output_parts": 1, "input_parts": 1, "bands": 1, "splits": 1}
         config |= {"unroll": 2 if config["taps"] == 1 else 1, "stage": self._what_to_stage(job, config)}
         # A set's partial sums stay in L2. Where they are large beside an image, threads take sets of their
@@ -101,18 +106,18 @@ class DenseGradient(SplitKAlgorithm):
         return tiles.tile_conflict(job, _as_product(config)) or super().conflict(job, config)
 
     def channels_and_tile(self, job: Job, config: Config) -> tuple[Channels, Tile]:
-        shape, lanes = gradient_geometry(job.problem), tiles.lanes_for(job)
+        shape, lanes = self.product(job).geometry, tiles.lanes_for(self.product(job))
         output_parts, blocks = channel_blocks(
             shape.outputs, config["vectors"] * lanes, config["output_parts"]
         )
         input_parts, strips = channel_blocks(shape.inputs, config["inputs"], config["input_parts"])
         extents = (blocks * config["vectors"], strips * config["inputs"], lanes)
-        pixels = divisor_at_most(shape.out[-1], min(config["unroll"], 8))
+        pixels = divisor_at_most(gradient_geometry(job.problem).out[-1], min(config["unroll"], 8))
         tile = Tile(config["vectors"], config["inputs"], config["tap_rows"], config["taps"], pixels)
         return Blocks(shape, (shape.groups, output_parts, input_parts), extents), tile
 
     def _best_tile(self, job: Job) -> Config:
-        knobs, shape, names = self.knobs(job), job.geometry, ("inputs", "vectors", "taps", "tap_rows")
+        knobs, product, names = self.knobs(job), self.product(job), ("inputs", "vectors", "taps", "tap_rows")
         every = (
             dict(zip(names, values, strict=True))
             for values in itertools.product(*(knobs[name] for name in names))
@@ -120,7 +125,7 @@ class DenseGradient(SplitKAlgorithm):
 
         def cycles(tile: Config) -> float:
             taps = tile["taps"] * tile["tap_rows"]
-            return tiles.step_cycles(job, _as_product(tile), shape.inputs * taps) / taps
+            return tiles.step_cycles(product, _as_product(tile), product.geometry.inputs * taps) / taps
 
         return min((tile for tile in every if not tiles.tile_conflict(job, _as_product(tile))), key=cycles)
 

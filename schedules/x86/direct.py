@@ -22,6 +22,7 @@ from .rewrites import Loop
 
 class Direct(GemmAlgorithm):
     name = "direct"
+    spans_images = True
 
     def flat_axes(self, job: Job) -> int:
         shape = job.geometry

@@ -14,7 +14,7 @@ import abc
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from tvm.s_tir import Schedule
 
@@ -23,16 +23,27 @@ from convsmith.ops.arithmetic import BYTE_QUADS, Arithmetic
 from convsmith.ops.convolution import Convolution, Element
 from convsmith.ops.stages import Expr, reduction, stage, total, unravel, where
 from convsmith.ops.staging import Corner, Piece, Reader
-from convsmith.schedules.algorithm import Algorithm, Config, Counts, Job, Knobs, Scheduled
+from convsmith.schedules.algorithm import Algorithm, Config, Counts, Features, Job, Knobs, Scheduled
 from convsmith.schedules.loops import loops_of, repeat_for_weight_passes, split
-from convsmith.schedules.sizes import ceil_div, ladder
+from convsmith.schedules.sizes import ceil_div, ladder, pieces
 from convsmith.targets import hints
 
 from . import rewrites, tiles
 from .bands import Bands, Reach
 from .boxes import relative
+from .costs import Costs, image_bytes, waste
 from .rewrites import Loop
-from .work import MAX_STAGED_BYTES, channel_blocks, for_the_batch, split_work, work_knobs
+from .work import (
+    MAX_STAGED_BYTES,
+    channel_blocks,
+    for_the_batch,
+    image_conflict,
+    image_knobs,
+    images_for,
+    split_channels,
+    split_work,
+    work_knobs,
+)
 
 
 class Term(NamedTuple):
@@ -59,7 +70,10 @@ class Product:
 
     @property
     def tasks(self) -> tuple[Expr, ...]:
-        return (self.conv.run.batch, *self.bands.shape, self.conv.geometry.groups)
+        return (*self.bands.tasks(self.conv.run.batch), self.conv.geometry.groups)
+
+    def image(self, task: Sequence[Expr], item: Expr) -> Expr:
+        return self.bands.image(task[0], self.bands.member(item), self.conv.run.batch)
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -87,7 +101,7 @@ class Product:
 
     def in_place(self, term: Term) -> Expr:
         """The window that reads x itself."""
-        image, *band, group = term.task
+        (_, *band, group), image = term.task, self.image(term.task, term.item)
         return self.read_input(image, group, term.channel, term.position, *self.bands.exists(band, term.item))
 
     def staged(self, copy: Callable[..., Reader], channels: int) -> Window:
@@ -97,7 +111,8 @@ class Product:
 
         def window(term: Term) -> Expr:
             local = relative(term.position, self.bands.corner(term.task[1:-1]))
-            return reader(term.task, term.channel, local)
+            member = [self.bands.member(term.item)] * (self.bands.images > 1)
+            return reader(term.task, term.channel, [*member, *local])
 
         return window
 
@@ -105,17 +120,23 @@ class Product:
 def stage_band(
     conv: Convolution, bands: Bands, copy: Callable[..., Reader], channels: int, inputs: int
 ) -> Reader:
-    """Define the copy of each band's input, `channels` of them from each group of `inputs`."""
+    """Define the copy of each band's input, `channels` of them from each group of `inputs`.
+
+    If a band has several images, a position begins with which of them it is in.
+    """
+    members = [bands.images] * (bands.images > 1)
 
     def source(image: Expr, channel: Expr, position: Sequence[Expr]) -> Expr:
+        if members:
+            image, position = bands.image(image, position[0], conv.run.batch), position[1:]
         beyond = [channel < conv.x.channels] * (channels > inputs)
         return conv.input(image, channel, position, conv.x.holds(position) + beyond)
 
     def corner(image: Expr, *task: Expr) -> Corner:
-        return Corner(image, task[-1] * inputs, bands.corner(task[:-1]))
+        return Corner(image, task[-1] * inputs, [*[0] * len(members), *bands.corner(task[:-1])])
 
-    tasks = (conv.run.batch, *bands.shape, conv.geometry.groups)
-    return copy(Piece(tasks, corner, bands.input_sizes, channels), source)
+    tasks = (*bands.tasks(conv.run.batch), conv.geometry.groups)
+    return copy(Piece(tasks, corner, [*members, *bands.input_sizes], channels), source)
 
 
 def can_read_in_place(job: Job) -> bool:
@@ -130,6 +151,8 @@ def can_read_in_place(job: Job) -> bool:
 
 class GemmAlgorithm(Algorithm):
     skips_unused_taps = True  # with code for each case, which only pays if no borders multiply the cases
+    spans_images = False
+    later_knobs: ClassVar[Config] = {"images": 1}
 
     @abc.abstractmethod
     def window(self, product: Product, job: Job) -> Window:
@@ -152,7 +175,8 @@ class GemmAlgorithm(Algorithm):
 
     def band_bytes(self, job: Job, bands: Bands) -> int:
         """What one task reads over and over, for each block of output channels."""
-        return math.prod(bands.input_sizes) * job.geometry.inputs * self.arithmetic(job).x_bytes
+        pixels = bands.images * math.prod(bands.input_sizes)
+        return pixels * job.geometry.inputs * self.arithmetic(job).x_bytes
 
     def refusal(self, job: Job) -> str | None:
         if (needed := self.band_bytes(job, self._bands(job, 1 << 62, tiles.MAX_PIXELS))) > MAX_STAGED_BYTES:
@@ -161,10 +185,11 @@ class GemmAlgorithm(Algorithm):
 
     def knobs(self, job: Job) -> Knobs:
         items = self._bands(job, 1, 1).total
-        tile = tiles.tile_knobs(job, items)
+        images = image_knobs(job, math.prod(job.geometry.out)) if self.spans_images else {}
         return {
-            **tile,
+            **tiles.tile_knobs(job, items * max(images.get("images", [1]))),
             **work_knobs(job, items, ceil_div(job.geometry.outputs, job.target.lanes)),
+            **images,
             "order": ("blocks", "tiles"),  # the outer loop of a task
             "unroll": Counts((1, 2, 4)),
             "prefetch": tiles.PREFETCH_DISTANCES,
@@ -183,9 +208,16 @@ class GemmAlgorithm(Algorithm):
             for count in [*ladder(1, whole.total), whole.total]
             if self.band_bytes(job, self._bands(job, count, tile["pixels"])) <= max(budget, 2 * smallest)
         )
-        work = split_work(job, whole, fitting, weight_bytes > self.band_bytes(job, whole), row)
+        work = for_the_batch(
+            job, split_work(job, whole, fitting, weight_bytes > self.band_bytes(job, whole), row)
+        )
+        if "images" in self.knobs(job):
+            images = images_for(job, math.prod(whole.grid), self.band_bytes(job, whole), weight_bytes)
+            if images > 1:
+                work = split_channels(job, self._bands(job, 1, 1, images), row=1)
+            work["images"] = images
         return {
-            **for_the_batch(job, work),
+            **work,
             "order": "tiles" if weight_bytes <= job.machine.l1 // 2 else "blocks",
             "unroll": tiles.usual_unroll(job),
             "prefetch": tiles.PREFETCH_DISTANCES[-1] if weight_bytes > l2 else 0,
@@ -196,14 +228,44 @@ class GemmAlgorithm(Algorithm):
         return self.flat_axes(job) > 1
 
     def conflict(self, job: Job, config: Config) -> str | None:
-        needed = self.band_bytes(job, self._bands(job, config["bands"], config["pixels"]))
+        needed = self.band_bytes(job, self._bands_of(job, config))
         if needed > 2 * MAX_STAGED_BYTES:
             return f"a band reads {needed >> 20} MiB"
-        return tiles.tile_conflict(job, config)
+        return image_conflict(config) or tiles.tile_conflict(job, config)
+
+    def features(self, job: Job, config: Config) -> Features:
+        shape, bands, tile = job.geometry, self._bands_of(job, config), tiles.tile_of(job, config)
+        parts, blocks = channel_blocks(shape.outputs, tile.channels, config["parts"])
+        planes = math.prod(bands.tasks(job.problem.batch or 1)[:-1]) * shape.groups
+        steps, strips = shape.inputs * shape.taps / self.arithmetic(job).depth, bands.length // tile.pixels
+        row = 1 if bands.images > 1 else bands.grid[-1] * self.has_ragged_rows(job)
+        cuts = pieces(bands.total, bands.length)
+        cycles = sum(count * tiles.step_cycles(job, config, items, row) for count, items in cuts)
+        band, block, (x, y) = self.band_bytes(job, bands), steps * tile.channels * SUM_BYTES, image_bytes(job)
+        if config["order"] == "blocks":
+            outer, near, kept, streamed = blocks, block, band + block, band * blocks
+        else:
+            outer, near, kept, streamed = strips, band / strips, blocks * block, blocks * block * strips
+        count, l2 = planes * bands.shape[-1] * parts, job.machine.l2
+        missed = streamed if kept > l2 else blocks * block * (shape.groups * blocks * block + band > l2)
+        tasks = planes * parts * max(bands.total / bands.length, 1)
+        return Costs(
+            cycles=planes * cycles * (steps + 2 * math.prod(shape.phases)),
+            near_bytes=near,
+            task_bytes=kept,
+            l2_traffic=count * (streamed + (near > job.machine.l1) * near * blocks * strips),
+            far_traffic=x * parts + y + count * missed,
+            copies=count * band * self.copies_input(job),
+            sums=tile.pixels * tile.vectors,
+            registers=tiles.registers(job, config),
+            steps=steps / math.prod(shape.phases),
+            tails=waste((bands.total, tile.pixels), (shape.outputs, tile.channels)),
+            tasks=tasks if self.copies_input(job) else tasks * outer,
+        ).features(job)
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
         conv, tile = job.convolution(self.arithmetic(job)), tiles.tile_of(job, config)
-        product = Product(conv, self._bands(job, config["bands"], tile.pixels), tile, self.merges_rows(job))
+        product = Product(conv, self._bands_of(job, config), tile, self.merges_rows(job))
         parts, blocks = channel_blocks(job.geometry.outputs, tile.channels, config["parts"])
         _define(product, self.window(product, job), parts * blocks)
 
@@ -226,7 +288,7 @@ class GemmAlgorithm(Algorithm):
         rewrites.prefetch(sch, hot, "weights", config["prefetch"])
         if tiles.streams_weights(job, config) and outer is block and product.bands.length > tile.pixels:
             size = tile.channels * math.prod(product.taps) * product.steps * SUM_BYTES
-            passes = job.problem.batch * math.prod(product.bands.shape)
+            passes = math.prod(product.bands.tasks(job.problem.batch))
             rewrites.stream_weights(sch, hot, size, job.geometry.groups * parts * blocks, passes)
         if job.geometry.is_spread and self.skips_unused_taps:
             rewrites.specialize(sch, *sums.taps, on=hints.ANY)
@@ -234,8 +296,12 @@ class GemmAlgorithm(Algorithm):
         rewrites.store_tile(sch, job.geometry.out_layout, pixel, lane, neighbours=not job.geometry.is_spread)
         return rewrites.scheduled(conv, sch, _schedule_pack(conv, tile))
 
-    def _bands(self, job: Job, wanted: int, pixels: int) -> Bands:
-        return Bands.cut([Reach.of(axis) for axis in job.geometry.axes], self.flat_axes(job), wanted, pixels)
+    def _bands(self, job: Job, wanted: int, pixels: int, images: int = 1) -> Bands:
+        reaches = [Reach.of(axis) for axis in job.geometry.axes]
+        return Bands.cut(reaches, self.flat_axes(job), wanted, pixels, images)
+
+    def _bands_of(self, job: Job, config: Config) -> Bands:
+        return self._bands(job, config["bands"], config["pixels"], config.get("images", 1))
 
 
 def _define(product: Product, window: Window, blocks: int) -> None:
@@ -271,7 +337,7 @@ def _define(product: Product, window: Window, blocks: int) -> None:
         return total(arithmetic.product(x, w), k)
 
     def element(task: list[Expr], phase: Expr, item: Expr, channel: Expr) -> Element:
-        image, *band, group = task
+        (_, *band, group), image = task, product.image(task, item)
         position, conditions = [], [*bands.exists(band, item), channel < shape.outputs]
         for axis, at, shift in zip(
             shape.axes, bands.coordinates(band, item), unravel(phase, shape.phases), strict=True

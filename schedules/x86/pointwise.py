@@ -23,6 +23,7 @@ from .rewrites import Loop
 
 class Pointwise(GemmAlgorithm):
     name = "pointwise"
+    spans_images = True
 
     def refusal(self, job: Job) -> str | None:
         if job.geometry.taps > 1:
@@ -46,7 +47,7 @@ class Pointwise(GemmAlgorithm):
             return product.in_place
 
         def pixel(task: list[Expr], item: Expr, channel: Expr) -> Expr:
-            image, *band, group = task
+            (_, *band, group), image = task, product.image(task, item)
             steps: Sequence[Expr] = product.bands.coordinates(band, item)
             position = [reach.first_input(at) for reach, at in zip(product.bands.reaches, steps, strict=True)]
             return product.read_input(image, group, channel, position, *product.bands.exists(band, item))

@@ -5,23 +5,26 @@ once for a row of taps and added to every pixel that sees it.
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from tvm.s_tir import Schedule
 
-from convsmith.ops.arithmetic import BYTE_QUADS, FLOAT, SHORT_PAIRS, WIDENED, Arithmetic
+from convsmith.ops.arithmetic import BYTE_PAIRS, BYTE_QUADS, FLOAT, SHORT_PAIRS, WIDENED, Arithmetic
 from convsmith.ops.convolution import Convolution, Element
 from convsmith.ops.geometry import Geometry
 from convsmith.ops.stages import Expr, Named, reduction, stage, total, where
 from convsmith.ops.staging import Corner, Piece, stage_pixels
-from convsmith.schedules.algorithm import Algorithm, Config, Counts, Job, Knobs, Scheduled
+from convsmith.schedules.algorithm import Algorithm, Config, Counts, Features, Job, Knobs, Scheduled
 from convsmith.schedules.loops import Loop, extent, loops_of, repeat_for_weight_passes, split, unroll
 from convsmith.schedules.sizes import ceil_div, divisor_at_most, divisors, pieces, round_up
 from convsmith.targets import hints
 
 from . import rewrites, tiles
 from .boxes import Boxes, band_counts, inputs_under, relative
+from .costs import Costs, image_bytes, waste
 from .lanes import GroupLanes
 from .work import MAX_STAGED_BYTES
 
@@ -37,6 +40,12 @@ class Slide:
     arithmetic: Arithmetic
     lanes: GroupLanes
     boxes: Boxes
+    tap_rows: int  # rows of the window that one dot-product instruction takes, in place of channels
+
+    def rows_and_input(self, taps: Sequence[Expr], step: Expr, depth: Expr) -> tuple[Sequence[Expr], Expr]:
+        if self.tap_rows > 1:
+            return [*taps[:-1], taps[-1] * self.tap_rows + depth], step
+        return taps, step * self.arithmetic.depth + depth
 
     @property
     def tap_chunk(self) -> int:
@@ -49,6 +58,8 @@ class Slide:
 
 
 class SlidingAlgorithm(Algorithm):
+    later_knobs: ClassVar[Config] = {"tap_rows": 1}
+
     @staticmethod
     def refuses_groups(job: Job) -> str | None:
         if job.geometry.outputs > job.target.lanes:
@@ -78,12 +89,14 @@ class SlidingAlgorithm(Algorithm):
             "stage": (1,) if _must_stage(job) else (0, 1),
             "stream": ("none", "x", "x+y") if shape.layout.channels_last and shape.rank > 1 else ("none",),
         }
+        knobs |= {"tap_rows": rows} if len(rows := _tap_rows(job)) > 1 else {}
         return knobs | ({"unroll": Counts((1, 2, 4))} if shape.inputs > 1 else {})
 
     def default(self, job: Job) -> Config:
         shape, threads = job.geometry, job.machine.threads
         copies = _must_stage(job) or (shape.element.is_integer and _arithmetic(job) == SHORT_PAIRS)
         config: Config = {"pixels": min(self._strips(job), key=lambda pixels: _row_cycles(job, pixels))}
+        config |= {"tap_rows": rows[-1]} if len(rows := _tap_rows(job)) > 1 else {}
         vectors = _lanes(job, 1).vectors
         # A narrow sweep keeps the window's rows in L1, but from memory whole pixels stream best.
         lines = 4 if copies and not shape.layout.channels_first else 2
@@ -113,6 +126,27 @@ class SlidingAlgorithm(Algorithm):
             return f"a box reads {needed >> 20} MiB"
         return None
 
+    def features(self, job: Job, config: Config) -> Features:
+        shape, slide, (x, y) = job.geometry, _slide(job, config), image_bytes(job)
+        (*lead, axis), pixels, boxes = shape.axes, config["pixels"], slide.boxes
+        sweeps, rows = (job.problem.batch or 1) * slide.lanes.sweeps, math.prod(shape.out[:-1])
+        steps = ceil_div(shape.taps // axis.kernel * shape.inputs, slide.arithmetic.depth)
+        window = slide.input_bytes / math.prod(boxes.input_sizes[:-1]) * math.prod(a.span for a in lead)
+        read, tasks = sweeps * boxes.count * slide.input_bytes, math.prod(shape.out) / math.prod(boxes.sizes)
+        return Costs(
+            cycles=sweeps * slide.lanes.sweep * rows * steps * _row_cycles(job, pixels),
+            near_bytes=window,
+            task_bytes=slide.input_bytes,
+            l2_traffic=y + (sweeps * rows * window if window > job.machine.l1 else read),
+            far_traffic=y + max(x, read),
+            copies=read * config["stage"],
+            sums=pixels,
+            registers=pixels + min(pixels * axis.stride, axis.kernel),
+            steps=steps * axis.kernel,
+            tails=waste((axis.out, pixels)),
+            tasks=sweeps * (max(tasks, 1) if config["stage"] else rows * boxes.shape[-1]),
+        ).features(job) | {"pixel_share": 1 / slide.lanes.sweeps}
+
     def schedule(self, job: Job, config: Config) -> Scheduled:
         slide, shape = _slide(job, config), job.geometry
         conv = job.convolution(slide.arithmetic)
@@ -129,6 +163,8 @@ class SlidingAlgorithm(Algorithm):
         if config["stage"]:
             rewrites.copy_pixels(sch, "staged", result.tasks[-1], shape.layout, job.target.lanes)
         slide_along(sch, "sums", sums, shape, slide.arithmetic, config.get("unroll", 1))
+        if slide.tap_rows > 1:
+            sch.annotate(sums.depth, hints.INTERLEAVE, 1)
         if config["stream"] != "none":
             _stream(sch, conv, slide, config, sums.taps[-1])
         rewrites.store_tile(sch, shape.out_layout, pixel, result.lane)
@@ -159,7 +195,7 @@ def slide_along(
     sch.annotate(sums.tap, hints.WAVEFRONT, [shape.axes[-1].dilation, shape.axes[-1].stride])
     repeat_for_weight_passes(sch, sums.summand, arithmetic)
     rewrites.specialize(sch, *sums.taps, sums.chunk, on=hints.ANY)  # rows of padding are skipped
-    if sums.taps and math.prod(shape.kernel[-2:]) <= MAX_REPEATED_TAPS and shape.inputs == arithmetic.depth:
+    if sums.taps and math.prod(shape.kernel[-2:]) <= MAX_REPEATED_TAPS and shape.inputs <= arithmetic.depth:
         sch.annotate(sums.taps[-1], hints.REPEAT, 1)
 
 
@@ -168,6 +204,14 @@ def _arithmetic(job: Job) -> Arithmetic:
         return FLOAT
     widest = tiles.arithmetic_for(job)
     return next(a for a in (widest, SHORT_PAIRS, WIDENED) if job.geometry.inputs % a.depth == 0)
+
+
+def _tap_rows(job: Job) -> tuple[int, ...]:
+    """With one input channel, a dot product's terms can only come from several rows."""
+    shape = job.geometry
+    if not shape.element.is_integer or shape.inputs > 1 or shape.is_spread or (1, *shape.kernel)[-2] == 1:
+        return (1,)
+    return (1, *(depth for depth, first in ((2, "int16"), (4, "uint8")) if job.target.dot(first)))
 
 
 def _must_stage(job: Job) -> bool:
@@ -189,7 +233,9 @@ def _lanes(job: Job, sweep: int) -> GroupLanes:
 
 def _slide(job: Job, config: Config) -> Slide:
     boxes = Boxes.cut(job.geometry.axes, config["bands"], config["pixels"])
-    return Slide(job.geometry, _arithmetic(job), _lanes(job, config["sweep"]), boxes)
+    rows = config.get("tap_rows", 1)
+    arithmetic = {2: BYTE_PAIRS, 4: BYTE_QUADS}.get(rows) or _arithmetic(job)
+    return Slide(job.geometry, arithmetic, _lanes(job, config["sweep"]), boxes, rows)
 
 
 def _row_cycles(job: Job, strip: int) -> float:
@@ -206,14 +252,16 @@ def _row_cycles(job: Job, strip: int) -> float:
 def _define(conv: Convolution, slide: Slide, copies_input: bool) -> None:
     """The stages "weights", "sums" and "result", and "staged" if asked for."""
     shape, lanes, arithmetic, boxes = slide.geometry, slide.lanes, slide.arithmetic, slide.boxes
-    window = {"taps": shape.kernel[:-1], "chunk": ceil_div(shape.kernel[-1], slide.tap_chunk)}
-    window |= {"step": shape.inputs // arithmetic.depth, "tap": slide.tap_chunk}
+    rows = [*shape.kernel[:-2], *(ceil_div(size, slide.tap_rows) for size in shape.kernel[-2:-1])]
+    window = {"taps": rows, "chunk": ceil_div(shape.kernel[-1], slide.tap_chunk)}
+    window |= {"step": ceil_div(shape.inputs, arithmetic.depth), "tap": slide.tap_chunk}
     k = reduction(summand=arithmetic.passes, **window, depth=arithmetic.depth)
 
     def packed_weight(summand: Expr, sweep: Expr, vector: Expr, rows: list[Expr], *rest: Expr) -> Expr:
         chunk, step, tap, lane, depth = rest
         group = lanes.first_group(sweep) + lanes.group_in_sweep(vector, lane)
-        input, taps = step * arithmetic.depth + depth, [*rows, chunk * slide.tap_chunk + tap]
+        tap_rows, input = slide.rows_and_input(rows, step, depth)
+        taps = [*tap_rows, chunk * slide.tap_chunk + tap]
         return arithmetic.stored_weight(conv.weight(group, lane % shape.outputs, input, taps), summand)
 
     layout = {"summand": arithmetic.passes, "sweep": lanes.sweeps, "vector": lanes.sweep, **window}
@@ -231,12 +279,13 @@ def _define(conv: Convolution, slide: Slide, copies_input: bool) -> None:
     read = stage_pixels(piece, padded) if copies_input else piece.in_place(padded)
 
     def sums(task: list[Expr], rows: list[Expr], column: Expr, vector: Expr, lane: Expr) -> Expr:
-        (_, *box, sweep), tap = task, k.chunk * slide.tap_chunk + k.tap
-        position, is_a_term = inputs_under(shape.axes, boxes.outputs(box, [*rows, column]), [*k.taps, tap])
-        channel = k.step * arithmetic.depth + k.depth + lanes.group_in_sweep(vector, lane) * shape.inputs
+        (_, *box, sweep), (tap_rows, input) = task, slide.rows_and_input(k.taps, k.step, k.depth)
+        taps = [*tap_rows, k.chunk * slide.tap_chunk + k.tap]
+        position, is_a_term = inputs_under(shape.axes, boxes.outputs(box, [*rows, column]), taps)
+        channel = input + lanes.group_in_sweep(vector, lane) * shape.inputs
         x = read(task, channel, relative(position, boxes.corner(box)))
         w = weights(k.summand, sweep, vector, *k.taps, k.chunk, k.step, k.tap, lane, k.depth)
-        return total(arithmetic.product(where([*is_a_term, tap < shape.kernel[-1]], x), w), k)
+        return total(arithmetic.product(where([*is_a_term, *map(operator.lt, taps, shape.kernel)], x), w), k)
 
     def element(task: list[Expr], rows: list[Expr], column: Expr, vector: Expr, lane: Expr) -> Element:
         image, *box, sweep = task

@@ -34,6 +34,7 @@ class Sweeps:
     """A set is one sweep of vectors."""
 
     lanes: GroupLanes
+    lanes_are_inputs = False
 
     @property
     def sets(self) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 from tvm.s_tir import Schedule
 
@@ -21,18 +21,20 @@ from convsmith.ops.signature import Place
 from convsmith.ops.stages import Expr, flat, opaque, reduction, stage, total, unravel, where
 from convsmith.ops.staging import Corner, Piece, Reader, stage_pixels
 from convsmith.ops.weight_gradient import WeightGradient, gradient_geometry, gradient_images
-from convsmith.schedules.algorithm import Algorithm, Config, Job, Knobs, Scheduled
+from convsmith.schedules.algorithm import Algorithm, Config, Counts, Features, Job, Knobs, Scheduled
 from convsmith.schedules.loops import extent, loops_of, split, unroll
-from convsmith.schedules.sizes import ceil_div, power_of_two_at_least, round_up
+from convsmith.schedules.sizes import ceil_div, ladder, power_of_two_at_least, round_up
 from convsmith.targets import hints
 
 from . import rewrites
 from .bias_gradient import bias_gradient
 from .boxes import Boxes, band_counts, relative
+from .costs import Costs, image_bytes
 from .rewrites import Loop
 from .work import MAX_PARTIAL_BYTES, MAX_STAGED_BYTES, split_counts
 
 MAX_SHUFFLE_COPIES = 4
+TINY_IMAGE = 32  # positions
 
 
 class Channels(Protocol):
@@ -53,6 +55,10 @@ class Channels(Protocol):
     @property
     def shuffles_inputs(self) -> bool:
         """Whether an input is picked by a shuffle, which is cheapest if it is known at build time."""
+
+    @property
+    def lanes_are_inputs(self) -> bool:
+        """Then what is called an input here is an output channel."""
 
     def starts(self, which: Sequence[Expr]) -> tuple[Expr, Expr, Expr]:
         """A set's first channel of x, its first of dy, and its first input within the group."""
@@ -103,6 +109,7 @@ class Chunking:
 
 class SplitKAlgorithm(Algorithm):
     directions = ("backward_weight",)
+    later_knobs: ClassVar[Config] = {"images": 1}
 
     @abc.abstractmethod
     def channels_and_tile(self, job: Job, config: Config) -> tuple[Channels, Tile]:
@@ -110,7 +117,8 @@ class SplitKAlgorithm(Algorithm):
 
     def chunking(self, job: Job, config: Config) -> Chunking:
         shape, (channels, tile) = gradient_geometry(job.problem), self.channels_and_tile(job, config)
-        boxes = Boxes.cut(shape.axes, config["bands"], tile.pixels)
+        bands = ceil_div(config["bands"] * _joined_images(job), config.get("images", 1))
+        boxes = Boxes.cut(shape.axes, bands, tile.pixels)
         return Chunking(
             shape,
             channels,
@@ -129,7 +137,8 @@ class SplitKAlgorithm(Algorithm):
 
     def knobs(self, job: Job) -> Knobs:
         return {
-            "bands": band_counts(gradient_geometry(job.problem).axes, 2),
+            "bands": _band_counts(job),
+            **({"images": Counts(ladder(1, min(n, 64)))} if (n := _joined_images(job)) > 1 else {}),
             "splits": split_counts(job),
             "stream": (0, 1) if job.geometry.layout.channels_last else (0,),
             "stage": ("none", "x", "x+dy") if job.geometry.layout.channels_last else ("x+dy",),
@@ -137,16 +146,13 @@ class SplitKAlgorithm(Algorithm):
 
     def with_bands(self, job: Job, config: Config, budget: int) -> Config:
         """The largest chunks that fit `budget`, but at least one for each split even in a batch of one."""
-        counts = band_counts(gradient_geometry(job.problem).axes, 2)
-        chunkings = {bands: self.chunking(job, config | {"bands": bands}) for bands in counts}
-        budget = max(budget, 2 * chunkings[counts[-1]].chunk_bytes)
-        fitting = [n for n, chunking in chunkings.items() if chunking.chunk_bytes <= budget]
-        balanced = (
-            n
-            for n in fitting
-            if (count := chunkings[n].boxes.count) % config["splits"] == 0 or count > 8 * config["splits"]
-        )
-        return config | {"bands": next(balanced, fitting[0])}
+        cuts: list[Config] = [{"bands": count} for count in _band_counts(job)]
+        if images := SplitKAlgorithm.knobs(self, job).get("images"):
+            cuts = [{"bands": 1, "images": n} for n in images[:0:-1]] + [cut | {"images": 1} for cut in cuts]
+        chunkings = [(config | cut, self.chunking(job, config | cut)) for cut in cuts]
+        budget, splits = max(budget, 2 * chunkings[-1][1].chunk_bytes), config["splits"]
+        fitting = [(each, cut.boxes.count) for each, cut in chunkings if cut.chunk_bytes <= budget]
+        return next((each for each, n in fitting if n % splits == 0 or n > 8 * splits), fitting[0][0])
 
     def conflict(self, job: Job, config: Config) -> str | None:
         chunking = self.chunking(job, config)
@@ -157,26 +163,70 @@ class SplitKAlgorithm(Algorithm):
             return "the partial sums or a chunk are too large"
         return None
 
+    def features(self, job: Job, config: Config) -> Features:
+        shape, chunking = job.geometry, self.chunking(job, config)
+        tile, sets, lanes = chunking.tile, math.prod(chunking.channels.sets), chunking.channels.extents[-1]
+        values, steps = tile.inputs * tile.tap_rows * tile.taps, math.prod(chunking.boxes.sizes)
+        sums, loads = tile.vectors * values, tile.vectors + values
+        chunks, kept = (
+            max(chunking.batch, 1) * chunking.boxes.count,
+            chunking.chunk_bytes + chunking.set_bytes,
+        )
+        tiles, read = (
+            sets * chunks * chunking.set_bytes / (SUM_BYTES * lanes * sums),
+            sets * chunks * chunking.chunk_bytes,
+        )
+        passes = 2 * chunking.splits + chunks * (kept > job.machine.l2)  # over the partial sums
+        return Costs(
+            cycles=tiles * (steps * (max(sums / 2, loads / 2, job.target.latency) + loads / 6) + 2 * sums),
+            near_bytes=steps * tile.vectors * lanes * SUM_BYTES,
+            task_bytes=kept,
+            l2_traffic=tiles * (steps * (tile.vectors + 1) + 2 * sums) * lanes * SUM_BYTES,
+            far_traffic=max(read, sum(image_bytes(job))) + sets * chunking.set_bytes * passes,
+            copies=read * len({"x", "dy"} & {*chunking.staged}) / 2,
+            sums=sums,
+            registers=sums + tile.vectors + 1,
+            steps=steps,
+            tails=1
+            - shape.groups * shape.inputs * shape.outputs / (sets * math.prod(chunking.channels.extents)),
+            tasks=sets * chunks / chunking.chunks_each,
+        ).features(job) | {"pixel_share": 1 / sets}
+
     def schedule(self, job: Job, config: Config) -> Scheduled:
         gradient, chunking = WeightGradient(job.problem), self.chunking(job, config)
-        columns = min(
-            job.target.lanes, power_of_two_at_least(chunking.channels.extents[1] * chunking.geometry.taps)
+        by_rows, count = (
+            chunking.channels.lanes_are_inputs,
+            chunking.channels.extents[1] * chunking.geometry.taps,
         )
+        columns = chunking.geometry.taps if by_rows else min(job.target.lanes, power_of_two_at_least(count))
         _define(gradient, chunking, columns)
 
         sch = rewrites.start(gradient.run)
         result = loops_of(sch, "result")
         strip, column = split(sch, result.column, columns)
-        rewrites.parallelize(sch, *result.sets, *[result.vector] * (chunking.splits > 1))
-        _add_splits(sch, strip)
+        outer, inner = (strip, result.vector) if by_rows else (result.vector, strip)
+        sch.reorder(outer, inner, column, result.lane)
+        rewrites.parallelize(sch, *result.sets, *[outer] * (chunking.splits > 1))
+        _add_splits(sch, inner)
         if chunking.splits == 1:  # a set is finished while it is still in cache
             rewrites.compute_at(sch, "partial", result.sets[-1])
         hot = _sum_chunks(sch, chunking, job.target.lanes)
         if config["stream"] and math.prod(chunking.channels.sets) == 1:  # else no task reads in storage order
             _stream_next_chunk(sch, hot, gradient, chunking)
-        rewrites.specialize(sch, strip)
+        rewrites.specialize(sch, inner)
         rewrites.store_transposed(sch, column, result.lane)
         return Scheduled({"run": gradient.run.finish(sch), "bias": bias_gradient(job)})
+
+
+def _joined_images(job: Job) -> int:
+    """How many images lie end to end along the one axis. `bands` cuts each, but tiny ones count as one."""
+    is_joined = gradient_images(job.problem) < job.problem.batch
+    return job.problem.batch if is_joined and math.prod(job.geometry.out) >= TINY_IMAGE else 1
+
+
+def _band_counts(job: Job) -> Counts:
+    *rows, axis = gradient_geometry(job.problem).axes
+    return band_counts([*rows, axis._replace(out=axis.out // _joined_images(job))], 2)
 
 
 def _define(gradient: WeightGradient, chunking: Chunking, columns: int) -> None:
@@ -242,6 +292,13 @@ def _define(gradient: WeightGradient, chunking: Chunking, columns: int) -> None:
 
     def place(which: list[Expr], vector: Expr, column: Expr, lane: Expr) -> Place:
         _, first_output, first_input = channels.starts(which)
+        if channels.lanes_are_inputs:
+            output, input = column // shape.taps, first_input + vector * lanes + lane
+            exists = [
+                *channels.owns(which, vector, lane),
+                first_output + output < (which[0] + 1) * shape.outputs,
+            ]
+            return (first_output + output, input * shape.taps + column % shape.taps), exists
         row = first_output + channels.factors(vector, 0, 0)[1] + lane
         at = first_input * shape.taps + column
         return (row, at), [

@@ -34,7 +34,8 @@ def arithmetic_for(job: Job) -> Arithmetic:
     if not job.geometry.element.is_integer:
         return FLOAT
     # Taps that fall between spread-out inputs are skipped, so the bias couldn't make up for the zero point.
-    return BYTE_QUADS if job.target.dot(BYTE_QUADS.x) and not job.geometry.is_spread else SHORT_PAIRS
+    skips_taps = job.geometry.is_spread or job.folds_phases
+    return BYTE_QUADS if job.target.dot(BYTE_QUADS.x) and not skips_taps else SHORT_PAIRS
 
 
 def lanes_for(job: Job) -> int:
@@ -61,9 +62,12 @@ def tile_knobs(job: Job, items: int) -> Knobs:
     }
 
 
+def registers(job: Job, config: Config) -> int:
+    return int((config["pixels"] + 1) * config["vectors"]) + spare_registers(job)
+
+
 def tile_conflict(job: Job, config: Config) -> str | None:
-    pixels, vectors = config["pixels"], config["vectors"]
-    needed = pixels * vectors + vectors + spare_registers(job)
+    pixels, vectors, needed = config["pixels"], config["vectors"], registers(job, config)
     if needed > job.target.registers:
         return f"a {pixels}x{vectors} tile needs {needed} registers; the target has {job.target.registers}"
     return None

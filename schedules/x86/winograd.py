@@ -14,7 +14,7 @@ for image, band, group, part of the channels:    tasks
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tvm import te
 from tvm.s_tir import Schedule
@@ -26,17 +26,16 @@ from convsmith.ops.arithmetic import BYTE_QUADS, FLOAT, SHORT_PAIRS, Arithmetic
 from convsmith.ops.convolution import Convolution, Element
 from convsmith.ops.stages import Axes, Expr, opaque, reduction, stage, total, where
 from convsmith.ops.staging import stage_pixels
-from convsmith.schedules.algorithm import Algorithm, Config, Counts, Job, Knobs, Scheduled
+from convsmith.schedules.algorithm import Algorithm, Config, Counts, Features, Job, Knobs, Scheduled
 from convsmith.schedules.loops import loops_of, split, unroll
 from convsmith.schedules.sizes import ceil_div, pieces, power_of_two_at_least, round_up
 
 from . import gemm, rewrites, tiles, winograd_tiles, work
 from .bands import Bands, flat_axes_for_staging
 from .boxes import relative
+from .costs import L3_BYTES_PER_CYCLE, MEMORY_BYTES_PER_CYCLE, Costs, image_bytes, waste
 from .rewrites import Loop
 from .winograd_tiles import Tiling, define_spectra, schedule_spectra, size_knobs, unroll_stage
-
-L3_BYTES_PER_CYCLE, MEMORY_BYTES_PER_CYCLE = 20, 6  # for one core
 
 
 @dataclass(frozen=True)
@@ -50,14 +49,16 @@ class Spectra:
     input_lanes: int
 
     @staticmethod
-    def of(job: Job, tiling: Tiling, bands: int, pixels: int) -> "Spectra":
+    def of(job: Job, tiling: Tiling, bands: int, pixels: int, images: int = 1) -> "Spectra":
         shape = job.geometry
         arithmetic, flat = SHORT_PAIRS if shape.element.is_integer else FLOAT, shape.rank
         lanes = min(job.target.lanes * arithmetic.depth, power_of_two_at_least(shape.inputs))
         staged = shape.element.is_integer or not (shape.layout.channels_last or shape.layout.block >= lanes)
         if staged:
             flat = flat_axes_for_staging(tiling.reaches, shape.inputs * arithmetic.x_bytes, job.machine.l2)
-        return Spectra(tiling, arithmetic, Bands.cut(tiling.reaches, flat, bands, pixels), staged, lanes)
+        return Spectra(
+            tiling, arithmetic, Bands.cut(tiling.reaches, flat, bands, pixels, images), staged, lanes
+        )
 
     @property
     def inputs(self) -> int:
@@ -76,6 +77,7 @@ class Spectra:
 
 class Winograd(Algorithm):
     name = "winograd"
+    later_knobs: ClassVar[Config] = {"images": 1}
 
     def refusal(self, job: Job) -> str | None:
         shape = job.geometry
@@ -89,7 +91,7 @@ class Winograd(Algorithm):
         shape, pixels = job.geometry, math.prod(job.geometry.out)
         if shape.element.is_integer and job.target.dot(BYTE_QUADS.x):
             return False
-        steps = shape.inputs * shape.taps / tiles.arithmetic_for(job).depth
+        steps = shape.inputs * shape.taps / math.prod(shape.spacing) / tiles.arithmetic_for(job).depth
         return _cycles(job, self.default(job)) < 0.9 * steps * tiles.step_cycles(
             job, tiles.best_tile(job, pixels), pixels
         )
@@ -97,9 +99,11 @@ class Winograd(Algorithm):
     def knobs(self, job: Job) -> Knobs:
         shape = job.geometry
         most_tiles = Spectra.of(job, Tiling.every(shape)[0], 1, 1).bands.total
+        images = _image_knobs(job)
         return {
             **size_knobs(shape),
-            **tiles.tile_knobs(job, math.prod(shape.out)),
+            **tiles.tile_knobs(job, math.prod(shape.out) * max(images.get("images", [1]))),
+            **images,
             **work.work_knobs(job, most_tiles, ceil_div(shape.outputs, job.target.lanes)),
             "unroll": Counts((1, 2, 4)),
             "prefetch": tiles.PREFETCH_DISTANCES,
@@ -108,13 +112,38 @@ class Winograd(Algorithm):
     def default(self, job: Job) -> Config:
         configs = [config for tiling in Tiling.every(job.geometry) for config in _configs_for(job, tiling)]
         best = min(configs, key=lambda config: (bool(self.conflict(job, config)), _cycles(job, config)))
-        return work.for_the_batch(job, best)
+        return best if best.get("images", 1) > 1 else work.for_the_batch(job, best)
 
     def conflict(self, job: Job, config: Config) -> str | None:
         spectra = _spectra(job, config)
         if spectra.band_bytes(tiles.tile_of(job, config).channels) > 2 * work.MAX_STAGED_BYTES:
             return "a band of tiles is too large"
-        return spectra.tiling.fault or tiles.tile_conflict(job, config)
+        return spectra.tiling.fault or work.image_conflict(config) or tiles.tile_conflict(job, config)
+
+    def features(self, job: Job, config: Config) -> Features:
+        shape, spectra, tile = job.geometry, _spectra(job, config), tiles.tile_of(job, config)
+        bands, batch, (x, y) = spectra.bands, job.problem.batch or 1, image_bytes(job)
+        parts, blocks = work.channel_blocks(shape.outputs, tile.channels, config["parts"])
+        planes, kept = math.prod(bands.tasks(batch)[:-1]) * shape.groups, spectra.band_bytes(tile.channels)
+        count, pixel = planes * bands.shape[-1], spectra.inputs * spectra.arithmetic.x_bytes
+        inputs = count * parts * bands.length * spectra.tiling.count * pixel
+        products = count * bands.length * spectra.tiling.count * shape.outputs * SUM_BYTES
+        weights_leave = shape.groups * spectra.weight_bytes / parts + kept > job.machine.l2
+        missed = count * spectra.weight_bytes * weights_leave + inputs * blocks * (kept > job.machine.l2)
+        edges = zip(shape.out, spectra.tiling.out, strict=True)
+        return Costs(
+            cycles=_cycles(job, config) * round_up(batch, bands.images) * shape.groups,
+            near_bytes=pixel * (tile.channels + bands.length),
+            task_bytes=kept,
+            l2_traffic=inputs * blocks + products + count * spectra.weight_bytes,
+            far_traffic=x * parts + y + missed,
+            copies=inputs + products,
+            sums=tile.pixels * tile.vectors,
+            registers=tiles.registers(job, config),
+            steps=shape.inputs / spectra.arithmetic.depth,
+            tails=waste((bands.total, tile.pixels), (shape.outputs, tile.channels), *edges),
+            tasks=planes * parts * max(bands.total / bands.length, 1),
+        ).features(job)
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
         tile, spectra, shape = tiles.tile_of(job, config), _spectra(job, config), job.geometry
@@ -133,7 +162,7 @@ class Winograd(Algorithm):
         if tiles.streams_weights(job, config) and spectra.bands.length > tile.pixels:
             products, passes = (
                 parts * blocks * spectra.tiling.count,
-                job.problem.batch * math.prod(spectra.bands.shape),
+                math.prod(spectra.bands.tasks(job.problem.batch)),
             )
             rewrites.stream_weights(
                 sch, hot, tile.channels * spectra.inputs * SUM_BYTES, shape.groups * products, passes
@@ -148,7 +177,13 @@ class Winograd(Algorithm):
 
 
 def _spectra(job: Job, config: Config) -> Spectra:
-    return Spectra.of(job, Tiling.of(job.geometry, config), config["bands"], config["pixels"])
+    tiling = Tiling.of(job.geometry, config)
+    return Spectra.of(job, tiling, config["bands"], config["pixels"], config.get("images", 1))
+
+
+def _image_knobs(job: Job) -> Knobs:
+    shape = job.geometry
+    return {} if shape.element.is_integer else work.image_knobs(job, ceil_div(math.prod(shape.out), 8))
 
 
 def _configs_for(job: Job, tiling: Tiling) -> list[Config]:
@@ -166,7 +201,14 @@ def _configs_for(job: Job, tiling: Tiling) -> list[Config]:
         work.split_work(job, whole.bands, count, streams, far_weights=streams)
         for count in (fewest, 2 * fewest)
     )
-    return [fixed | split for split in splits]
+    if not _image_knobs(job):
+        return [fixed | split for split in splits]
+    configs, most = [fixed | split | {"images": 1} for split in splits], max(budget // tile_bytes, shortest)
+    if (images := min(most // whole.bands.total, job.problem.batch)) > 1:
+        images = ceil_div(job.problem.batch, ceil_div(job.problem.batch, images))
+        bands = Spectra.of(job, tiling, 1, 1, images).bands
+        configs.append(fixed | work.split_channels(job, bands, far_weights=streams) | {"images": images})
+    return configs
 
 
 def _cycles(job: Job, config: Config) -> float:
@@ -185,19 +227,19 @@ def _cycles(job: Job, config: Config) -> float:
             + min(products, streaming) / 2
             + items * spectra.tiling.transform_cycles(vectors)
         )
-    return total * math.prod(spectra.bands.shape[:-1])
+    return total * math.prod(spectra.bands.shape[:-1]) / spectra.bands.images
 
 
 def _define(conv: Convolution, spectra: Spectra, tile: tiles.Tile, blocks: int) -> None:
     shape, tiling, bands, arithmetic = conv.geometry, spectra.tiling, spectra.bands, spectra.arithmetic
-    tasks: Any = (conv.run.batch, *bands.shape, shape.groups)
+    tasks: Any = (*bands.tasks(conv.run.batch), shape.groups)
     width, weights = tile.channels, _define_weights(conv, spectra, tile, blocks)
     staged = (
         gemm.stage_band(conv, bands, stage_pixels, spectra.inputs, shape.inputs) if spectra.staged else None
     )
 
     def read(task: Sequence[Expr], item: Expr, point: Sequence[Expr], channel: Expr) -> Expr:
-        image, *band, group = task
+        (_, *band, group), image = task, bands.image(task[0], bands.member(item), conv.run.batch)
         position, exists = tiling.inputs(bands.coordinates(band, item), point), bands.exists(band, item)
         if staged:
             return where(exists, staged(task, channel, relative(position, bands.corner(band))))
@@ -219,7 +261,7 @@ def _define(conv: Convolution, spectra: Spectra, tile: tiles.Tile, blocks: int) 
         return where(wanted, sums(*task, *point, item, channel))
 
     def element(task: list[Expr], item: Expr, within: list[Expr], channel: Expr) -> Element:
-        image, *band, group = task
+        (_, *band, group), image = task, bands.image(task[0], bands.member(item), conv.run.batch)
         position = tiling.outputs(bands.coordinates(band, item), within)
         conditions = [*bands.exists(band, item), channel < shape.outputs, *tiling.exist(position)]
         return Element(image, group * shape.outputs + channel, position, conditions)
@@ -231,7 +273,7 @@ def _define(conv: Convolution, spectra: Spectra, tile: tiles.Tile, blocks: int) 
     outputs = winograd.transform(stage("products", by_tile, kept), matrices, range(shape.rank), "output")
     doublings = sum(size > 1 for size in tiling.sizes) * shape.element.is_integer
     exact = (lambda *i: outputs(*i) >> doublings) if doublings else outputs
-    conv.write({**by_tile, "points": tiling.sizes}, exact, element)
+    conv.write({**by_tile, "points": tiling.out}, exact, element)
 
 
 def _define_weights(conv: Convolution, spectra: Spectra, tile: tiles.Tile, blocks: int) -> te.Tensor:

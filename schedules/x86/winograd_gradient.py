@@ -26,13 +26,14 @@ from convsmith.ops import winograd
 from convsmith.ops.signature import Place
 from convsmith.ops.stages import Expr, flat, opaque, reduction, stage, total, unravel, where
 from convsmith.ops.weight_gradient import WeightGradient
-from convsmith.schedules.algorithm import Algorithm, Config, Counts, Job, Knobs, Scheduled
+from convsmith.schedules.algorithm import Algorithm, Config, Counts, Features, Job, Knobs, Scheduled
 from convsmith.schedules.loops import loops_of, split, unroll
 from convsmith.schedules.sizes import ceil_div, ladder, round_up
 
 from . import rewrites, tiles, winograd_tiles
 from .bands import Bands
 from .bias_gradient import bias_gradient
+from .costs import Costs, image_bytes, waste
 from .rewrites import Loop
 from .winograd_tiles import Tiling, define_spectra, schedule_spectra, size_knobs, unroll_stage
 from .work import MAX_PARTIAL_BYTES, channel_blocks, split_counts, splits_for
@@ -120,6 +121,26 @@ class WinogradGradient(Algorithm):
         return cuts.tiling.fault or tiles.tile_conflict(
             job, {"pixels": config["inputs"], "vectors": config["vectors"]}
         )
+
+    def features(self, job: Job, config: Config) -> Features:
+        shape, cuts, batch = job.geometry, TileSums.of(job, config), job.problem.batch or 1
+        sets, chunks, (x, dy) = math.prod(cuts.sets), batch * cuts.bands.shape[-1], image_bytes(job)
+        kept, tile = cuts.set_bytes + cuts.chunk_bytes, cuts.tile
+        passes = 2 * cuts.splits + chunks * (kept > job.machine.l2)  # over the partial sums
+        edges = zip(shape.out, cuts.tiling.out, strict=True)
+        return Costs(
+            cycles=_cycles(job, config) * batch * shape.groups,
+            near_bytes=cuts.chunk_bytes / cuts.tiling.count,
+            task_bytes=kept,
+            l2_traffic=sets * chunks * (kept + cuts.set_bytes),
+            far_traffic=x * cuts.sets[1] + dy * cuts.sets[2] + sets * cuts.set_bytes * passes,
+            copies=sets * chunks * cuts.chunk_bytes,
+            sums=tile.pixels * tile.vectors,
+            registers=(tile.pixels + 1) * tile.vectors + 1,
+            steps=cuts.bands.length,
+            tails=waste((shape.inputs, tile.pixels), (shape.outputs, tile.channels), *edges),
+            tasks=sets * chunks / ceil_div(chunks, cuts.splits),
+        ).features(job)
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
         gradient, cuts = WeightGradient(job.problem), TileSums.of(job, config)

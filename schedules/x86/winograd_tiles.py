@@ -1,11 +1,12 @@
 """Winograd tiles and their transforms, as the forward convolution and the weight gradient share them.
 
-Each axis has its own tile size. One of 1 leaves that axis direct, so it may have any stride and kernel.
-A dilated axis is that many interleaved dense ones.
+Each axis has its own tile size. One of 1 leaves that axis direct. A dilated axis is that many interleaved
+dense ones. Over the spread-out input of a strided data gradient, a size counts whole periods of outputs.
 """
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from convsmith.ops.geometry import Geometry
 from convsmith.ops.stages import Expr, Named, stage
 from convsmith.schedules.algorithm import Config, Job, Knobs
 from convsmith.schedules.loops import split, unroll
+from convsmith.schedules.sizes import ceil_div
 from convsmith.targets import hints
 
 from . import rewrites
@@ -25,13 +27,14 @@ from .bands import Bands, Reach
 from .rewrites import Loop
 
 MAX_POINTS = 216
-MAX_TAPS = 7  # along an axis that stays direct
+MAX_TAPS = 16
+MAX_SIZE = 5
 
 
 @dataclass(frozen=True)
 class Tiling:
     geometry: Geometry
-    sizes: tuple[int, ...]  # outputs in a tile, along each axis
+    sizes: tuple[int, ...]
 
     @staticmethod
     def of(shape: Geometry, config: Config) -> "Tiling":
@@ -55,7 +58,12 @@ class Tiling:
 
     @property
     def points(self) -> tuple[int, ...]:
-        return tuple(size + taps - 1 for size, taps in zip(self.sizes, self.geometry.kernel, strict=True))
+        return tuple(map(winograd.point_count, self.geometry.axes, self.sizes))
+
+    @property
+    def out(self) -> tuple[int, ...]:
+        """Outputs in a tile, along each axis."""
+        return tuple(map(operator.mul, self.sizes, self.geometry.spacing))
 
     @property
     def count(self) -> int:
@@ -64,7 +72,7 @@ class Tiling:
 
     @property
     def transforms(self) -> list[winograd.Transforms]:
-        return [winograd.transforms(*pair) for pair in zip(self.sizes, self.geometry.kernel, strict=True)]
+        return list(map(winograd.transforms, self.geometry.axes, self.sizes))
 
     @property
     def reaches(self) -> list[Reach]:
@@ -73,16 +81,19 @@ class Tiling:
     def outputs(self, tile: Sequence[Expr], within: Sequence[Expr]) -> list[Expr]:
         return [
             at if size == 1 else (at // axis.dilation * size + i) * axis.dilation + at % axis.dilation
-            for axis, size, at, i in zip(self.geometry.axes, self.sizes, tile, within, strict=True)
+            for axis, size, at, i in zip(self.geometry.axes, self.out, tile, within, strict=True)
         ]
 
     def exist(self, outputs: Sequence[Expr]) -> list[Expr]:
-        triples = zip(self.geometry.axes, self.sizes, outputs, strict=True)
+        triples = zip(self.geometry.axes, self.out, outputs, strict=True)
         return [at < axis.out for axis, size, at in triples if size > 1 and axis.out % (size * axis.dilation)]
 
     def inputs(self, tile: Sequence[Expr], points: Sequence[Expr]) -> list[Expr]:
         triples = zip(self.geometry.axes, self.outputs(tile, [0] * len(tile)), points, strict=True)
-        return [first * axis.stride + point * axis.dilation - axis.before for axis, first, point in triples]
+        return [
+            first * axis.stride // axis.spacing + point * axis.dilation - axis.before // axis.spacing
+            for axis, first, point in triples
+        ]
 
     def transform_cycles(self, vectors: float) -> float:
         """A rough time for transforming that many vectors of channels of one tile, in either direction."""
@@ -98,9 +109,13 @@ def refusal(job: Job) -> str | None:
     shape = job.geometry
     if not (job.fast_math or shape.element.is_integer):
         return "fast_math is off"
-    if shape.is_spread or all(sizes == (1,) for sizes in size_knobs(shape).values()):
-        return f"no axis has stride 1 and {'3' if shape.element.is_integer else '2 to 5'} taps"
-    if max(shape.kernel) > MAX_TAPS or not Tiling.every(shape):
+    if shape.is_spread and (shape.element.is_integer or any(_has_idle_phases(a) for a in shape.axes)):
+        return "it is a strided data gradient that is dilated, in integers, or has phases without taps"
+    if max(shape.kernel) > MAX_TAPS:
+        return f"the kernel has more than {MAX_TAPS} taps along an axis"
+    if all(sizes == (1,) for sizes in size_knobs(shape).values()):
+        return "no axis has " + ("3 taps at stride 1" if shape.element.is_integer else "taps that overlap")
+    if not Tiling.every(shape):
         return "the kernel is too large"
     if shape.inputs < 2:
         return "with one input channel the transforms cost more than they save"
@@ -156,17 +171,26 @@ def unroll_stage(sch: Schedule, name: str, at: Loop, axis: int, *, rolls_one: bo
     return loops
 
 
+def _has_idle_phases(axis: Axis) -> bool:
+    return axis.spacing > 1 and (axis.dilation > 1 or axis.kernel < axis.spacing)
+
+
 def _sizes(shape: Geometry, axis: Axis) -> tuple[int, ...]:
-    if axis.stride > 1 or not 2 <= axis.kernel < winograd.MAX_PRODUCTS:
+    step = max(axis.stride, axis.spacing)
+    if axis.kernel <= step or min(step, axis.dilation) > 1:
         return (1,)
     if shape.element.is_integer:  # only F(2, 3) keeps its transforms within 16 bits
-        return (1, 2) if axis.kernel == 3 else (1,)
-    return tuple(range(1, winograd.MAX_PRODUCTS - axis.kernel + 2))
+        return (1, 2) if (axis.kernel, step) == (3, 1) else (1,)
+    return tuple(range(1, MAX_SIZE + (axis.kernel <= 2 * step)))
 
 
 def _reach(axis: Axis, size: int) -> Reach:
+    single = Reach.of(axis)
     if size == 1:
-        return Reach.of(axis)
+        return single
+    if axis.dilation == 1:
+        extent = (size - 1) * axis.stride + single.extent
+        return Reach(ceil_div(single.items, size), size * axis.stride, single.start, extent)
     step = size * axis.dilation
     items = axis.out // step * axis.dilation + min(axis.out % step, axis.dilation)
     return Reach(items, step, -axis.before, (size + axis.kernel - 1) * axis.dilation, axis.dilation)

@@ -10,6 +10,7 @@ from .bands import Bands
 
 MAX_STAGED_BYTES = 64 << 20
 MAX_PARTIAL_BYTES = 1 << 30
+MAX_SPANNED_ITEMS = 512  # in a band of several images
 TASKS_A_THREAD = 2  # where more tasks cost little: then a thread that starts late can be relieved of some
 REREAD_COST = 0.15  # the share of time lost, roughly, whenever the larger operand is read twice as often
 
@@ -42,6 +43,37 @@ def split_work(
 def for_the_batch(job: Job, config: Config) -> Config:
     """Defaults are worked out for one image, so that the workspace doesn't depend on the batch."""
     return config | {"parts": 1} if job.problem.batch % job.machine.threads == 0 else config
+
+
+def image_knobs(job: Job, items: int) -> Knobs:
+    """Bands of several images, where there are several, and each has few `items`."""
+    shape, most = job.geometry, min(job.problem.batch, MAX_SPANNED_ITEMS // items)
+    if most < 2 or not (shape.layout.channels_last and shape.out_layout.channels_last):
+        return {}
+    return {"images": Counts(sorted({*ladder(1, most), most}))}
+
+
+def image_conflict(config: Config) -> str | None:
+    return (
+        "a band of several images can't be cut" if min(config.get("images", 1), config["bands"]) > 1 else None
+    )
+
+
+def images_for(job: Job, items: int, image_bytes: int, weight_bytes: int) -> int:
+    """Enough to fill a few register tiles; or, to share weights that come from beyond L2, all that fit."""
+    batch, l2 = job.problem.batch, job.machine.l2
+    wanted = MAX_SPANNED_ITEMS if weight_bytes * job.geometry.groups > l2 else 3 * tiles.MAX_PIXELS
+    most = min(wanted // items, l2 * 5 // 8 // image_bytes, batch)
+    if weight_bytes < batch * image_bytes:  # then the threads had better share out the images
+        most = min(most, ceil_div(batch, job.machine.threads))
+    return ceil_div(batch, ceil_div(batch, max(most, 1)))
+
+
+def split_channels(job: Job, bands: Bands, row: int = 0, far_weights: bool = False) -> Config:
+    """As `split_work`, for bands of whole images."""
+    tasks = ceil_div(job.problem.batch, bands.images) * job.geometry.groups
+    parts = splits_for(job, tasks)
+    return {**tiles.best_tile(job, bands.total, row, parts, far_weights), "bands": 1, "parts": parts}
 
 
 def work_knobs(job: Job, items: int, vectors: int) -> Knobs:

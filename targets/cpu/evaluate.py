@@ -9,7 +9,7 @@ from .. import index as ix
 from ..index import Index
 from ..nest import Choice, Constant, Expression, Let, Load, Memory, Name, Operation
 from .access import Accessor
-from .intrinsics import apply_dot, dot_instruction, multiply_add, multiply_add_widened, operate
+from .intrinsics import apply_dot, dot_instruction, interleaved, multiply_add, multiply_add_widened, operate
 from .scope import Lane, Mask, Scope
 from .vectors import Value, literal, named, transposed
 
@@ -42,12 +42,13 @@ class Evaluator:
                     return self._multiply_add(product.args[0], product.args[1], other, scope)
         return operate(node.name, node.dtype, [self.value(arg, scope) for arg in node.args])
 
-    def dot(self, update: Expression, short: Lane, scope: Scope) -> Value | None:
+    def dot(self, update: Expression, short: Lane, scope: Scope, interleaves: bool) -> Value | None:
         """`sums + int32(a) * int32(b)` over the whole `short` loop in one instruction, if there is one."""
         lane = scope.lane
         match update:
             case Operation(args=(sums, Operation(args=(Operation(args=(a,)), Operation(args=(b,)))))):
-                instruction = lane and dot_instruction(self.access.target, a.dtype, lane.count)
+                dtype = "int16" if short.count == 2 else a.dtype
+                instruction = lane and dot_instruction(self.access.target, dtype, lane.count)
             case _:
                 raise NotImplementedError("a dot product must add up products of widened operands")
         if not (lane and instruction):
@@ -59,7 +60,12 @@ class Evaluator:
             short.depth: ix.remainder(element, short.count),
         }
         wide = scope._replace(values=scope.values | values, lane=elements)
-        before, first = self.value(sums, scope), self.value(a, wide)
+        before = self.value(sums, scope)
+        if interleaves:
+            steps = [self.value(a, scope.at(short.depth, step)) for step in range(short.count)]
+            first = interleaved(steps, dtype, lane.count)
+        else:
+            first = self.value(a, wide)
         if first.is_zero:
             return before
         return apply_dot(instruction, before, first, self.value(b, wide), lane.count, short.count)

@@ -116,7 +116,7 @@ class Expander:
         dot = (
             hints.DOT in loop.hints
             and isinstance(inner, Store)
-            and self.evaluator.dot(inner.value, own, scope)
+            and self.evaluator.dot(inner.value, own, scope, hints.INTERLEAVE in loop.hints)
         )
         if dot and isinstance(inner, Store):
             return self._store(inner, scope, dot)

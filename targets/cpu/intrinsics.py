@@ -31,6 +31,18 @@ def apply_dot(dot: Dot, sums: Value, a: Value, b: Value, lanes: int, depth: int)
     return result if dot.accumulates else operate("Add", "int32", [sums, result])
 
 
+def interleaved(rows: list[Value], dtype: str, lanes: int) -> Value:
+    """Unsigned bytes, one from each row, in each 32-bit lane. Shifts, unlike byte shuffles, cross no lane."""
+    words, bits = literal(0, "int32"), 32 // len(rows)
+    for number, row in enumerate(rows):
+        if not row.is_zero:
+            shifted = operate(
+                "shift_left", "int32", [operate("Cast", "int32", [row]), literal(number * bits, "int32")]
+            )
+            words = operate("bitwise_or", "int32", [words, shifted])
+    return reinterpreted(Value(words.spread(lanes), "int32", lanes), dtype, len(rows) * lanes)
+
+
 def multiply_add(a: Value, b: Value, sums: Value) -> Value:
     """`sums + a * b`. A factor known to be 0 drops the term, even if the other one is NaN."""
     if a.is_zero or b.is_zero:

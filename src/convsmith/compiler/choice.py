@@ -64,8 +64,8 @@ def _candidates(request: Request) -> Iterator[tuple[Algorithm, Config]]:
             continue  # ruled out by the request
         if algorithm is None or record.algorithm_version != algorithm.version:
             fault: str | None = f"this release has no version {record.algorithm_version} of it"
-        elif not (fault := algorithm.fault(job, record.config)):
-            yield algorithm, record.config
+        elif not (fault := algorithm.fault(job, config := algorithm.completed(job, record.config))):
+            yield algorithm, config
             continue
         warnings.warn(f"ignoring a record of {record.algorithm!r} for {job.problem}: {fault}", stacklevel=2)
     for algorithm in usable.values():

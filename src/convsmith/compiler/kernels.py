@@ -4,14 +4,17 @@ import dataclasses
 import functools
 import math
 import os
+import warnings
 from typing import NamedTuple
 
 from convsmith.runtime.artefact import takes_any_batch
-from convsmith.runtime.kernel import Kernel, Origin, make_kernel
+from convsmith.runtime.kernel import Kernel, Origin, Passport, make_kernel
 
 from . import cache
 from .installation import import_tvm
 from .request import Request
+
+LAST_RESORT, LARGE_PROBLEM = "general", 10**7  # operations
 
 
 class AlgorithmInfo(NamedTuple):
@@ -34,6 +37,17 @@ def build(request: Request) -> cache.Built:
         return cache.store(folder, lowered.artefact, lowered.code())
 
 
+def warn_of_last_resort(request: Request, algorithm: str) -> None:
+    asked = [request.algorithm, *(record.algorithm for record in request.records[:1])]
+    if algorithm == LAST_RESORT and algorithm not in asked and request.problem.flops >= LARGE_PROBLEM:
+        limit = "" if request.workspace_limit is None else " within workspace_limit"
+        warnings.warn(
+            f"only the slow algorithm {algorithm!r} takes {request.problem}{limit}; "
+            "`convsmith explain` says why the others don't",
+            stacklevel=2,
+        )
+
+
 def kernel_for(request: Request) -> Kernel:
     return _remembered(request, request.problem.name, os.environ.get("CONVSMITH_CACHE"))
 
@@ -46,9 +60,9 @@ def kernel_for_any_batch(request: Request) -> Kernel:
     known = _of_other_batches(
         dataclasses.replace(request, problem=problem._with(batch=0)), os.environ.get("CONVSMITH_CACHE")
     )
-    # A default for many images may leave too few tasks in one of them.
+    # A default for many images may leave too few tasks in one of them, or compute more than there are.
     most = math.inf if problem.batch >= request.machine.threads else 4 * problem.batch
-    usable = [kernel for kernel in known if kernel.problem.batch <= most]
+    usable = [k for k in known if k.problem.batch <= most and int(k.config.get("images", 1)) <= problem.batch]
     if not usable:
         known.append(kernel_for(request))
     return (usable or known)[-1]
@@ -62,9 +76,12 @@ def _of_other_batches(request: Request, *also_keyed_by: str | None) -> list[Kern
 @functools.lru_cache(maxsize=1024)
 def _remembered(request: Request, *also_keyed_by: str | None) -> Kernel:
     built = build(request)
+    warn_of_last_resort(request, built.artefact.algorithm)
     # A stored problem has no name.
     artefact = dataclasses.replace(built.artefact, problem=request.problem)
-    return make_kernel(artefact, lambda: build(request).load(), lambda: _origin(request))
+    kernel = make_kernel(artefact, lambda: build(request).load(), lambda: _origin(request))
+    kernel._passport = Passport(functools.partial(kernel_for, request), built.folder.name)
+    return kernel
 
 
 def survey(request: Request) -> list[AlgorithmInfo]:

@@ -1,5 +1,6 @@
 """One spatial axis of a convolution, and how users' arguments become axes."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -24,6 +25,16 @@ class Axis(NamedTuple):
     @property
     def span(self) -> int:
         return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def tap_step(self) -> int:
+        """From one tap that meets an input to the next."""
+        return self.spacing // math.gcd(self.spacing, self.dilation)
+
+    @property
+    def terms(self) -> int:
+        """The most taps that meet inputs, for any one output."""
+        return -(-self.kernel // self.tap_step)
 
     @property
     def after(self) -> int:

@@ -248,7 +248,9 @@ def _check_limits(problem: Problem) -> None:
                 f"spatial axis {i} spans {extent} with its padding, stride or dilation; expected at most 2^30"
             )
     if is_quantized(problem) and problem.direction != "backward_weight":
-        terms = math.prod(problem.w_shape) // result_channels(problem)
+        is_forward = problem.direction == "forward"
+        taps = math.prod((axis if is_forward else axis.transposed()).terms for axis in problem._axes)
+        terms = taps * math.prod(problem.w_shape[:2]) // result_channels(problem)
         if terms > MAX_INT8_TERMS:
             raise UnsupportedError(
                 f"each result sums {terms} products, which could overflow int32; "

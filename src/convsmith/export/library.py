@@ -14,7 +14,7 @@ from ..core.problem import Problem
 from ..runtime.cpu_module import CpuModule
 from ..runtime.executable import Executable
 from ..runtime.gpu.module import GpuModule
-from ..runtime.kernel import CompiledOnly, Kernel, make_kernel
+from ..runtime.kernel import CompiledOnly, Kernel, Passport, make_kernel
 from ..runtime.network import Network
 from ..runtime.shim import Shim
 from ..runtime.targets import AnyTarget, find_target
@@ -39,6 +39,8 @@ class Library(Mapping[Problem, Kernel]):
         self._named: dict[str, list[Kernel]] = {}
         for exported in listed:
             kernel = _kernel(exported, chosen, paths[exported.code], manifest)
+            again = functools.partial(_opened_again, folder.resolve(), target, str(kernel.problem))
+            kernel._passport = Passport(again, manifest.files[exported.code])
             self._kernels[kernel.problem] = kernel
             for name in exported.names:
                 self._named.setdefault(name, []).append(kernel)
@@ -72,6 +74,10 @@ class Library(Mapping[Problem, Kernel]):
 
     def __len__(self) -> int:
         return len(self._kernels)
+
+
+def _opened_again(folder: Path, target: str | None, problem: str) -> Kernel:
+    return Library(folder, target)[problem]
 
 
 def _choose_target(manifest: Manifest, name: str | None) -> AnyTarget:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from convsmith.compiler import records
 from convsmith.compiler.installation import import_tvm
+from convsmith.compiler.kernels import warn_of_last_resort
 from convsmith.compiler.records import Record
 from convsmith.compiler.request import Request
 from convsmith.compiler.steps import Plain, StepRequest
@@ -99,6 +100,9 @@ class Planner:
         steps = self.steps(choices)
         requests = {id(step): choices.request(step) for step in steps}
         codes = builders.codes(requests.values())
+        for request, code in codes.items():
+            if isinstance(request, Request):
+                warn_of_last_resort(request, code.algorithm)
         batch, batched = self._batch
         inputs = [Port(n["name"], n.shape, n.dtype, n["name"] in batched) for n in self._graph.inputs]
         outputs = [Port(name, n.shape, n.dtype, bool(batch)) for name, n in self._graph.outputs.items()]

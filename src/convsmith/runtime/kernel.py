@@ -3,11 +3,11 @@
 import functools
 import numbers
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ..core.errors import ArgumentError, ArgumentTypeError
+from ..core.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ..core.problem import Problem, is_quantized, operand_shapes, result_channels
 from ..core.quant import Quant, parameter_table
 from . import arrays, threads
@@ -34,12 +34,20 @@ class CompiledOnly:
         raise ArgumentError("an export holds only compiled code; use compile(kernel.problem).tir()")
 
 
+class Passport(NamedTuple):
+    """What a pickled kernel holds: how another process gets it, and a name for its very code."""
+
+    again: Callable[[], "Kernel"]
+    code: str
+
+
 class Kernel:
     """A convolution built for one problem and target. Get one from `compile` or `load`."""
 
     def __init__(self, artefact: Artefact, load: Callable[[], Module], origin: Callable[[], Origin]) -> None:
         self._artefact, self._load, self._origin = artefact, load, origin
         self._shapes = operand_shapes(artefact.problem)
+        self._passport: Passport | None = None
 
     @property
     def problem(self) -> Problem:
@@ -72,6 +80,13 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<Kernel {self.algorithm} on {self.target}: {self.problem}>"
+
+    def __deepcopy__(self, memo: object) -> "Kernel":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        assert self._passport  # as has every kernel that a user gets
+        return self._passport.again, ()
 
     def bind(self, w: Any, bias: Any = None, *, quant: Quant | None = None) -> "BoundKernel":
         """Pack a copy of the weights, bias and quantization once, for many calls."""
@@ -142,6 +157,25 @@ class BoundKernel:
         if out is not None and not self._quick(x, residual, out, threads.count):
             return out
         return self._kernel._run(x, self._packed, residual, out, {})
+
+    def __deepcopy__(self, memo: object) -> "BoundKernel":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self._kernel._artefact.target.is_cpu:
+            raise UnsupportedError("these weights are on a device; pickle the kernel, and bind it again")
+        assert self._kernel._passport
+        return _bound_again, (self._kernel, self._packed, self._kernel._passport.code)
+
+
+def _bound_again(kernel: Kernel, packed: np.ndarray, code: str) -> BoundKernel:
+    if not kernel._passport or kernel._passport.code != code:
+        raise ArgumentError(
+            f"these weights were packed for another build of {kernel.problem}; bind them again"
+        )
+    aligned = arrays.empty(packed.shape, "uint8")
+    aligned[...] = packed
+    return BoundKernel(kernel, aligned)
 
 
 class WeightGradientKernel(Kernel):

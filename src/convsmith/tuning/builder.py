@@ -16,9 +16,9 @@ from .candidate import Binary, Candidate
 def build(request: Request, candidate: Candidate, folder: Path) -> Binary:
     job = job_of(request)
     algorithm = find_algorithm(job, candidate.algorithm)
-    if fault := algorithm.refusal(job) or algorithm.fault(job, candidate.config):
+    if fault := algorithm.refusal(job) or algorithm.fault(job, algorithm.completed(job, candidate.config)):
         raise BuildError(f"{algorithm.name} can't be built: {fault}")
-    lowered = lower(job, algorithm, candidate.config)
+    lowered = lower(job, algorithm, algorithm.completed(job, candidate.config))
     needed = lowered.artefact.workspace_bytes(request.machine.threads)
     if request.workspace_limit is not None and needed > request.workspace_limit:
         raise UnsupportedError(f"it needs {needed} bytes of workspace")

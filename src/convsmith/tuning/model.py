@@ -1,45 +1,100 @@
-"""Runs in a worker: the XGBoost model that all problems and hand-written algorithms of a run share."""
+"""Runs in a worker: the XGBoost models that guess a config's time.
 
-import collections
+For the hand-written CPU algorithms, a model that ships with the package, and a correction learnt from what this
+run and its records measured. Only times of one problem are compared, so a guess is a log time on no scale.
+"""
+
 import functools
-from collections.abc import Sequence
+import gzip
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+import xgboost
 from tvm.s_tir import meta_schedule as ms
 
-from convsmith.schedules.algorithm import Algorithm
-
-from .space import KnobFeatures
+from convsmith.schedules.algorithm import Features
 
 FAILED = 1e9  # seconds, as MetaSchedule spells a failure
-STALE_SHARE = 0.04  # of new samples, at which the model is trained again
+STALE_SHARE = 0.04  # of new samples, at which a model is trained again
+HOPELESS = math.log(2.5)  # by how much more a config loses is not worth learning
+PRIOR = Path(__file__).with_name("prior.json.gz")  # benchmarks/train_model.py makes it
+CORRECTION = {"max_depth": 4, "eta": 0.3, "min_child_weight": 0.3, "lambda": 0.5}
+
+Sample = tuple[Features, float | None]  # and its seconds
 
 
-class Model:
-    def __init__(self, extractor: Any) -> None:
-        self.extractor, self._trained_on = extractor, 0
-        self.samples = collections.Counter[Algorithm]()
+def guess(booster: xgboost.Booster | None, rows: Sequence[Features]) -> np.ndarray:
+    if booster is None or not rows:
+        return np.zeros(len(rows))
+    return np.asarray(booster.inplace_predict(_matrix(rows, booster.feature_names or ())), "float64")
+
+
+def fit(
+    problems: Sequence[Sequence[Sample]],
+    settings: dict[str, float],
+    rounds: int,
+    base: xgboost.Booster | None = None,
+) -> xgboost.Booster:
+    """What is to be added to the guesses of `base`. Configs near a problem's best count the most."""
+    rows = [row for samples in problems for row, _ in samples]
+    logs = [np.log([seconds or FAILED for _, seconds in samples]) for samples in problems]
+    gaps = np.concatenate([np.minimum(each - each.min(), HOPELESS) for each in logs])
+    owners = np.repeat(range(len(problems)), list(map(len, problems)))
+    wanted, weights = gaps - guess(base, rows), np.exp(-1.5 * gaps)
+
+    def gradient(guesses: np.ndarray, _: object) -> tuple[np.ndarray, np.ndarray]:
+        errors = guesses - wanted
+        offsets = np.bincount(owners, errors * weights) / np.bincount(owners, weights)
+        return (errors - offsets[owners]) * weights, weights
+
+    names = sorted({name for row in rows for name in row})
+    data = xgboost.DMatrix(_matrix(rows, names), feature_names=names, nthread=1)
+    return xgboost.train({**settings, "base_score": 0, "nthread": 1}, data, rounds, obj=gradient)
+
+
+def _matrix(rows: Sequence[Features], names: Sequence[str]) -> np.ndarray:
+    return np.array([[row.get(name, math.nan) for name in names] for row in rows], "float32")
+
+
+class KnobModel:
+    def __init__(self, prior: xgboost.Booster | None) -> None:
+        self.prior, self.samples = prior, defaultdict[Hashable, list[Sample]](list)  # by problem
+        self._correction: xgboost.Booster | None = None
+        self._trained_on = 0
+
+    def guess(self, rows: Sequence[Features]) -> np.ndarray:
+        """Training starts from scratch on all samples, so it waits until enough of them are new."""
+        problems = [samples for samples in self.samples.values() if len(samples) > 1]
+        if (size := sum(map(len, problems))) - self._trained_on > STALE_SHARE * size:
+            self._correction, self._trained_on = fit(problems, CORRECTION, 24, self.prior), size
+        return guess(self.prior, rows) + guess(self._correction, rows)
+
+
+@functools.cache
+def shared_model(is_cpu: bool) -> KnobModel:
+    if not (is_cpu and PRIOR.exists()):
+        return KnobModel(None)
+    return KnobModel(
+        xgboost.Booster({"nthread": 1}, model_file=bytearray(gzip.decompress(PRIOR.read_bytes())))
+    )
+
+
+class RuleModel:
+    """MetaSchedule's own, which sees a schedule's loops and stores."""
+
+    def __init__(self) -> None:
         self.xgboost = ms.cost_model.XGBModel(
-            extractor=extractor,
+            extractor="per-store-feature",
             config=ms.cost_model.xgb_model.XGBConfig(max_depth=6, eta=0.3, nthread=1),
             num_warmup_samples=8,
             early_stopping_rounds=8,
         )
 
-    def learn(
-        self, context: Any, schedules: Sequence[Any], seconds: Sequence[float | None], *, train: bool
-    ) -> None:
-        """Training starts from scratch on all samples, so it waits until enough of them are new."""
-        size = self.xgboost.data_size + len(schedules)
-        train = train and size - self._trained_on >= STALE_SHARE * size
-        self.xgboost.last_train_size = 0 if train else 1 << 30  # which its own rule takes for up to date
+    def learn(self, context: Any, schedules: Sequence[Any], seconds: Sequence[float | None]) -> None:
         candidates = [ms.MeasureCandidate(sch, []) for sch in schedules]
-        self.xgboost.update(
-            context, candidates, [ms.runner.RunnerResult([each or FAILED], None) for each in seconds]
-        )
-        self._trained_on = size if train else self._trained_on
-
-
-@functools.cache
-def shared_model() -> Model:
-    return Model(KnobFeatures())
+        results = [ms.runner.RunnerResult([each or FAILED], None) for each in seconds]
+        self.xgboost.update(context, candidates, results)

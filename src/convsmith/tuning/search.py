@@ -24,13 +24,14 @@ from convsmith.schedules.auto import Auto
 
 from . import auto_space
 from .candidate import Candidate
-from .model import FAILED, Model, shared_model
-from .space import Space
+from .model import FAILED, RuleModel
+from .space import Scores, Space
 
 POPULATION = 48
 CONTENTION = 8  # an algorithm's share of the trials falls with this power of its best time
 LONG_SEARCH, LEAST_AUTO_SHARE = 256, 0.1  # from this many trials of a problem on, `auto` takes part
-WARM_MODEL = 20  # samples of an algorithm; with fewer, its proposals are no better than random ones
+WARM_MODEL = 20  # samples; with fewer and no shipped model, its proposals are no better than random ones
+PLAUSIBLE = 1.25  # times the default's time; another algorithm that is guessed to need more waits its turn
 MOST_RECALLED = 600  # records of other problems
 
 Measured = Mapping[Candidate, float | None]
@@ -40,9 +41,12 @@ rng = random.Random(0)
 def openings(
     request: Request, unrestricted: Request
 ) -> tuple[list[Candidate], Candidate, set[tuple[str, int]]]:
-    """The defaults, the request's own first; that of `unrestricted`; and the algorithms that may serve."""
-    job, usable, own = job_of(request), accepting(request), _chosen(request)
-    others = [Candidate.of(a.name, a.version, a.default(job)) for a in usable if not isinstance(a, Auto)]
+    """The promising defaults, the request's own first; that of `unrestricted`; and who may serve."""
+    usable, own = accepting(request), _chosen(request)
+    guesses = {each.default: each.guess for each in _searches(request) if isinstance(each, _KnobSearch)}
+    others = [
+        c for c in sorted(guesses, key=guesses.__getitem__) if guesses[c] <= PLAUSIBLE * guesses.get(own, 1)
+    ]
     usual = own if unrestricted == request else _chosen(unrestricted)
     return list(dict.fromkeys([own, *others])), usual, {(a.name, a.version) for a in usable}
 
@@ -58,7 +62,7 @@ def recall(path: Path, requests: Sequence[Request]) -> None:
                 request = dataclasses.replace(requests[0], problem=Problem.parse(problem), algorithm=None)
                 for algorithm in accepting(request):
                     if not isinstance(algorithm, Auto) and any(r.algorithm == algorithm.name for r in trials):
-                        _KnobSearch(job_of(request), algorithm).learn(measured, train=False)
+                        _KnobSearch(job_of(request), algorithm).teach(measured)
                 room -= len(trials)
 
 
@@ -69,11 +73,18 @@ def propose(request: Request, measured: Measured, count: int) -> list[Candidate]
         searches = [search for search in searches if not isinstance(search, _RuleSearch)]
     for search in searches:
         search.note_best(measured)
+        search.teach(measured)
+    by_hand, tried = (
+        [s for s in searches if isinstance(s, _KnobSearch)],
+        {each.algorithm for each in measured},
+    )
+    scale = min((each.best / each.guess for each in by_hand), default=FAILED)
+    for untried in (each for each in by_hand if each.algorithm.name not in tried):
+        untried.best = untried.guess * scale
     while open_searches := [search for search in searches if not search.is_exhausted]:
         fastest = min(search.best for search in searches)
         shares = [max((fastest / search.best) ** CONTENTION, search.least_share) for search in open_searches]
         (search,) = rng.choices(open_searches, shares)
-        search.learn(measured, train=True)
         if found := search.propose(count, measured):
             return found
     return []
@@ -86,7 +97,8 @@ class _Search(abc.ABC):
 
     def __init__(self, job: Job, algorithm: Algorithm) -> None:
         self.job, self.algorithm, self.best, self.is_exhausted = job, algorithm, FAILED, False
-        self.learned: set[Candidate] = set()
+        self.taught: set[Candidate] = set()
+        self.parents: set[Candidate] = set()
         self.database = ms.database.MemoryDatabase()
 
     @property
@@ -95,7 +107,10 @@ class _Search(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def model(self) -> Model: ...
+    def cost_model(self) -> Any: ...
+
+    @abc.abstractmethod
+    def learn(self, measured: Measured) -> None: ...
 
     @abc.abstractmethod
     def config(self, sch: Schedule) -> Config: ...
@@ -108,21 +123,26 @@ class _Search(abc.ABC):
             (s for c, s in measured.items() if s and c.algorithm == self.algorithm.name), default=FAILED
         )
 
-    def learn(self, measured: Measured, *, train: bool) -> None:
-        fresh = [each for each in measured if each[:2] == (self.algorithm.name, self.algorithm.version)]
-        fresh = [each for each in fresh if each not in self.learned]
-        self.learned.update(fresh)
-        if samples := [(sch, measured[each]) for each in fresh if (sch := self.replay(each))]:
-            self.model.learn(self.context, *zip(*samples, strict=True), train=train)
-            self.model.samples[self.algorithm] += len(samples)
-        workload = self.database.commit_workload(self.context.mod)
-        for sch, seconds in samples if train else ():  # only configs near the best become parents
-            for _ in range(math.ceil(POPULATION / 4 * min(self.best / seconds, 1) ** 32) if seconds else 0):
-                self.database.commit_tuning_record(ms.database.TuningRecord(sch.trace, workload, [seconds]))
+    def teach(self, measured: Measured) -> None:
+        if fresh := self._news(measured, self.taught):
+            self.learn(fresh)
+
+    def _news(self, measured: Measured, known: set[Candidate]) -> Measured:
+        own = (self.algorithm.name, self.algorithm.version)
+        fresh = {each: seconds for each, seconds in measured.items() if each[:2] == own and each not in known}
+        known.update(fresh)
+        return fresh
 
     def propose(self, count: int, measured: Measured) -> list[Candidate]:
         name, version = self.algorithm.name, self.algorithm.version
-        self.context.pre_tuning(1 << 30, POPULATION, database=self.database, cost_model=self.model.xgboost)
+        workload = self.database.commit_workload(self.context.mod)
+        for each, seconds in self._news(measured, self.parents).items():  # the best breed the most
+            if seconds and (sch := self.replay(each)):
+                for _ in range(math.ceil(POPULATION / 4 * min(self.best / seconds, 1) ** 32)):
+                    self.database.commit_tuning_record(
+                        ms.database.TuningRecord(sch.trace, workload, [seconds])
+                    )
+        self.context.pre_tuning(1 << 30, POPULATION, database=self.database, cost_model=self.cost_model)
         proposals = self.context.generate_measure_candidates() or []  # the most promising first
         self.context.post_tuning()
         candidates = dict.fromkeys(Candidate.of(name, version, self.config(each.sch)) for each in proposals)
@@ -156,13 +176,24 @@ class _KnobSearch(_Search):
     @functools.cached_property
     def context(self) -> Any:
         # The target is only that of the stand-in function.
-        context = self._make_context(self.space.module, "llvm", self.space.generator(rng), 2)
-        self.model.extractor.spaces[context.task_name] = self.space
-        return context
+        return self._make_context(self.space.module, "llvm", self.space.generator(rng), 3)
+
+    @functools.cached_property
+    def cost_model(self) -> Any:
+        return Scores(self.space)
+
+    @functools.cached_property
+    def default(self) -> Candidate:
+        return Candidate.of(self.algorithm.name, self.algorithm.version, self.algorithm.default(self.job))
 
     @property
-    def model(self) -> Model:
-        return shared_model()
+    def guess(self) -> float:
+        """Of its default's time, on the scale of the other algorithms'."""
+        return math.exp(self.space.guess([self.default.config])[0])
+
+    def learn(self, measured: Measured) -> None:
+        usable = [each for each in measured if not self.algorithm.fault(self.job, each.config)]
+        self.space.model.samples[self.job] += [(self.space.features(c.config), measured[c]) for c in usable]
 
     def config(self, sch: Schedule) -> Config:
         return self.space.config(sch.trace)
@@ -177,7 +208,8 @@ class _KnobSearch(_Search):
         name, version = self.algorithm.name, self.algorithm.version
         tried = {each: seconds or FAILED for each, seconds in measured.items() if each[:2] == (name, version)}
         near = [Candidate.of(name, version, each) for each in self.space.neighbours(tried, count, rng)]
-        kept = count // 2 if self.model.samples[self.algorithm] >= WARM_MODEL else count
+        near, model = near or [self.default] * (self.default not in measured), self.space.model
+        kept = count // 2 if model.prior or sum(map(len, model.samples.values())) >= WARM_MODEL else count
         evolved = super().propose(count, measured) if len(near[:kept]) < count else []
         found = list(dict.fromkeys([*near[:kept], *evolved, *near]))[:count]
         self.is_exhausted = not found
@@ -185,8 +217,6 @@ class _KnobSearch(_Search):
 
 
 class _RuleSearch(_Search):
-    """Its model sees a schedule's loops and stores, where the shared one sees knobs."""
-
     least_share = LEAST_AUTO_SHARE
 
     def __init__(self, job: Job, algorithm: Auto) -> None:
@@ -201,8 +231,16 @@ class _RuleSearch(_Search):
         )
 
     @functools.cached_property
-    def model(self) -> Model:
-        return Model("per-store-feature")
+    def model(self) -> RuleModel:
+        return RuleModel()
+
+    @property
+    def cost_model(self) -> Any:
+        return self.model.xgboost
+
+    def learn(self, measured: Measured) -> None:
+        if samples := [(sch, measured[each]) for each in measured if (sch := self.replay(each))]:
+            self.model.learn(self.context, *zip(*samples, strict=True))
 
     def config(self, sch: Schedule) -> Config:
         config = auto_space.config(sch.trace)

@@ -4,6 +4,7 @@ A knob may change the TE definition itself, which a trace can't. So the trace on
 stand-in function, and the builder makes the real schedule from the config that the decisions spell.
 """
 
+import functools
 import math
 import random
 from collections.abc import Mapping, Sequence
@@ -17,12 +18,13 @@ from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 
 from convsmith.compiler.choice import algorithms_for
-from convsmith.core.problem import DIRECTIONS
-from convsmith.schedules.algorithm import Algorithm, Config, Job
+from convsmith.core.problem import operand_bytes
+from convsmith.schedules.algorithm import Algorithm, Config, Features, Job
 
 from .candidate import Candidate
+from .model import shared_model
 
-FEATURE_SLOTS = 12  # more than any algorithm has knobs
+SELECTION = 8  # a config breeds by this power of its guessed speed
 # These scale the time hoped for from a neighbour.
 CURIOSITY = 0.92  # for a value that is new, less and less so the further away it is
 SAME_KNOB = 1.02  # for each earlier turn of its knob in the batch
@@ -32,6 +34,7 @@ CHANCE = 0.03  # the spread of a random factor, about that of a trial's noise
 class Space:
     def __init__(self, job: Job, algorithm: Algorithm) -> None:
         self.job, self.algorithm, self.knobs = job, algorithm, algorithm.space(job)
+        self.model, self._features = shared_model(job.hardware.target.is_cpu), dict[object, Features]()
         source = te.placeholder((1,), name="stand_in")
         function = te.create_prim_func([source, te.compute((1,), lambda i: source[i], "knobs")])
         self.module = tvm.IRModule({"main": function.with_attr("problem", f"{algorithm.name} {job.problem}")})
@@ -63,46 +66,66 @@ class Space:
         for name, values in self.knobs.items():
             least = {config[name]: seconds for config, seconds in reversed(timed)}
             hopes = _hopes(values, centre[name], least)
-            configs = [centre | {name: value} for value in sorted(hopes, key=hopes.__getitem__)]
+            configs = [centre | {name: value} for value in hopes]
             usable = [c for c in configs if c not in known and not self.algorithm.conflict(self.job, c)]
+            hoped = np.exp(self.guess(usable)) * [hopes[config[name]] for config in usable]
             turns += [
-                (hopes[config[name]] * SAME_KNOB**rank * rng.lognormvariate(0, CHANCE), config)
-                for rank, config in enumerate(usable)
+                (hoped[i] * SAME_KNOB**rank * rng.lognormvariate(0, CHANCE), usable[i])
+                for rank, i in enumerate(np.argsort(hoped))
             ]
         return [config for _, config in sorted(turns, key=lambda turn: turn[0])[:count]]
 
-    def features(self, config: Config) -> list[float]:
-        shape = self.job.geometry
-        knobs = [
-            value if isinstance(value, int) else self.knobs[name].index(value)
-            for name, value in config.items()
-        ]
-        derived = self.algorithm.features(self.job, config) or self._tile_features(config)
-        return [
-            algorithms_for(self.job).index(self.algorithm),
-            DIRECTIONS.index(self.job.problem.direction),
-            shape.element.is_integer,
-            *(*knobs, *[0] * FEATURE_SLOTS)[:FEATURE_SLOTS],
-            *(*derived, *[0] * FEATURE_SLOTS)[:FEATURE_SLOTS],
-            *(math.prod(shape.out), shape.inputs, shape.outputs, shape.groups, shape.taps),
-        ]
+    def features(self, config: Config) -> Features:
+        """Each also as its change from the problem's default, which is what a tree can't work out."""
+        if (key := tuple(sorted(config.items()))) not in self._features:
+            problem, usual = _usual_features(self.job)
+            own = _own_features(self.job, self.algorithm, config)
+            changes = {f"change_{name}": own[name] - usual[name] for name in own.keys() & usual.keys()}
+            self._features[key] = problem | own | changes
+        return self._features[key]
 
-    def _tile_features(self, config: Config) -> list[float]:
-        """The CPU algorithms share these knobs."""
-        if not self.job.hardware.target.is_cpu:
-            return []
-        shape, pixels, vectors = self.job.geometry, config.get("pixels", 1), config.get("vectors", 1)
-        return [
-            pixels * vectors,
-            -shape.out[-1] % pixels / shape.out[-1],
-            -shape.outputs % (vectors * self.job.target.lanes) / shape.outputs,
-            config.get("bands", 1) * config.get("parts", 1),
-        ]
+    def guess(self, configs: Sequence[Config]) -> np.ndarray:
+        return self.model.guess([self.features(config) for config in configs])
 
     def generator(self, rng: random.Random) -> Any:
         return ms.space_generator.ScheduleFn(
             self.sample, sch_rules=[], postprocs=[_Fits(self)], mutator_probs={_TurnKnob(self, rng): 1.0}
         )
+
+
+def _own_features(job: Job, algorithm: Algorithm, config: Config) -> Features:
+    features: Features = {f"is_{algorithm.name}": 1}
+    for name, value in config.items():
+        if isinstance(value, int):
+            features[f"knob_{name}"] = math.log2(max(value, 0.5))
+        else:
+            features[f"knob_{name}_{value}"] = 1
+    return features | algorithm.features(job, config)
+
+
+@functools.lru_cache(maxsize=1024)
+def _usual_features(job: Job) -> tuple[Features, Features]:
+    """Those of the problem, and those of its default."""
+    shape, usual = (
+        job.geometry,
+        next(a for a in algorithms_for(job) if not a.refusal(job) and a.is_preferred(job)),
+    )
+    problem = {
+        job.problem.direction: 1,
+        "is_integer": shape.element.is_integer,
+        "positions": math.prod(shape.out),
+        "stride": math.prod(axis.stride * axis.spacing for axis in shape.axes),
+        "batch": job.problem.batch,
+        **{name: getattr(shape, name) for name in ("inputs", "outputs", "groups", "taps", "rank")},
+    }
+    if job.hardware.target.is_cpu:
+        pixel = shape.groups * shape.inputs * shape.element.bytes
+        problem["pixel_alignment"] = pixel & -pixel  # decides split loads and set conflicts
+        problem["l2_fill"] = sum(operand_bytes(job.problem)) / job.machine.l2 / job.machine.threads
+        problem["lanes"] = job.target.lanes
+    return {f"problem_{name}": problem[name] for name in problem}, _own_features(
+        job, usual, usual.default(job)
+    )
 
 
 def _hopes(values: Sequence[Any], now: Any, least: Mapping[Any, float]) -> dict[Any, float]:
@@ -165,11 +188,13 @@ class _TurnKnob(ms.mutator.PyMutator):
 
 
 @derived_object
-class KnobFeatures(ms.feature_extractor.PyFeatureExtractor):
-    def __init__(self) -> None:
-        self.spaces: dict[str, Space] = {}  # by the name of their tuning context
+class Scores(ms.cost_model.PyCostModel):
+    """The model's guesses, as the evolutionary search takes them: positive, and the higher the better."""
 
-    def extract_from(self, context: Any, candidates: Sequence[Any]) -> list[Any]:
-        space = self.spaces[context.task_name]
-        rows = (space.features(space.config(candidate.sch.trace)) for candidate in candidates)
-        return [tvm.runtime.tensor(np.array([row], "float32")) for row in rows]
+    def __init__(self, space: Space) -> None:
+        self.space = space
+
+    def predict(self, context: Any, candidates: Sequence[Any]) -> np.ndarray:
+        return np.exp(
+            -SELECTION * self.space.guess([self.space.config(each.sch.trace) for each in candidates])
+        )
