@@ -88,7 +88,8 @@ class Bands:
     def coordinates(self, band: Sequence[Expr], item: Expr) -> list[Expr]:
         if self.images > 1:
             return unravel(item % math.prod(self.grid), self.grid)
-        return [*band[:-1], *unravel(band[-1] * self.length + item, self.grid[-self.flat :])]
+        first, *others = unravel(band[-1] * self.length + item, self.grid[-self.flat :])
+        return [*band[:-1], first if self.grid[-self.flat] > 1 else 0, *others]
 
     def exists(self, band: Sequence[Expr], item: Expr) -> list[Expr]:
         return [band[-1] * self.length + item < self.total] if self.total % self.length else []

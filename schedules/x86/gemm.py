@@ -85,6 +85,17 @@ class Product:
         shape = self.conv.geometry
         return ceil_div(shape.inputs * (shape.kernel[-1] if self.merged else 1), self.conv.arithmetic.depth)
 
+    @property
+    def skipped_axes(self) -> list[int]:
+        """Along these a tile's pixels all meet the padding at the same taps, which can then be left out."""
+        grid, lead = self.bands.grid, len(self.bands.grid) - self.bands.flat
+        return [
+            i
+            for i, axis in enumerate(self.conv.geometry.axes[: len(self.taps)])
+            if axis.is_padded and not self.conv.arithmetic.keeps_zero_point
+            if i < lead or grid[i] == 1 or math.prod(grid[i + 1 :]) % self.tile.pixels == 0
+        ]
+
     def taps_and_channel(self, taps: Sequence[Expr], step: Expr, depth: Expr) -> tuple[Sequence[Expr], Expr]:
         run, inputs = step * self.conv.arithmetic.depth + depth, self.conv.geometry.inputs
         return ((*taps, run // inputs), run % inputs) if self.merged else (taps, run)
@@ -290,7 +301,7 @@ class GemmAlgorithm(Algorithm):
             size = tile.channels * math.prod(product.taps) * product.steps * SUM_BYTES
             passes = math.prod(product.bands.tasks(job.problem.batch))
             rewrites.stream_weights(sch, hot, size, job.geometry.groups * parts * blocks, passes)
-        if job.geometry.is_spread and self.skips_unused_taps:
+        if (job.geometry.is_spread or product.skipped_axes) and self.skips_unused_taps:
             rewrites.specialize(sch, *sums.taps, on=hints.ANY)
         sch.unroll(vector)
         rewrites.store_tile(sch, job.geometry.out_layout, pixel, lane, neighbours=not job.geometry.is_spread)
@@ -332,6 +343,8 @@ def _define(product: Product, window: Window, blocks: int) -> None:
             point = shift + tap * axis.dilation - axis.before
             position.append(at * axis.stride + point // axis.spacing)
             on_an_input += [point % axis.spacing < 1] * (axis.spacing > 1)
+        for i in product.skipped_axes:
+            on_an_input += [position[i] >= 0, position[i] < shape.axes[i].size]
         x = where(on_an_input, window(Term(task, item, taps, input, position)))
         w = weights(k.summand, group, channel // width, *k.taps, k.step, channel % width, k.depth)
         return total(arithmetic.product(x, w), k)

@@ -24,7 +24,6 @@ from convsmith.targets import hints
 from . import rewrites, tiles
 from .boxes import Boxes, band_counts, inputs_under, relative
 from .costs import Costs, image_bytes, waste
-from .gemm import can_read_in_place
 from .work import MAX_STAGED_BYTES
 
 MAX_OUTPUTS, MAX_ROW = 8, 16  # in a group; taps
@@ -107,6 +106,7 @@ class InputLanes(Algorithm):
         unroll(sch, *unrolled)
         rewrites.accumulate_in_registers(sch, "sums", sums.summand, sums.lane, sums.depth)
         sch.annotate(sums.tap, hints.WAVEFRONT, [axis.dilation, axis.stride])
+        rewrites.specialize(sch, *sums.taps, on=hints.ANY)  # rows of padding are skipped
         repeat_for_weight_passes(sch, sums.summand, conv.arithmetic)
 
         vector, place = split(sch, totals.place, lanes)
@@ -133,7 +133,9 @@ def _steps(job: Job) -> int:
 
 
 def _copies_input(job: Job) -> bool:
-    return not can_read_in_place(job) or job.geometry.inputs % _width(job) > 0
+    shape = job.geometry
+    is_converted = job.has_load_formula or tiles.arithmetic_for(job).x != job.problem.dtype
+    return is_converted or not shape.layout.channels_last or shape.inputs % _width(job) > 0
 
 
 def _registers(job: Job, pixels: int) -> int:

@@ -95,7 +95,10 @@ class SlidingAlgorithm(Algorithm):
     def default(self, job: Job) -> Config:
         shape, threads = job.geometry, job.machine.threads
         copies = _must_stage(job) or (shape.element.is_integer and _arithmetic(job) == SHORT_PAIRS)
-        config: Config = {"pixels": min(self._strips(job), key=lambda pixels: _row_cycles(job, pixels))}
+        # Widening and interleaving take registers too.
+        most = job.target.registers // 2 if shape.element.is_integer else job.target.registers
+        strips = [pixels for pixels in self._strips(job) if pixels <= most] or self._strips(job)
+        config: Config = {"pixels": min(strips, key=lambda pixels: _row_cycles(job, pixels))}
         config |= {"tap_rows": rows[-1]} if len(rows := _tap_rows(job)) > 1 else {}
         vectors = _lanes(job, 1).vectors
         # A narrow sweep keeps the window's rows in L1, but from memory whole pixels stream best.

@@ -36,7 +36,7 @@ class Subpixel(Algorithm):
         """Where it multiplies fewer vectors than a phase at a time would, and fills most of one."""
         shape, lanes, axis = job.geometry, job.target.lanes, job.geometry.axes[-1]
         together = axis.terms * round_up(shape.outputs * axis.spacing, lanes)
-        return together <= axis.kernel * round_up(shape.outputs, lanes) and (
+        return together < axis.kernel * round_up(shape.outputs, lanes) and (
             2 * shape.outputs * axis.spacing > lanes
         )
 
