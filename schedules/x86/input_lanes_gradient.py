@@ -13,15 +13,20 @@ for set, output:    tasks
     add up the splits, finish and store
 """
 
+import math
 from collections.abc import Sequence
 
 from convsmith.ops.stages import Expr
 from convsmith.schedules.algorithm import Config, Job
+from convsmith.schedules.sizes import ceil_div, round_up
 
+from .costs import waste
 from .dense_gradient import Blocks, DenseGradient
 from .split_k import Channels, Tile
+from .work import splits_for
 
 MAX_TAPS = 64
+SHORT_SUM = 256  # positions
 
 
 class SwappedBlocks(Blocks):
@@ -51,7 +56,29 @@ class InputLanesGradient(DenseGradient):
 
     def is_preferred(self, job: Job) -> bool:
         shape, lanes = job.geometry, job.target.lanes
-        return shape.inputs >= lanes and (shape.taps == 1 or 2 * shape.outputs <= lanes)
+        if shape.taps > 1:
+            return shape.inputs >= lanes >= 2 * shape.outputs
+        gain = waste((shape.outputs, lanes)) - waste((shape.inputs, lanes))
+        return gain > 0 or (gain > -0.05 and _positions(job) <= 4 * SHORT_SUM and shape.inputs >= 2 * lanes)
+
+    def default(self, job: Job) -> Config:
+        """A short sum is one chunk, whose tiles go straight to the result."""
+        config, shape = super().default(job), job.geometry
+        if shape.taps > 1 or _positions(job) > SHORT_SUM:
+            return config
+        whole = (
+            config | {"bands": 1, "splits": 1} | ({"images": job.problem.batch} if "images" in config else {})
+        )
+        # With next to nothing to sum, the stores decide, and those had better follow a few rows.
+        whole["inputs"] = min(config["inputs"], _positions(job))
+        rows = whole["inputs"] * max(_positions(job) // 4, 1)
+        parts = round_up(ceil_div(shape.outputs, rows), splits_for(job, shape.groups))
+        whole |= {
+            "output_parts": parts,
+            "input_parts": ceil_div(shape.inputs * _positions(job) * 8, job.machine.l2),
+        }
+        whole |= {"stream": 0, "stage": "none" if shape.layout.channels_last else config["stage"]}
+        return whole if self.chunking(job, whole).stores_tiles else config
 
     def product(self, job: Job) -> Job:
         return job.with_channels(job.geometry.outputs, job.geometry.inputs)
@@ -59,3 +86,7 @@ class InputLanesGradient(DenseGradient):
     def channels_and_tile(self, job: Job, config: Config) -> tuple[Channels, Tile]:
         blocks, tile = super().channels_and_tile(job, config)
         return SwappedBlocks(self.product(job).geometry, blocks.sets, blocks.extents), tile
+
+
+def _positions(job: Job) -> int:
+    return max(job.problem.batch, 1) * math.prod(job.geometry.out)

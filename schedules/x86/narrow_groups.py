@@ -12,6 +12,7 @@ for image, box, sweep of vectors:    tasks; without a copy, each row is one
 from convsmith.schedules.algorithm import Job
 
 from .sliding import SlidingAlgorithm
+from .winograd import Winograd
 
 MAX_INPUTS = 32
 
@@ -26,3 +27,11 @@ class NarrowGroups(SlidingAlgorithm):
         if not 1 < job.geometry.inputs <= MAX_INPUTS:
             return f"a group has {job.geometry.inputs} input channels, not 2 to {MAX_INPUTS}"
         return SlidingAlgorithm.refuses_groups(job)
+
+    def is_preferred(self, job: Job) -> bool:
+        """A group that fills its vectors is an ordinary convolution, which may take fewer products."""
+        shape, rival = job.geometry, Winograd()
+        is_full = min(shape.inputs, shape.outputs) >= job.target.lanes and not shape.element.is_integer
+        return super().is_preferred(job) and not (
+            is_full and not rival.refusal(job) and rival.is_preferred(job)
+        )

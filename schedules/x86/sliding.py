@@ -17,6 +17,7 @@ from convsmith.ops.convolution import Convolution, Element
 from convsmith.ops.geometry import Geometry
 from convsmith.ops.stages import Expr, Named, reduction, stage, total, where
 from convsmith.ops.staging import Corner, Piece, stage_pixels
+from convsmith.runtime.arrays import CACHE_LINE
 from convsmith.schedules.algorithm import Algorithm, Config, Counts, Features, Job, Knobs, Scheduled
 from convsmith.schedules.loops import Loop, extent, loops_of, repeat_for_weight_passes, split, unroll
 from convsmith.schedules.sizes import ceil_div, divisor_at_most, divisors, pieces, round_up
@@ -101,11 +102,13 @@ class SlidingAlgorithm(Algorithm):
         config: Config = {"pixels": min(strips, key=lambda pixels: _row_cycles(job, pixels))}
         config |= {"tap_rows": rows[-1]} if len(rows := _tap_rows(job)) > 1 else {}
         vectors = _lanes(job, 1).vectors
-        # A narrow sweep keeps the window's rows in L1, but from memory whole pixels stream best.
-        lines = 4 if copies and not shape.layout.channels_first else 2
-        sweep = 1 if shape.layout.channels_first else divisor_at_most(vectors, lines * 16 // job.target.lanes)
-        if job.streams_from_memory and not copies:
-            sweep = vectors
+        # Whole pixels stream best, and use all of a cache's sets; but their weights must stay in L1.
+        most = job.machine.l1 * 5 // 8 // (shape.taps * shape.inputs * job.target.vector_bytes)
+        if copies:
+            most = 1 if shape.layout.channels_first else 4 * CACHE_LINE // job.target.vector_bytes
+        elif math.prod(shape.out[:-1]) < 4 * threads:
+            most = min(most, ceil_div(vectors, threads))
+        sweep = vectors if job.streams_from_memory and not copies else divisor_at_most(vectors, most)
         config |= {
             "sweep": sweep,
             "stage": int(copies),
@@ -116,8 +119,9 @@ class SlidingAlgorithm(Algorithm):
         for bands in counts:
             slide = _slide(job, config | {"bands": bands})
             tasks = slide.boxes.count * slide.lanes.sweeps
-            # In a network, the step before has left each thread some rows of a large image in its cache.
-            if job.fusion and math.prod(shape.out) > shape.groups * shape.outputs:
+            # Threads that share a large image's pixels would fetch each other's lines; and in a network, the
+            # step before has left each thread some rows in its cache.
+            if (job.fusion or not copies) and math.prod(shape.out) > shape.groups * shape.outputs:
                 tasks = slide.boxes.count
             is_balanced = tasks % threads == 0 or tasks >= 8 * threads
             if is_balanced and (not copies or slide.input_bytes <= max(job.machine.l2 // 8, 3 * smallest)):

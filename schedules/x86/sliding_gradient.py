@@ -12,13 +12,15 @@ for set, vector:    tasks
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from convsmith.ops.stages import Expr
 from convsmith.ops.weight_gradient import gradient_geometry
 from convsmith.schedules.algorithm import Config, Counts, Job, Knobs
-from convsmith.schedules.sizes import ceil_div, divisors
+from convsmith.schedules.sizes import ceil_div, divisor_at_most, divisors
 
 from .depthwise import Depthwise
 from .lanes import GroupLanes
@@ -66,6 +68,8 @@ class Sweeps:
 
 
 class _SlidingGradient(SplitKAlgorithm):
+    later_knobs: ClassVar[Config] = {"vectors": 1}
+
     def knobs(self, job: Job) -> Knobs:
         shape = gradient_geometry(job.problem)
         most, row = job.target.registers - 4, shape.kernel[-1]
@@ -77,6 +81,7 @@ class _SlidingGradient(SplitKAlgorithm):
             "tap_rows": tuple(n for n in divisors(shape.kernel[-2] if shape.rank > 1 else 1) if n <= most),
             "inputs": tuple(n for n in divisors(shape.inputs) if n <= most),
             "pixels": tuple(range(1, min(shape.out[-1], MAX_PIXELS) + 1)),
+            "vectors": (1, 2, 3, 4),
             "sweep": Counts(sweeps[:4] + sweeps[4:][-2:]),
             **super().knobs(job),
         }
@@ -93,6 +98,7 @@ class _SlidingGradient(SplitKAlgorithm):
         }
         chunking = self.chunking(job, whole)
         is_small = self.chunking(job, whole | {"bands": 1}).chunk_bytes <= l2 // 2 and job.geometry.rank < 3
+        is_small |= math.prod(job.geometry.out) <= job.geometry.groups and not job.streams_from_memory
         can_share_channels = is_small and knobs["sweep"][-1] % threads == 0  # which spares adding up splits
         if (
             in_place
@@ -100,13 +106,26 @@ class _SlidingGradient(SplitKAlgorithm):
             and chunking.chunk_bytes <= l2 // 2
             and not can_share_channels
         ):
-            return self.with_bands(job, whole | {"sweep": knobs["sweep"][-1]}, l2 // 4)
+            return self.with_bands(job, self._widened(job, whole | {"sweep": knobs["sweep"][-1]}), l2 // 4)
         most = min(16, max(knobs["sweep"][-1] // threads, 1)) if in_place else 1
-        sweep = max(n for n in knobs["sweep"] if n <= most)
-        config |= {"sweep": sweep, "stream": 0}
+        shares = knobs["sweep"][-1] // threads if can_share_channels else knobs["sweep"][-1]
+        sweep = divisor_at_most(
+            shares, min(most, max(shares // TASKS_A_THREAD, 1)) if can_share_channels else most
+        )
+        config = self._widened(job, config | {"sweep": sweep, "stream": 0})
         return self.with_bands(
             job, config | {"splits": splits_for(job, knobs["sweep"][-1] // sweep, TASKS_A_THREAD)}, l2 // 2
         )
+
+    def _widened(self, job: Job, config: Config) -> Config:
+        """Neighbouring vectors in one tile use up the lines that the cache fetches together."""
+        axis = job.geometry.axes[-1]
+        if (
+            job.geometry.inputs > 1 or axis.size < 3 * MAX_PIXELS
+        ):  # in a short row, borders need the unrolling
+            return config
+        wider = (config | {"vectors": n, "pixels": 1} for n in (3, 2) if config["sweep"] % n == 0)
+        return next((each for each in wider if _registers(each) <= job.target.registers), config)
 
     def _best_tile(self, job: Job, knobs: Knobs) -> Config:
         shape = gradient_geometry(job.problem)
@@ -117,7 +136,7 @@ class _SlidingGradient(SplitKAlgorithm):
         )
         pixels = min(pixels, shape.out[-1])
         tiles = [
-            {"taps": taps, "tap_rows": rows, "inputs": inputs, "pixels": unrolled}
+            {"taps": taps, "tap_rows": rows, "inputs": inputs, "pixels": unrolled, "vectors": 1}
             for taps, rows, inputs in itertools.product(knobs["taps"], knobs["tap_rows"], knobs["inputs"])
             for unrolled in (pixels, 1)
         ]
@@ -144,16 +163,19 @@ class _SlidingGradient(SplitKAlgorithm):
 
     def channels_and_tile(self, job: Job, config: Config) -> tuple[Channels, Tile]:
         lanes = GroupLanes.of(gradient_geometry(job.problem), job.target.lanes, 1, config["sweep"])
-        return Sweeps(lanes), Tile(1, config["inputs"], config["tap_rows"], config["taps"], config["pixels"])
+        vectors = divisor_at_most(lanes.sweep, config["vectors"])
+        return Sweeps(lanes), Tile(
+            vectors, config["inputs"], config["tap_rows"], config["taps"], config["pixels"]
+        )
 
 
 def _sums(config: Config) -> int:
-    return int(config["taps"] * config["tap_rows"] * config["inputs"])
+    return int(config["taps"] * config["tap_rows"] * config["inputs"] * config["vectors"])
 
 
 def _registers(config: Config) -> int:
     """The sums, the vectors of dy under the row of taps, and one of x before and after its shuffle."""
-    return _sums(config) + int(min(config["taps"], config["pixels"])) + 2
+    return _sums(config) + int(min(config["taps"], config["pixels"]) * config["vectors"]) + 2
 
 
 class DepthwiseGradient(_SlidingGradient):

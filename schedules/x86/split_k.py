@@ -98,6 +98,11 @@ class Chunking:
         return max(ceil_div(self.batch * self.boxes.count, self.splits), 1)
 
     @property
+    def stores_tiles(self) -> bool:
+        """Whether a register tile holds whole sums, which lie as the result does."""
+        return self.channels.lanes_are_inputs and self.geometry.taps == self.splits == self.chunks_each == 1
+
+    @property
     def chunk_bytes(self) -> int:
         x, dy = self.channels.spans
         return SUM_BYTES * (math.prod(self.boxes.input_sizes) * x + math.prod(self.boxes.sizes) * dy)
@@ -202,19 +207,11 @@ class SplitKAlgorithm(Algorithm):
         _define(gradient, chunking, columns)
 
         sch = rewrites.start(gradient.run)
-        result = loops_of(sch, "result")
-        strip, column = split(sch, result.column, columns)
-        outer, inner = (strip, result.vector) if by_rows else (result.vector, strip)
-        sch.reorder(outer, inner, column, result.lane)
-        rewrites.parallelize(sch, *result.sets, *[outer] * (chunking.splits > 1))
-        _add_splits(sch, inner)
-        if chunking.splits == 1:  # a set is finished while it is still in cache
-            rewrites.compute_at(sch, "partial", result.sets[-1])
+        if not chunking.stores_tiles:
+            _finish_partial_sums(sch, chunking, columns)
         hot = _sum_chunks(sch, chunking, job.target.lanes)
         if config["stream"] and math.prod(chunking.channels.sets) == 1:  # else no task reads in storage order
             _stream_next_chunk(sch, hot, gradient, chunking)
-        rewrites.specialize(sch, inner)
-        rewrites.store_transposed(sch, column, result.lane)
         return Scheduled({"run": gradient.run.finish(sch), "bias": bias_gradient(job)})
 
 
@@ -283,6 +280,24 @@ def _define(gradient: WeightGradient, chunking: Chunking, columns: int) -> None:
             sums(*task, 0, *flat(*place)) if each == 1 else total(sums(*task, chunk, *flat(*place)), [chunk])
         )
 
+    def place(which: list[Expr], vector: Expr, column: Expr, lane: Expr) -> Place:
+        (_, first_output, first_input), owns = channels.starts(which), channels.owns(which, vector, lane)
+        if channels.lanes_are_inputs:
+            row, input = first_output + column // shape.taps, first_input + vector * lanes + lane
+            return (row, input * shape.taps + column % shape.taps), [
+                *owns,
+                row < (which[0] + 1) * shape.outputs,
+            ]
+        row, at = first_output + channels.factors(vector, 0, 0)[1] + lane, first_input * shape.taps + column
+        return (row, at), [*owns, column < inputs * shape.taps, at < shape.inputs * shape.taps]
+
+    if chunking.stores_tiles:
+        gradient.write(
+            {"tasks": tasks[:-1], **per_set},
+            lambda *index: sums(*index[: len(tasks) - 1], 0, *index[len(tasks) - 1 :]),
+            lambda task, vector, output, _, lane: place(task[1:], vector, output, lane),
+        )
+        return
     partial = stage("partial", {"tasks": tasks[:-1], **per_set}, over_chunks)
     count, (split,) = inputs * shape.taps, reduction(split=chunking.splits)
 
@@ -290,25 +305,21 @@ def _define(gradient: WeightGradient, chunking: Chunking, columns: int) -> None:
         place = map(opaque, (vector, *unravel(column, (inputs, *shape.kernel)), lane))
         return total(where([column < count], partial(split, *which, *place)), [split])
 
-    def place(which: list[Expr], vector: Expr, column: Expr, lane: Expr) -> Place:
-        _, first_output, first_input = channels.starts(which)
-        if channels.lanes_are_inputs:
-            output, input = column // shape.taps, first_input + vector * lanes + lane
-            exists = [
-                *channels.owns(which, vector, lane),
-                first_output + output < (which[0] + 1) * shape.outputs,
-            ]
-            return (first_output + output, input * shape.taps + column % shape.taps), exists
-        row = first_output + channels.factors(vector, 0, 0)[1] + lane
-        at = first_input * shape.taps + column
-        return (row, at), [
-            *channels.owns(which, vector, lane),
-            column < count,
-            at < shape.inputs * shape.taps,
-        ]
-
     axes = {"sets": channels.sets, "vector": vectors, "column": round_up(count, columns), "lane": lanes}
     gradient.write(axes, stage("total", axes, over_splits), place)
+
+
+def _finish_partial_sums(sch: Schedule, chunking: Chunking, columns: int) -> None:
+    result = loops_of(sch, "result")
+    strip, column = split(sch, result.column, columns)
+    outer, inner = (strip, result.vector) if chunking.channels.lanes_are_inputs else (result.vector, strip)
+    sch.reorder(outer, inner, column, result.lane)
+    rewrites.parallelize(sch, *result.sets, *[outer] * (chunking.splits > 1))
+    _add_splits(sch, inner)
+    if chunking.splits == 1:  # a set is finished while it is still in cache
+        rewrites.compute_at(sch, "partial", result.sets[-1])
+    rewrites.specialize(sch, inner)
+    rewrites.store_transposed(sch, column, result.lane)
 
 
 def _add_splits(sch: Schedule, at: Loop) -> None:
@@ -321,15 +332,17 @@ def _add_splits(sch: Schedule, at: Loop) -> None:
 
 def _sum_chunks(sch: Schedule, chunking: Chunking, lanes: int) -> Loop:
     """Returns the hot loop."""
-    shape, tile, partial = chunking.geometry, chunking.tile, loops_of(sch, "partial")
+    name = "result" if chunking.stores_tiles else "partial"
+    shape, tile, partial = chunking.geometry, chunking.tile, loops_of(sch, name)
     # With one chunk there is nothing to add to, so nothing to clear first.
-    chunk = partial.chunk if chunking.chunks_each > 1 else sch.add_unit_loop(sch.get_sblock("partial"))
+    chunk = partial.chunk if chunking.chunks_each > 1 else sch.add_unit_loop(sch.get_sblock(name))
     vectors, vector = split(sch, partial.vector, tile.vectors)
     inputs, input = split(sch, partial.input, tile.inputs)
     sizes = (1, tile.tap_rows, tile.taps)[-shape.rank :]
     tap_tiles, taps = zip(*(split(sch, *pair) for pair in zip(partial.taps, sizes, strict=True)), strict=True)
-    sch.reorder(chunk, vectors, inputs, *tap_tiles, vector, input, *taps, partial.lane)
-    if chunking.splits > 1:
+    within = (input, vector) if chunking.stores_tiles else (vector, input)  # as they lie in memory
+    sch.reorder(chunk, vectors, inputs, *tap_tiles, *within, *taps, partial.lane)
+    if chunking.splits > 1 or chunking.stores_tiles:
         rewrites.parallelize(sch, *partial.tasks)
     rewrites.specialize(sch, chunk, vectors, inputs, tap_tiles[-1])
 

@@ -188,7 +188,7 @@ def _image_knobs(job: Job) -> Knobs:
 
 def _configs_for(job: Job, tiling: Tiling) -> list[Config]:
     l2, whole = job.machine.l2, Spectra.of(job, tiling, 1, 1)
-    streams = whole.weight_bytes > l2
+    streams = whole.weight_bytes * job.geometry.groups > l2
     # A band shares L2 with the weights if they fit; if not, each band streams them, so bands are long.
     budget, shortest = (l2, 24) if streams else (max(l2 * 3 // 4 - whole.weight_bytes, l2 // 4), 12)
     tile_bytes = tiling.count * (whole.inputs + 4 * job.target.lanes) * SUM_BYTES
@@ -214,8 +214,9 @@ def _configs_for(job: Job, tiling: Tiling) -> list[Config]:
 def _cycles(job: Job, config: Config) -> float:
     """Estimated time of all cores together, for one group of one image."""
     shape, spectra, total = job.geometry, _spectra(job, config), 0.0
-    bandwidth = L3_BYTES_PER_CYCLE if spectra.weight_bytes <= LAST_CACHE_SHARE else MEMORY_BYTES_PER_CYCLE
-    streaming = spectra.weight_bytes / bandwidth if spectra.weight_bytes > job.machine.l2 else 0
+    weights = spectra.weight_bytes * shape.groups
+    bandwidth = L3_BYTES_PER_CYCLE if weights <= LAST_CACHE_SHARE else MEMORY_BYTES_PER_CYCLE
+    streaming = spectra.weight_bytes / bandwidth if weights > job.machine.l2 else 0
     steps = spectra.tiling.count * (shape.inputs / spectra.arithmetic.depth + 2)  # two for storing the sums
     vectors = spectra.inputs / spectra.input_lanes * config["parts"] + ceil_div(
         shape.outputs, job.target.lanes

@@ -97,7 +97,7 @@ class Tiling:
 
     def transform_cycles(self, vectors: float) -> float:
         """A rough time for transforming that many vectors of channels of one tile, in either direction."""
-        return self.count * vectors * (1.5 + self.geometry.rank)
+        return self.count * vectors * (4 + self.geometry.rank)
 
 
 def size_knobs(shape: Geometry) -> Knobs:
