@@ -24,7 +24,8 @@ class Geometry:
 
     @staticmethod
     def of(problem: Problem, fusion: Fusion | None = None) -> "Geometry":
-        axes, inputs, outputs = problem._axes, problem.w_shape[1], problem.w_shape[0] // problem.groups
+        axes = tuple(_within_reach(axis) for axis in problem._axes)
+        inputs, outputs = problem.w_shape[1], problem.w_shape[0] // problem.groups
         if problem.direction == "backward_data":
             axes, inputs, outputs = tuple(axis.transposed() for axis in axes), outputs, inputs
         layout = Layout.named(problem.layout)
@@ -73,3 +74,9 @@ class Geometry:
     @property
     def is_spread(self) -> bool:
         return max(self.spacing) > 1
+
+
+def _within_reach(axis: Axis) -> Axis:
+    """A stride that leads to no second output may be any size, whose multiples would overflow an index."""
+    far = axis.size + abs(axis.before) + axis.span
+    return axis._replace(stride=min(axis.stride, far)) if axis.out == 1 else axis

@@ -1,6 +1,6 @@
 """Winograd's F(m, r): m outputs of an r-tap filter from m + r - 1 products, one axis at a time.
 
-A strided filter is one short filter for each phase, and a long one is cut into short ones. The pieces' matrices
+A strided filter is one short filter for each phase, and a long one is cut into short ones. Their matrices
 are set side by side, so that a schedule sees only a transform with more points.
 """
 
@@ -64,7 +64,8 @@ class _Piece(NamedTuple):
 @functools.cache
 def transforms(axis: Axis, size: int) -> Transforms:
     """For a tile of `size` periods of outputs, whose inputs are counted from the first that it reads."""
-    pieces, inputs, weights, outputs, pairs = _pieces(axis, size), [], [], [], list[list[int]]()
+    pieces, pairs = _pieces(axis, size), list[list[int]]()
+    inputs, weights, outputs = (list[list[Fraction]]() for _ in range(3))
     extent = 1 + max(piece.inputs[-1] for piece in pieces)
     for piece in pieces:
         own = _toom_cook(size, len(piece.taps))

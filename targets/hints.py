@@ -22,7 +22,7 @@ TRANSPOSE = "convsmith.transpose"
 # On a short reduction inside a vectorized loop: use the target's dot-product instruction.
 DOT = "convsmith.dot"
 
-# Beside DOT: the first factor's bytes lie far apart, so each step's are loaded as a vector, and then interleaved.
+# Beside DOT: the first factor's bytes lie far apart, so each step's are loaded alone, and interleaved.
 INTERLEAVE = "convsmith.interleave"
 
 # Followed by a tensor's name; the value is how many bytes ahead of each access to prefetch.

@@ -15,23 +15,28 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from convsmith.ops.geometry import Geometry
-from convsmith.ops.stages import Expr
+from convsmith.ops.stages import Expr, unravel
 from convsmith.ops.weight_gradient import gradient_geometry, is_plain_product
+from convsmith.runtime.arrays import CACHE_LINE
 from convsmith.schedules.algorithm import Config, Counts, Job, Knobs
 from convsmith.schedules.sizes import ceil_div, divisor_at_most, divisors, ladder
 
 from . import tiles
+from .costs import image_bytes
 from .split_k import Channels, SplitKAlgorithm, Tile
 from .work import channel_blocks, splits_for
 
 FEW_INPUTS = 8
+MOST_VECTORS = 4  # by default; the strided loads of more outrun the prefetcher
+STREAMED_STEPS = 96
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """A set is a group, a part of its output channels and a part of its input channels."""
+    """A set is a group, a part of its outputs and a part of its inputs; or several whole groups."""
 
     geometry: Geometry
     sets: tuple[int, ...]
@@ -39,25 +44,42 @@ class Blocks:
     shuffles_inputs = lanes_are_inputs = False
 
     @property
+    def together(self) -> int:
+        """Groups in a set."""
+        return self.geometry.groups // self.sets[0]
+
+    @property
+    def vectors(self) -> int:
+        """Of each group."""
+        return self.extents[0] // self.together
+
+    @property
     def spans(self) -> tuple[int, int]:
-        vectors, inputs, lanes = self.extents
-        return min(inputs, self.geometry.inputs), min(vectors, ceil_div(self.geometry.outputs, lanes)) * lanes
+        (_, inputs, lanes), shape, others = self.extents, self.geometry, self.together - 1
+        outputs = min(self.vectors, ceil_div(shape.outputs, lanes)) * lanes
+        return others * shape.inputs + min(inputs, shape.inputs), others * shape.outputs + outputs
 
     def starts(self, which: Sequence[Expr]) -> tuple[Expr, Expr, Expr]:
-        (group, output_part, input_part), (vectors, inputs, lanes) = which, self.extents
-        first_output = group * self.geometry.outputs + output_part * vectors * lanes
+        (_, output_part, input_part), (_, inputs, lanes) = which, self.extents
+        group = which[0] * self.together
+        first_output = group * self.geometry.outputs + output_part * self.vectors * lanes
         return group * self.geometry.inputs + input_part * inputs, first_output, input_part * inputs
 
     def factors(self, vector: Expr, input: Expr, lane: Expr) -> tuple[Expr, Expr]:
-        return input, vector * self.extents[2] + lane
+        group, vector = unravel(vector, (self.together, self.vectors)) if self.together > 1 else (0, vector)
+        return group * self.geometry.inputs + input, group * self.geometry.outputs + vector * self.extents[
+            2
+        ] + lane
 
     def owns(self, which: Sequence[Expr], vector: Expr, lane: Expr) -> list[Expr]:
-        vectors, _, lanes = self.extents
-        return [(which[1] * vectors + vector) * lanes + lane < self.geometry.outputs]
+        within = vector % self.vectors if self.together > 1 else vector
+        return [(which[1] * self.vectors + within) * self.extents[2] + lane < self.geometry.outputs]
 
 
 class DenseGradient(SplitKAlgorithm):
     name = "direct"
+    later_knobs: ClassVar[Config] = {"images": 1, "groups": 1}
+    joins_groups = True
 
     def product(self, job: Job) -> Job:
         """The job as the register tile sees it."""
@@ -75,6 +97,7 @@ class DenseGradient(SplitKAlgorithm):
             "tap_rows": tuple(n for n in divisors(rows) if n <= 3),
             "output_parts": Counts(ladder(1, ceil_div(shape.outputs, job.target.lanes))),
             "input_parts": Counts(ladder(1, ceil_div(shape.inputs, 32))),
+            **({"groups": Counts(divisors(shape.groups))} if shape.groups > 1 and self.joins_groups else {}),
             "unroll": Counts((1, 2, 4)),
             **super().knobs(job),
         }
@@ -85,11 +108,11 @@ class DenseGradient(SplitKAlgorithm):
         config |= {"unroll": 2 if config["taps"] == 1 else 1, "stage": self._what_to_stage(job, config)}
         # A set's partial sums stay in L2. Where they are large beside an image, threads take sets of their
         # own too, because splits would have to be added up afterwards.
-        image_bytes = shape.element.bytes * math.prod(shape.out) * (shape.inputs + shape.outputs)
+        one_image = shape.element.bytes * math.prod(shape.out) * (shape.inputs + shape.outputs)
         while True:
             chunking = self.chunking(job, config)
             sets, (vectors, inputs, lanes) = math.prod(chunking.channels.sets), chunking.channels.extents
-            wants_sets = splits_for(job, sets) > 1 and sets < threads and 4 * chunking.set_bytes > image_bytes
+            wants_sets = splits_for(job, sets) > 1 and sets < threads and 4 * chunking.set_bytes > one_image
             output_blocks, input_blocks = vectors // config["vectors"], inputs // config["inputs"]
             if not (chunking.set_bytes > l2 * 5 // 8 or wants_sets) or output_blocks == input_blocks == 1:
                 break
@@ -99,8 +122,16 @@ class DenseGradient(SplitKAlgorithm):
                 input_blocks == 1 or (is_even and vectors * lanes >= inputs) or (output_blocks > input_blocks)
             )
             config["output_parts" if cuts_outputs else "input_parts"] *= 2
-        config |= {"splits": splits_for(job, sets), "stream": int(sets == 1 and job.streams_from_memory)}
-        return self.with_bands(job, config, l2 // 2)
+        is_far = sum(image_bytes(job)) > threads * l2 and shape.layout.channels_last
+        if "groups" in self.knobs(job):  # narrow groups would each pick a few bytes from every pixel
+            joins = is_far and sets == shape.groups and sets * chunking.set_bytes <= l2 // 4
+            config["groups"], sets = (sets, 1) if joins else (1, sets)
+        config |= {"splits": splits_for(job, sets), "stream": int(sets == 1 and is_far)}
+        if not config["stream"]:
+            return self.with_bands(job, config, l2 // 2)
+        # The next chunk arrives while this one is summed, and a short one is read from L1.
+        pixel_bytes = shape.groups * (shape.inputs + shape.outputs) * shape.element.bytes
+        return self.with_bands(job, config, min(STREAMED_STEPS * pixel_bytes * shape.taps, l2 // 4))
 
     def conflict(self, job: Job, config: Config) -> str | None:
         return tiles.tile_conflict(job, _as_product(config)) or super().conflict(job, config)
@@ -111,10 +142,13 @@ class DenseGradient(SplitKAlgorithm):
             shape.outputs, config["vectors"] * lanes, config["output_parts"]
         )
         input_parts, strips = channel_blocks(shape.inputs, config["inputs"], config["input_parts"])
-        extents = (blocks * config["vectors"], strips * config["inputs"], lanes)
+        together = (
+            divisor_at_most(shape.groups, config.get("groups", 1)) if output_parts == input_parts == 1 else 1
+        )
+        extents = (together * blocks * config["vectors"], strips * config["inputs"], lanes)
         pixels = divisor_at_most(gradient_geometry(job.problem).out[-1], min(config["unroll"], 8))
         tile = Tile(config["vectors"], config["inputs"], config["tap_rows"], config["taps"], pixels)
-        return Blocks(shape, (shape.groups, output_parts, input_parts), extents), tile
+        return Blocks(shape, (shape.groups // together, output_parts, input_parts), extents), tile
 
     def _best_tile(self, job: Job) -> Config:
         knobs, product, names = self.knobs(job), self.product(job), ("inputs", "vectors", "taps", "tap_rows")
@@ -125,9 +159,12 @@ class DenseGradient(SplitKAlgorithm):
 
         def cycles(tile: Config) -> float:
             taps = tile["taps"] * tile["tap_rows"]
-            return tiles.step_cycles(product, _as_product(tile), product.geometry.inputs * taps) / taps
+            splits_lines = tile["vectors"] * job.target.vector_bytes % CACHE_LINE and _is_crowded(product)
+            time = tiles.step_cycles(product, _as_product(tile), product.geometry.inputs * taps) / taps
+            return time * (1.1 if splits_lines else 1)
 
-        return min((tile for tile in every if not tiles.tile_conflict(job, _as_product(tile))), key=cycles)
+        fitting = (tile for tile in every if not tiles.tile_conflict(job, _as_product(tile)))
+        return min((tile for tile in fitting if tile["vectors"] <= MOST_VECTORS), key=cycles)
 
     def _what_to_stage(self, job: Job, tile: Config) -> str:
         """A copy pays if it is read many times, or if it spares the tiles the borders."""
@@ -135,8 +172,15 @@ class DenseGradient(SplitKAlgorithm):
         passes_over_dy = shape.inputs * shape.taps / _as_product(tile)["pixels"]
         if not shape.layout.channels_last or (passes_over_dy > 32 and shape.taps > 1):
             return "x+dy"
-        # In place, pixels that are a multiple of 1 KiB apart would crowd into a few of the cache's sets.
-        return "x" if shape.inputs * shape.groups * shape.element.bytes % 1024 == 0 else "none"
+        if job.target.vector_bytes < CACHE_LINE and _is_crowded(job):  # narrow vectors return to a line
+            return "x+dy"
+        returns = shape.taps > 1 or job.target.vector_bytes < CACHE_LINE
+        return "x" if returns and _is_crowded(job.with_channels(shape.outputs, shape.inputs)) else "none"
+
+
+def _is_crowded(job: Job) -> bool:
+    """Whether the outputs' pixels lie a multiple of 1 KiB apart, and so in a few of the cache's sets."""
+    return job.geometry.outputs * job.geometry.groups * job.geometry.element.bytes % 1024 == 0
 
 
 def _as_product(tile: Config) -> Config:

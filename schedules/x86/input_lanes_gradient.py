@@ -17,13 +17,14 @@ import math
 from collections.abc import Sequence
 
 from convsmith.ops.stages import Expr
+from convsmith.runtime.arrays import CACHE_LINE
 from convsmith.schedules.algorithm import Config, Job
-from convsmith.schedules.sizes import ceil_div, round_up
+from convsmith.schedules.sizes import ceil_div
 
 from .costs import waste
 from .dense_gradient import Blocks, DenseGradient
-from .split_k import Channels, Tile
-from .work import splits_for
+from .split_k import FEW_STEPS, Channels, Tile
+from .work import TASKS_A_THREAD, splits_for
 
 MAX_TAPS = 64
 SHORT_SUM = 256  # positions
@@ -48,6 +49,7 @@ class SwappedBlocks(Blocks):
 
 class InputLanesGradient(DenseGradient):
     name = "input_lanes"
+    joins_groups = False
 
     def refusal(self, job: Job) -> str | None:
         if job.geometry.taps > MAX_TAPS:
@@ -63,21 +65,22 @@ class InputLanesGradient(DenseGradient):
 
     def default(self, job: Job) -> Config:
         """A short sum is one chunk, whose tiles go straight to the result."""
-        config, shape = super().default(job), job.geometry
-        if shape.taps > 1 or _positions(job) > SHORT_SUM:
+        config, shape, positions = super().default(job), job.geometry, _positions(job)
+        if shape.taps > 1 or positions > SHORT_SUM:
             return config
-        whole = (
-            config | {"bands": 1, "splits": 1} | ({"images": job.problem.batch} if "images" in config else {})
+        is_ready = shape.layout.channels_last and (
+            job.target.vector_bytes >= CACHE_LINE or positions < FEW_STEPS
         )
-        # With next to nothing to sum, the stores decide, and those had better follow a few rows.
-        whole["inputs"] = min(config["inputs"], _positions(job))
-        rows = whole["inputs"] * max(_positions(job) // 4, 1)
-        parts = round_up(ceil_div(shape.outputs, rows), splits_for(job, shape.groups))
-        whole |= {
-            "output_parts": parts,
-            "input_parts": ceil_div(shape.inputs * _positions(job) * 8, job.machine.l2),
+        whole = config | {
+            "inputs": min(config["inputs"], max(positions, 4)),
+            "output_parts": splits_for(job, shape.groups, 2 * TASKS_A_THREAD if positions < FEW_STEPS else 1),
+            "input_parts": ceil_div(2 * positions * shape.inputs * shape.element.bytes, job.machine.l2),
+            "bands": 1,
+            "splits": 1,
+            "stream": 0,
+            "stage": "none" if is_ready else config["stage"],
         }
-        whole |= {"stream": 0, "stage": "none" if shape.layout.channels_last else config["stage"]}
+        whole |= {"images": job.problem.batch} if "images" in config else {}
         return whole if self.chunking(job, whole).stores_tiles else config
 
     def product(self, job: Job) -> Job:

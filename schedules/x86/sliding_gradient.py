@@ -19,6 +19,7 @@ from typing import ClassVar
 
 from convsmith.ops.stages import Expr
 from convsmith.ops.weight_gradient import gradient_geometry
+from convsmith.runtime.arrays import CACHE_LINE
 from convsmith.schedules.algorithm import Config, Counts, Job, Knobs
 from convsmith.schedules.sizes import ceil_div, divisor_at_most, divisors
 
@@ -119,12 +120,14 @@ class _SlidingGradient(SplitKAlgorithm):
 
     def _widened(self, job: Job, config: Config) -> Config:
         """Neighbouring vectors in one tile use up the lines that the cache fetches together."""
-        axis = job.geometry.axes[-1]
-        if (
-            job.geometry.inputs > 1 or axis.size < 3 * MAX_PIXELS
-        ):  # in a short row, borders need the unrolling
+        shape, line = job.geometry, CACHE_LINE // job.target.vector_bytes
+        if shape.inputs > 1:
             return config
-        wider = (config | {"vectors": n, "pixels": 1} for n in (3, 2) if config["sweep"] % n == 0)
+        is_long = shape.axes[-1].size >= 3 * MAX_PIXELS  # in a short row, the borders need the unrolling
+        tiles = [{"vectors": count, "pixels": 1} for count in (3, 2) if is_long]
+        if line > 1 and shape.groups * shape.element.bytes % 1024 == 0:  # no line lasts until the next tile
+            tiles.append({"vectors": line, "tap_rows": 1, "pixels": min(shape.out[-1], 2)})
+        wider = (config | tile for tile in tiles if config["sweep"] % tile["vectors"] == 0)
         return next((each for each in wider if _registers(each) <= job.target.registers), config)
 
     def _best_tile(self, job: Job, knobs: Knobs) -> Config:

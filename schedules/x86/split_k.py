@@ -34,6 +34,7 @@ from .rewrites import Loop
 from .work import MAX_PARTIAL_BYTES, MAX_STAGED_BYTES, split_counts
 
 MAX_SHUFFLE_COPIES = 4
+FEW_STEPS = 8  # in a shorter sum the stores decide, and they had better run along the rows
 TINY_IMAGE = 32  # positions
 
 
@@ -96,6 +97,11 @@ class Chunking:
     @property
     def chunks_each(self) -> int:
         return max(ceil_div(self.batch * self.boxes.count, self.splits), 1)
+
+    @property
+    def steps(self) -> int:
+        """Of the sum, in one chunk."""
+        return math.prod(self.boxes.sizes)
 
     @property
     def stores_tiles(self) -> bool:
@@ -171,7 +177,7 @@ class SplitKAlgorithm(Algorithm):
     def features(self, job: Job, config: Config) -> Features:
         shape, chunking = job.geometry, self.chunking(job, config)
         tile, sets, lanes = chunking.tile, math.prod(chunking.channels.sets), chunking.channels.extents[-1]
-        values, steps = tile.inputs * tile.tap_rows * tile.taps, math.prod(chunking.boxes.sizes)
+        values, steps = tile.inputs * tile.tap_rows * tile.taps, chunking.steps
         sums, loads = tile.vectors * values, tile.vectors + values
         chunks, kept = (
             max(chunking.batch, 1) * chunking.boxes.count,
@@ -341,7 +347,8 @@ def _sum_chunks(sch: Schedule, chunking: Chunking, lanes: int) -> Loop:
     sizes = (1, tile.tap_rows, tile.taps)[-shape.rank :]
     tap_tiles, taps = zip(*(split(sch, *pair) for pair in zip(partial.taps, sizes, strict=True)), strict=True)
     within = (input, vector) if chunking.stores_tiles else (vector, input)  # as they lie in memory
-    sch.reorder(chunk, vectors, inputs, *tap_tiles, *within, *taps, partial.lane)
+    outer = (inputs, vectors) if chunking.stores_tiles and chunking.steps < FEW_STEPS else (vectors, inputs)
+    sch.reorder(chunk, *outer, *tap_tiles, *within, *taps, partial.lane)
     if chunking.splits > 1 or chunking.stores_tiles:
         rewrites.parallelize(sch, *partial.tasks)
     rewrites.specialize(sch, chunk, vectors, inputs, tap_tiles[-1])

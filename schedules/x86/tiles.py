@@ -1,6 +1,7 @@
 """Register tiles of a matrix product: `pixels` broadcast values times `vectors` of weights."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from .rewrites import Loop
 
 MAX_PIXELS, MAX_VECTORS = 16, 6
 PREFETCH_DISTANCES = (0, 1024, 4096)  # bytes of weights
+L1_WAYS, PAGE = 7, 4096  # one way is left to the weights
 ADDRESS_REGISTERS = 9  # general registers left for pixels whose addresses differ by no constant
 
 
@@ -80,6 +82,8 @@ def step_cycles(job: Job, config: Config, items: int, row: int = 0, far_weights:
     L2, or if `far_weights` from L3 at half the rate.
     """
     total, parts, vectors = 0.0, config.get("parts", 1), ceil_div(job.geometry.outputs, lanes_for(job))
+    pixel_bytes = job.geometry.inputs * arithmetic_for(job).x_bytes
+    crowd = L1_WAYS * PAGE // math.gcd(pixel_bytes, PAGE)  # more pixels than this push each other out of L1
     share = min(vectors, ceil_div(vectors, parts * config["vectors"]) * config["vectors"])
     for (rows, pixels), (columns, vectors) in itertools.product(
         pieces(items, config["pixels"]), pieces(share, config["vectors"])
@@ -87,6 +91,8 @@ def step_cycles(job: Job, config: Config, items: int, row: int = 0, far_weights:
         loads = pixels + vectors
         if row % config["pixels"]:
             loads += 2 * max(0, pixels - ADDRESS_REGISTERS)
+        if pixels > crowd and job.problem.direction != "backward_weight":
+            loads += 2 * pixels
         fetching_weights = vectors * lanes_for(job) / (4 if far_weights else 8)
         total += (
             rows

@@ -91,7 +91,8 @@ class Winograd(Algorithm):
         shape, pixels = job.geometry, math.prod(job.geometry.out)
         if shape.element.is_integer and job.target.dot(BYTE_QUADS.x):
             return False
-        steps = shape.inputs * shape.taps / math.prod(shape.spacing) / tiles.arithmetic_for(job).depth
+        taps = math.prod(min(a.kernel, a.size) if a.out == 1 else a.kernel / a.spacing for a in shape.axes)
+        steps = shape.inputs * taps / tiles.arithmetic_for(job).depth
         return _cycles(job, self.default(job)) < 0.9 * steps * tiles.step_cycles(
             job, tiles.best_tile(job, pixels), pixels
         )

@@ -49,8 +49,8 @@ class Evaluator:
             case Operation(args=(sums, Operation(args=(Operation(args=(a,)), Operation(args=(b,)))))):
                 dtype = "int16" if short.count == 2 else a.dtype
                 instruction = lane and dot_instruction(self.access.target, dtype, lane.count)
-            case _:
-                raise NotImplementedError("a dot product must add up products of widened operands")
+            case _:  # TVM has seen that only padding is multiplied
+                return None
         if not (lane and instruction):
             return None
         elements = Lane(short.depth + 1, lane.count * short.count)

@@ -1,7 +1,7 @@
 """Runs in a worker: the XGBoost models that guess a config's time.
 
-For the hand-written CPU algorithms, a model that ships with the package, and a correction learnt from what this
-run and its records measured. Only times of one problem are compared, so a guess is a log time on no scale.
+For the hand-written CPU algorithms, a model that ships with the package, and a correction learnt from this
+run and its records. Only times of one problem are compared, so a guess is a log time on no scale.
 """
 
 import functools
