@@ -111,7 +111,9 @@ class Winograd(Algorithm):
         }
 
     def default(self, job: Job) -> Config:
-        configs = [config for tiling in Tiling.every(job.geometry) for config in _configs_for(job, tiling)]
+        every = Tiling.every(job.geometry)
+        tilings = [tiling for tiling in every if not _is_fragile(job, tiling)] or every[:1]
+        configs = [config for tiling in tilings for config in _configs_for(job, tiling)]
         best = min(configs, key=lambda config: (bool(self.conflict(job, config)), _cycles(job, config)))
         return best if best.get("images", 1) > 1 else work.for_the_batch(job, best)
 
@@ -185,6 +187,13 @@ def _spectra(job: Job, config: Config) -> Spectra:
 def _image_knobs(job: Job) -> Knobs:
     shape = job.geometry
     return {} if shape.element.is_integer else work.image_knobs(job, ceil_div(math.prod(shape.out), 8))
+
+
+def _is_fragile(job: Job, tiling: Tiling) -> bool:
+    """Whether its weights swell so much that it wins only while nothing else wants the last cache."""
+    shape = job.geometry
+    leaves_l2 = Spectra.of(job, tiling, 1, 1).weight_bytes * shape.groups > job.machine.l2
+    return leaves_l2 and tiling.count > shape.taps << shape.rank
 
 
 def _configs_for(job: Job, tiling: Tiling) -> list[Config]:
