@@ -2,24 +2,26 @@
 
 from convsmith.compiler.choice import accepting, job_of
 from convsmith.compiler.request import Request
+from convsmith.tuning import model, search
 from convsmith.tuning.candidate import Candidate
-from convsmith.tuning.search import Measured, rng
 
 
-def seed(number: int) -> None:
-    """Of this and of the real search."""
-    rng.seed(number)
+def start_over(seed: int) -> None:
+    """The real search forgets all but the shipped model."""
+    search.rng.seed(seed)
+    search._searches.cache_clear()
+    model.shared_model.cache_clear()
 
 
-def propose(request: Request, measured: Measured, count: int) -> list[Candidate]:
-    job, found = job_of(request), set[Candidate]()
-    spaces = [
-        (algorithm, algorithm.space(job)) for algorithm in accepting(request) if algorithm.name != "auto"
-    ]
+def draw(request: Request, count: int) -> tuple[list[Candidate], list[Candidate]]:
+    """Each algorithm's default, and `count` other configs."""
+    job, found = job_of(request), dict[Candidate, None]()
+    spaces = [(each, each.space(job)) for each in accepting(request) if each.name != "auto"]
+    defaults = [Candidate.of(each.name, each.version, each.default(job)) for each, _ in spaces]
     while len(found) < count:
-        algorithm, knobs = rng.choice(spaces)
-        config = {name: rng.choice(values) for name, values in knobs.items()}
+        algorithm, knobs = search.rng.choice(spaces)
+        config = {name: search.rng.choice(values) for name, values in knobs.items()}
         candidate = Candidate.of(algorithm.name, algorithm.version, config)
-        if candidate not in measured and not algorithm.conflict(job, config):
-            found.add(candidate)
-    return sorted(found, key=str)
+        if candidate not in defaults and not algorithm.conflict(job, config):
+            found[candidate] = None
+    return defaults, list(found)

@@ -1,8 +1,7 @@
-"""Our search against stock MetaSchedule with ten times the time, and against random sampling."""
+"""Our search against stock MetaSchedule with ten times the time."""
 
 import argparse
 import functools
-import math
 import os
 import signal
 import statistics
@@ -12,10 +11,7 @@ from pathlib import Path
 
 import convsmith as cs
 from convsmith.compiler.checking import random_case
-from convsmith.compiler.request import make_request
 from convsmith.compiler.worker import Worker
-from convsmith.tuning.contest import PROPOSE, Contest
-from convsmith.tuning.crew import Crew
 from convsmith.tuning.timing import Stopwatch, burst, in_turns, stopwatch
 
 PROBLEMS = {
@@ -24,7 +20,6 @@ PROBLEMS = {
     "int8": "--dt=u8:s8:s32 mb1ic64ih56oc64kh3ph1",
     "backward-weight": "--dir=BWD_W g32mb16ic256ih56oc256oh28kh3sh2ph1",
 }
-TRIALS, SEEDS = 64, 5
 SETTLE_SECONDS = 0.1  # for our idle threads to stop spinning
 
 
@@ -63,26 +58,8 @@ def against_stock(name: str, seconds: float, folder: Path) -> float:
     return theirs / own
 
 
-def against_random(name: str, folder: Path) -> float:
-    """Both begin with the same defaults, which count among the trials."""
-    problem, ratios = cs.Problem.parse(PROBLEMS[name]), []
-    for seed in range(SEEDS):
-        files = [folder / f"{name} {seed} {side}" for side in ("ours", "random")]
-        for path, propose in zip(files, (PROPOSE, "random_sampling:propose"), strict=True):
-            with Crew("host") as crew:
-                crew.search("random_sampling:seed", seed)
-                Contest(make_request(problem, "host"), crew, path, lambda _: None, propose).search(
-                    TRIALS, math.inf
-                )
-        own, theirs = in_turns([tuned(problem, path) for path in files], 21)
-        ratios.append(theirs / own)
-    print(f"{name:16} against random sampling: {' '.join(f'{ratio:.2f}x' for ratio in ratios)}", flush=True)
-    return statistics.geometric_mean(ratios)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--against", choices=("stock", "random"), help="default: both")
     parser.add_argument("--only", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
     parser.add_argument("--seconds", type=float, default=30, help="of our search")
     args = parser.parse_args()
@@ -90,12 +67,8 @@ def main() -> None:
         filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
     )
     with tempfile.TemporaryDirectory() as folder:
-        if args.against != "random":
-            ratios = [against_stock(name, args.seconds, Path(folder)) for name in args.only]
-            print(f"geometric mean against stock: {statistics.geometric_mean(ratios):.2f}x")
-        if args.against != "stock":
-            ratios = [against_random(name, Path(folder)) for name in args.only]
-            print(f"geometric mean against random sampling: {statistics.geometric_mean(ratios):.3f}x")
+        ratios = [against_stock(name, args.seconds, Path(folder)) for name in args.only]
+    print(f"geometric mean against stock: {statistics.geometric_mean(ratios):.2f}x")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Every algorithm, on drawn shapes, layouts, targets, configs and thread counts, against the reference."""
 
+import math
 from random import Random
 
 import guarded
@@ -44,6 +45,7 @@ def test_drawn_case(algorithm, direction, dtype, seed):
     problem, config = job.problem, draw_config(rng, algorithm, job)
     print(problem, job.machine, config, flush=True)
     assert algorithm.fault(job, algorithm.default(job)) is None
+    assert all(map(math.isfinite, algorithm.features(job, config).values()))
     case = draw_case(rng, problem, seed)
     kernel = kernel_of(lower(job, algorithm, config))
 
@@ -137,3 +139,28 @@ def test_largest_winograd_tiles_keep_to_the_bound_on_positive_data(descriptor):
         case_for(problem, np.abs(first), second, options).check(kernel_with(problem, "winograd", **sizes))
         < 5e-5
     )
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "descriptor", "knobs"),
+    [
+        ("winograd", "ic9ih21oc20kh3sh2ph1", {"tile_h": 4, "tile_w": 5}),
+        ("winograd", "ic9ih17oc20kh7ph3", {"tile_h": 3, "tile_w": 4}),
+        ("winograd", "ic9iw90oc20kw15dw1pw14", {"tile_w": 4}),
+        ("winograd", "--dir=BWD_D ic9ih21oc20kh5sh2ph2", {"tile_h": 3, "tile_w": 4}),
+        ("winograd", "--dir=BWD_W ic9ih21oc20kh7sh2ph3", {"tile_h": 3, "tile_w": 2}),
+        ("winograd", "mb5ic9ih5oc20kh3ph1", {"images": 3, "bands": 1}),
+        ("direct", "mb5ic9ih3oc20kh3ph1", {"images": 3, "bands": 1, "pixels": 3, "vectors": 2}),
+        ("pointwise", "--dt=s8:s8:s32 mb5ic9ih2oc20kh1", {"images": 2, "bands": 1}),
+        ("subpixel", "--dir=BWD_D g2ic6ih19oc10kh7sh3ph2", {}),
+        ("input_lanes", "g2ic64ih11oc6kh3ph1", {}),
+        ("input_lanes", "--dir=BWD_W mb3ic40ih2oc21kh1", {}),
+        ("pointwise", "--dir=BWD_W g6mb3ic30ih7oc42kh1", {"groups": 3, "images": 2, "bands": 1}),
+        ("depthwise", "--dt=s8:u8:s32 g19ic19ih11oc38kh5ph2", {"tap_rows": 2}),
+    ],
+)
+def test_ways_that_few_drawn_cases_take(algorithm, descriptor, knobs):
+    problem = cs.Problem.parse(descriptor)
+    case, kernel = draw_case(Random(0), problem, 0), kernel_with(problem, algorithm, **knobs)
+    error = case.error(guarded.run(kernel, case, guarded.on_threads(2), at_end=True))
+    assert error <= (0 if is_quantized(problem) else 2e-5)

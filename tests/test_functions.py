@@ -182,3 +182,17 @@ def test_any_dlpack_producer():
 
     x, w = random(1, 2, 9), random(3, 2, 3)
     assert np.array_equal(cs.conv(Producer(x), Producer(w)), cs.conv(x, w))
+
+
+@pytest.mark.parametrize("activation", ["gelu", "silu", "sigmoid"])
+def test_far_below_zero_an_activation_is_zero_and_never_a_denormal(activation):
+    x = -np.concatenate([np.linspace(1, 100, 4000), np.geomspace(100, 3e38, 95), [np.inf]]).astype("float32")
+    y = np.abs(cs.conv(x[None, None], np.ones((1, 1, 1), "float32"), activation=activation)).ravel()
+    assert not y[x <= -100].any()
+    assert y[y != 0].min() >= np.finfo("float32").tiny
+
+
+@pytest.mark.parametrize("groups", [1, 8])
+def test_the_largest_stride(groups):
+    x, w = random(1, 8, 9), random(8, 8 // groups, 3)
+    assert_close(cs.conv(x, w, stride=2**30, groups=groups), cs.conv(x, w, groups=groups)[..., :1])

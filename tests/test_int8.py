@@ -155,3 +155,10 @@ def test_lone_last_channel_stores_one_byte(target):
     problem = cs.Problem.parse("--dt=u8:s8:s8 --layout=channels_first mb1ic8ih4oc33kh3ph1")
     case, kernel = random_case(problem), kernel_with(problem, "winograd", target, tile_w=1, vectors=1)
     assert case.error(guarded.run(kernel, case, guarded.on_threads(1), at_end=True)) == 0
+
+
+def test_a_transposed_sum_counts_only_its_phases_taps():
+    x, w = np.ones((1, 512, 3, 3), "uint8"), np.ones((512, 2, 16, 16), "int8")
+    assert cs.conv_transpose(x, w, stride=8).max() == 512 * 2 * 2
+    with pytest.raises(cs.Error, match="sums 131072 products"):
+        cs.conv_transpose(x, w, stride=8, dilation=8)

@@ -50,6 +50,7 @@ def is_right(case):
     return True
 
 
+@pytest.mark.long
 def test_one_case_of_each_named_operator():
     refused = [name for name in [*OUR_OWN, *SOME_OF_TVMS] if not any(map(is_right, cases()[name]))]
     assert not refused

@@ -1,5 +1,7 @@
 """Choice, binding and the cache."""
 
+import copy
+import pickle
 import shutil
 import subprocess
 import sys
@@ -28,11 +30,14 @@ def check():
     ("descriptor", "algorithm"),
     [
         ("g64ic64ih28oc64kh3ph1", "depthwise"),
+        ("--dir=BWD_D ic3ih224oc768kh16sh16", "subpixel"),
+        ("--dir=BWD_D mb1ic1iw5888oc1026kw1024sw256", "subpixel"),
         ("g32ic128ih28oc128kh3ph1", "narrow_groups"),
         ("ic64ih28oc64kh1", "pointwise"),
         ("ic3ih64oc64kh7sh2ph3", "first_layer"),
         ("ic64ih28oc64kh3ph1", "winograd"),
-        ("ic64ih28oc64kh3sh2ph1", "direct"),
+        ("ic64ih28oc64kh2sh2", "direct"),
+        ("ic64ih28oc2kh3ph1", "input_lanes"),
     ],
 )
 def test_default_choice(descriptor, algorithm):
@@ -160,3 +165,41 @@ def test_another_batch_needs_no_new_build(monkeypatch):
     monkeypatch.setattr("convsmith.compiler.kernels.build", None)
     assert np.array_equal(cs.conv(x, w)[:2], y)
     assert np.array_equal(cs.conv(x[:1], w), y[:1])
+
+
+def test_kernels_travel_to_another_process(tmp_path):
+    kernel = cs.compile(PROBLEM)
+    loaded = cs.load(cs.export([PROBLEM], tmp_path / "out"))[PROBLEM]
+    (tmp_path / "sent").write_bytes(
+        pickle.dumps((X, W, kernel(X, W), [(k, k.bind(W)) for k in (kernel, loaded)]))
+    )
+    program = """
+    import pickle, sys
+    x, w, y, pairs = pickle.load(open(sys.argv[1], "rb"))
+    assert all((kernel(x, w) == y).all() and (bound(x) == y).all() for kernel, bound in pairs)
+    """
+    python(program, tmp_path / "sent")
+    assert_close(copy.deepcopy(kernel.bind(W))(X), reference.sums(PROBLEM, X, W, None))
+
+
+def test_packed_weights_are_refused_by_another_build(tmp_path):
+    sent = pickle.dumps(cs.load(cs.export([PROBLEM], tmp_path / "out", algorithm="direct"))[PROBLEM].bind(W))
+    cs.export([PROBLEM], tmp_path / "out", algorithm="im2col")
+    with pytest.raises(cs.Error, match="packed for another build"):
+        pickle.loads(sent)
+
+
+def test_the_last_resort_warns_unless_it_was_asked_for(recwarn):
+    problem = cs.Problem.parse("mb1ic300ih16oc128kh16")
+    cs.compile(problem, algorithm="general")
+    assert not recwarn
+    with pytest.warns(UserWarning, match="only the slow algorithm 'general'"):
+        cs.compile(problem)
+
+
+def test_a_band_of_several_images_takes_any_batch():
+    kernel = cs.compile(cs.Problem((6, 3, 3, 64), (96, 64, 3, 3), padding=1, layout="channels_last"))
+    assert kernel.config["images"] > 1
+    for batch in (1, 5, 7):
+        x, w = random(batch, 3, 3, 64), random(96, 64, 3, 3)
+        assert_close(kernel(x, w), reference.sums(kernel.problem._with(batch=batch), x, w, None))

@@ -182,3 +182,21 @@ def test_a_turn_that_lost_heavily_waits_and_so_do_the_values_beyond_it():
         assert all(len(config.items() - best.items()) == 1 and config != start for config in found)
     """
     python(program)
+
+
+def test_the_shipped_model_knows_todays_features_and_shuns_a_bad_tile():
+    program = """
+    import convsmith as cs
+    from convsmith.compiler.choice import find_algorithm, job_of
+    from convsmith.compiler.request import make_request
+    from convsmith.compiler.worker import import_tvm_quickly
+    import_tvm_quickly()
+    from convsmith.tuning.space import Space
+    job = job_of(make_request(cs.Problem.parse("mb1ic96ih20oc192kh1"), "avx2"))
+    space = Space(job, find_algorithm(job, "pointwise"))
+    usual = space.algorithm.default(job)
+    assert space.features(usual).keys() <= set(space.model.prior.feature_names)
+    good, bad = space.guess([usual, usual | {"pixels": 1, "vectors": 1}])
+    assert bad > good + 0.2
+    """
+    python(program)

@@ -248,7 +248,10 @@ class GemmAlgorithm(Algorithm):
         shape, bands, tile = job.geometry, self._bands_of(job, config), tiles.tile_of(job, config)
         parts, blocks = channel_blocks(shape.outputs, tile.channels, config["parts"])
         planes = math.prod(bands.tasks(job.problem.batch or 1)[:-1]) * shape.groups
-        steps, strips = ceil_div(shape.inputs * shape.taps, self.arithmetic(job).depth), bands.length // tile.pixels
+        steps, strips = (
+            ceil_div(shape.inputs * shape.taps, self.arithmetic(job).depth),
+            bands.length // tile.pixels,
+        )
         row = 1 if bands.images > 1 else bands.grid[-1] * self.has_ragged_rows(job)
         cuts = pieces(bands.total, bands.length)
         cycles = sum(count * tiles.step_cycles(job, config, items, row) for count, items in cuts)

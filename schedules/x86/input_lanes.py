@@ -44,7 +44,7 @@ class InputLanes(Algorithm):
         return super().refusal(job)
 
     def is_preferred(self, job: Job) -> bool:
-        """Against a vector of outputs, or of `col2im`'s shares, for each input."""
+        """Against a vector of outputs, or of `col2im`'s shares, for each input, whose loads cost extra."""
         shape, lanes = job.geometry, job.target.lanes
         row = shape.kernel[-1] if shape.axes[-1].stride == 1 else 1
         steps = shape.inputs * shape.taps / row / tiles.arithmetic_for(job).depth
@@ -52,7 +52,7 @@ class InputLanes(Algorithm):
         is_shared = (
             shape.groups > 1 and 2 * shape.inputs <= lanes
         )  # `narrow_groups` fills vectors with groups
-        return not is_shared and shape.outputs * (_steps(job) * shape.taps / 2 + SUMMING_CYCLES) < 0.8 * usual
+        return not is_shared and shape.outputs * (_steps(job) * shape.taps / 2 + SUMMING_CYCLES) < 1.3 * usual
 
     def knobs(self, job: Job) -> Knobs:
         return {"pixels": _strips(job), "bands": band_counts(job.geometry.axes, job.machine.threads)}

@@ -96,19 +96,24 @@ class SlidingAlgorithm(Algorithm):
     def default(self, job: Job) -> Config:
         shape, threads = job.geometry, job.machine.threads
         copies = _must_stage(job) or (shape.element.is_integer and _arithmetic(job) == SHORT_PAIRS)
-        # Widening and interleaving take registers too.
-        most = job.target.registers // 2 if shape.element.is_integer else job.target.registers
+        # Widening and interleaving take registers too, so integer strips only just hide the latency.
+        most = 2 * job.target.latency if shape.element.is_integer else job.target.registers
         strips = [pixels for pixels in self._strips(job) if pixels <= most] or self._strips(job)
         config: Config = {"pixels": min(strips, key=lambda pixels: _row_cycles(job, pixels))}
         config |= {"tap_rows": rows[-1]} if len(rows := _tap_rows(job)) > 1 else {}
         vectors = _lanes(job, 1).vectors
         # Whole pixels stream best, and use all of a cache's sets; but their weights must stay in L1.
-        most = job.machine.l1 * 5 // 8 // (shape.taps * shape.inputs * job.target.vector_bytes)
-        if copies:
-            most = 1 if shape.layout.channels_first else 4 * CACHE_LINE // job.target.vector_bytes
-        elif math.prod(shape.out[:-1]) < 4 * threads:
-            most = min(most, ceil_div(vectors, threads))
-        sweep = vectors if job.streams_from_memory and not copies else divisor_at_most(vectors, most)
+        fits = vectors * shape.taps * shape.inputs * job.target.vector_bytes <= job.machine.l1 * 5 // 8
+        has_rows = math.prod(shape.out[:-1]) >= 4 * threads
+        if copies or not (job.streams_from_memory or (fits and has_rows)):
+            most = (
+                1
+                if shape.layout.channels_first
+                else (4 if copies else 2) * CACHE_LINE // job.target.vector_bytes
+            )
+            sweep = divisor_at_most(vectors, most)
+        else:
+            sweep = vectors
         config |= {
             "sweep": sweep,
             "stage": int(copies),

@@ -124,7 +124,7 @@ class _SlidingGradient(SplitKAlgorithm):
         if shape.inputs > 1:
             return config
         is_long = shape.axes[-1].size >= 3 * MAX_PIXELS  # in a short row, the borders need the unrolling
-        tiles = [{"vectors": count, "pixels": 1} for count in (3, 2) if is_long and shape.taps <= 9]
+        tiles = [{"vectors": count, "pixels": 1} for count in (2, 3) if is_long and shape.taps <= 9]
         if line > 1 and shape.groups * shape.element.bytes % 1024 == 0:  # no line lasts until the next tile
             tiles.append({"vectors": line, "tap_rows": 1, "pixels": min(shape.out[-1], 2)})
         wider = (config | tile for tile in tiles if config["sweep"] % tile["vectors"] == 0)
@@ -157,7 +157,10 @@ class _SlidingGradient(SplitKAlgorithm):
                 tile["pixels"],
             )
 
-        return max((tile for tile in tiles if _registers(tile) <= job.target.registers), key=merit)
+        # LLVM spills a tile that takes nearly all the registers.
+        return max(
+            tiles, key=lambda tile: (min(job.target.registers * 7 // 8 - _registers(tile), 0), merit(tile))
+        )
 
     def conflict(self, job: Job, config: Config) -> str | None:
         if _registers(config) > job.target.registers:

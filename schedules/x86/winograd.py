@@ -199,8 +199,8 @@ def _is_fragile(job: Job, tiling: Tiling) -> bool:
 def _configs_for(job: Job, tiling: Tiling) -> list[Config]:
     l2, whole = job.machine.l2, Spectra.of(job, tiling, 1, 1)
     streams = whole.weight_bytes * job.geometry.groups > l2
-    # A band shares L2 with the weights if they fit; if not, each band streams them, so bands are long.
-    budget, shortest = (l2, 24) if streams else (max(l2 * 3 // 4 - whole.weight_bytes, l2 // 4), 12)
+    # Each band reads all the weights: if they stay in L2 it can be short, and leave room for the images.
+    budget, shortest = (l2, 24) if streams else (max(min(whole.weight_bytes // 2, l2 // 4), l2 // 8), 12)
     tile_bytes = tiling.count * (whole.inputs + 4 * job.target.lanes) * SUM_BYTES
     fewest = ceil_div(whole.bands.total, max(budget // tile_bytes, shortest))
     fixed = tiling.config | {
