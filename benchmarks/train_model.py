@@ -19,8 +19,8 @@ from convsmith.compiler.request import make_request
 from convsmith.tuning import model
 from convsmith.tuning.space import Space
 
-SETTINGS = {"max_depth": 5, "eta": 0.06, "min_child_weight": 3, "subsample": 0.8, "colsample_bytree": 0.5}
-ROUNDS, FOLDS, FIRST = 250, 5, 3
+SETTINGS = {"max_depth": 6, "eta": 0.06, "min_child_weight": 10, "subsample": 0.8, "colsample_bytree": 0.5}
+ROUNDS, FOLDS, FIRST = 200, 5, 3
 
 
 def samples(trials: list[records.Record]) -> list[model.Sample]:
