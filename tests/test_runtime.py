@@ -61,10 +61,12 @@ def test_workspace_limit(direction):
 
 @pytest.mark.parametrize("problem", workload("dense")[:8:2] + workload("backward")[::2], ids=lambda p: p.name)
 def test_workspace_does_not_grow_with_the_batch(problem):
-    small, large = (cs.algorithms(cs.Problem.parse(f"--mb={batch} {problem}")) for batch in (1, 200))
-    assert all(
-        (b.workspace_bytes or 0) <= (a.workspace_bytes or 0) for a, b in zip(small, large, strict=True)
+    one, many, more = (
+        [each.workspace_bytes or 0 for each in cs.algorithms(cs.Problem.parse(f"--mb={batch} {problem}"))]
+        for batch in (1, 200, 400)
     )
+    assert max(many) <= max(one)  # an algorithm may need less for one image, whose sum is short
+    assert all(b <= a for a, b in zip(many, more, strict=True))
 
 
 def test_bind_packs_a_copy():

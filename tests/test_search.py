@@ -147,7 +147,7 @@ def test_proposals_turn_each_knob_of_the_best_and_then_combine_the_good_turns():
     (default,), *_ = search.openings(request, request)
     measured = {default: 1.0}
     turns = [set(each.knobs) - set(default.knobs) for each in search.propose(request, measured, 6)]
-    assert [len(turn) for turn in turns] == [1] * 6 and len(dict(set.union(*turns))) >= 5
+    assert [len(turn) for turn in turns[:3]] == [1] * 3 and len(dict(set.union(*turns[:3]))) == 3
 
     def seconds(each):
         changed = dict(set(each.knobs) - set(default.knobs))

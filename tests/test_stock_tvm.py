@@ -19,6 +19,7 @@ from convsmith.schedules.x86 import ALGORITHMS
 SHAPES = {
     "depthwise": "g10mb2ic10ih6oc10kh3ph1",
     "narrow_groups": "g3mb2ic12ih5oc12kh3ph1",
+    "input_lanes": "mb2ic10ih5oc3kh3ph1",
     "pointwise": "mb2ic6ih5oc10kh1",
     "first_layer": "mb2ic3ih7oc10kh3sh2ph1",
 }
@@ -34,7 +35,7 @@ CASES = [
     for algorithm in ALGORITHMS
     for direction in algorithm.directions
     for number, flags in enumerate(FLAGS[direction])
-    if (algorithm.name, direction) != ("first_layer", "backward_data")
+    if direction != "backward_data" or algorithm.name not in ("first_layer", "input_lanes")
 ]
 
 
