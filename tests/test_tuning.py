@@ -34,7 +34,7 @@ def test_search_records_what_compile_then_uses(tmp_path):
     default = cs.compile(PROBLEM, records=False)
     assert (tuned.trials, tuned.failures) == (16, 0)
     assert (trials[0]["algorithm"], trials[0]["config"]) == (default.algorithm, default.config)
-    assert len({t["algorithm"] for t in trials} - {"auto"}) > 1
+    assert len({(t["algorithm"], str(t["config"])) for t in trials}) == 16
     assert tuned.seconds <= tuned.default_seconds
     kernel = cs.compile(PROBLEM, records=path)
     assert (kernel.algorithm, kernel.config) == (tuned.algorithm, tuned.config)
@@ -131,13 +131,13 @@ def test_search_stays_out_of_the_callers_process_and_ends_with_a_small_space():
 
 
 SABOTAGE = """
-import importlib.abc, importlib.util, os, sys, time
+import importlib.abc, importlib.util, numpy, os, sys, time
 
 class Sabotage(importlib.abc.MetaPathFinder):
     def find_spec(self, name, path, target=None):
         if name == "convsmith.tuning.search":  # a model without opinions, so that every default is tried
             from convsmith.tuning.space import Space
-            Space.guess = lambda space, configs: [0.0] * len(configs)
+            Space.guess = lambda space, configs: numpy.zeros(len(configs))
         if name != "convsmith.tuning.runner":
             return None
         sys.meta_path.remove(self)

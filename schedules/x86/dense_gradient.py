@@ -124,7 +124,9 @@ class DenseGradient(SplitKAlgorithm):
             config["output_parts" if cuts_outputs else "input_parts"] *= 2
         is_far = sum(image_bytes(job)) > threads * l2 and shape.layout.channels_last
         if "groups" in self.knobs(job):  # narrow groups would each pick a few bytes from every pixel
-            joins = is_far and sets == shape.groups and sets * chunking.set_bytes <= l2 // 4
+            is_narrow = max(shape.inputs, shape.outputs) * shape.element.bytes <= CACHE_LINE
+            joins = is_narrow and job.streams_from_memory and sets == shape.groups
+            joins = joins and sets * chunking.set_bytes <= l2 // 4
             config["groups"], sets = (sets, 1) if joins else (1, sets)
         config |= {"splits": splits_for(job, sets), "stream": int(sets == 1 and is_far)}
         if not config["stream"]:

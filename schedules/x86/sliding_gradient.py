@@ -123,7 +123,7 @@ class _SlidingGradient(SplitKAlgorithm):
         shape, line = job.geometry, CACHE_LINE // job.target.vector_bytes
         if shape.inputs > 1:
             return config
-        is_long = shape.axes[-1].size >= 3 * MAX_PIXELS  # in a short row, the borders need the unrolling
+        is_long = shape.out[-1] >= 3 * MAX_PIXELS  # in a short row, the borders need the unrolling
         tiles = [{"vectors": count, "pixels": 1} for count in (2, 3) if is_long and shape.taps <= 9]
         if line > 1 and shape.groups * shape.element.bytes % 1024 == 0:  # no line lasts until the next tile
             tiles.append({"vectors": line, "tap_rows": 1, "pixels": min(shape.out[-1], 2)})
