@@ -18,7 +18,7 @@ from convsmith.core.problem import Problem
 
 from .arithmetic import Arithmetic
 from .formula import activate, round_to_int
-from .geometry import Geometry
+from .geometry import Geometry, forward_axes
 from .image import FusedImage, Image
 from .signature import Place, Signature
 from .stages import Axes, Expr, by_name, reduction, total, where
@@ -44,16 +44,18 @@ class Convolution:
         self.stated = self.geometry = shape = Geometry.of(problem, fusion)
         self.pack, self.packed_bytes = Signature("w", "parameters", "packed"), 0
         channels = shape.groups * shape.outputs
-        given = (shape.groups * shape.inputs, tuple(axis.size for axis in shape.axes))
+        sizes, outs, leads = zip(*(axis.live for axis in forward_axes(problem)), strict=True)
+        ends = [(sizes, leads), (outs, [0] * shape.rank)][:: 1 if problem.direction == "forward" else -1]
+        given, made = (shape.groups * shape.inputs, *ends[0]), (channels, *ends[1])
         if fusion:
             self.run = Signature(*operand_names(fusion.x, fusion.y, "packed"), batch=problem.batch)
             self.x: Image = FusedImage.of(self.run, "x", fusion.x, *given)
-            self.y: Image = FusedImage.of(self.run, "y", fusion.y, channels, shape.out)
+            self.y: Image = FusedImage.of(self.run, "y", fusion.y, *made)
         else:
             self.run = Signature("x", "packed", *["residual"] * problem.residual, "y", batch=batch)
             self.x = Image.declare(self.run, "x", problem.dtype, shape.layout, *given)
-            self.y = Image.declare(self.run, "y", problem.out_dtype, shape.layout, channels, shape.out)
-        result = (problem.out_dtype, shape.layout, channels, shape.out)
+            self.y = Image.declare(self.run, "y", problem.out_dtype, shape.layout, *made)
+        result = (problem.out_dtype, shape.layout, *made)
         self._residual = Image.declare(self.run, "residual", *result) if problem.residual else None
         self._w = self.pack.tensor("w", problem.w_shape, problem.w_dtype)
         if shape.element.is_integer:
@@ -111,7 +113,7 @@ class Convolution:
 
         def place(*index: Expr) -> Place:
             *at, conditions = element(*index)
-            return self.y.index(*at), conditions
+            return self.y.index(*at), [*conditions, *self.y.has_begun(at[-1])]
 
         self.run.store("result", axes, finished, self.y.tensor, place)
 

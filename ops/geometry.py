@@ -8,8 +8,10 @@ from convsmith.core.geometry import Axis
 from convsmith.core.layout import Layout
 from convsmith.core.operations import Fusion
 from convsmith.core.problem import Problem
+from convsmith.core.sizes import bounds
 
 LONGEST_FLOAT_SUM = 1 << 16
+SHORTEST_ROW = 7  # that a kernel for any size is planned for, however small the typical one
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,11 @@ class Geometry:
 
     @staticmethod
     def of(problem: Problem, fusion: Fusion | None = None) -> "Geometry":
-        axes = tuple(_within_reach(axis) for axis in problem._axes)
+        axes = forward_axes(problem)
         inputs, outputs = problem.w_shape[1], problem.w_shape[0] // problem.groups
         if problem.direction == "backward_data":
             axes, inputs, outputs = tuple(axis.transposed() for axis in axes), outputs, inputs
+        axes = (*(_at_least(axis, 2) for axis in axes[:-1]), _at_least(axes[-1], SHORTEST_ROW))
         layout = Layout.named(problem.layout)
         out_layout = fusion.y.access.layout if fusion else layout
         return Geometry(axes, problem.groups, inputs, outputs, layout, out_layout, ELEMENTS[problem.dtype])
@@ -72,8 +75,27 @@ class Geometry:
         return any(axis.is_padded for axis in self.axes)
 
     @property
+    def is_open(self) -> bool:
+        return any(axis.open for axis in self.axes)
+
+    @property
     def is_spread(self) -> bool:
         return max(self.spacing) > 1
+
+
+def forward_axes(problem: Problem) -> tuple[Axis, ...]:
+    return tuple(_least_padded(axis) if axis.open else _within_reach(axis) for axis in problem._axes)
+
+
+def _least_padded(axis: Axis) -> Axis:
+    """Where the padding follows the size, the schedule sees the least, and x begins that much later."""
+    least = bounds(axis.live.lead)[0]
+    return axis._replace(before=axis.before + least, open=axis.live._replace(lead=axis.live.lead - least))
+
+
+def _at_least(axis: Axis, out: int) -> Axis:
+    more = max(max(out, axis.spacing) - axis.out, 0) if axis.open else 0
+    return axis._replace(size=axis.size + more * axis.stride // axis.spacing, out=axis.out + more)
 
 
 def _within_reach(axis: Axis) -> Axis:

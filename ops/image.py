@@ -7,9 +7,10 @@ from tvm import te
 
 from convsmith.core.layout import Layout
 from convsmith.core.operations import Fused
+from convsmith.core.sizes import Dim
 
 from .signature import Signature
-from .stages import Expr
+from .stages import Expr, live
 from .strided import Pad, Passage
 
 
@@ -18,7 +19,8 @@ class Image:
     tensor: te.Tensor
     layout: Layout
     channels: int
-    sizes: tuple[int, ...]
+    sizes: tuple[Dim, ...]
+    leads: tuple[Dim, ...]  # the positions of its first elements; see `Live`
 
     @staticmethod
     def declare(
@@ -27,20 +29,28 @@ class Image:
         dtype: str,
         layout: Layout,
         channels: int,
-        sizes: Sequence[int],
+        sizes: Sequence[Dim],
+        leads: Sequence[Dim] = (),
     ) -> "Image":
         tensor = signature.tensor(name, layout.shape(signature.batch, channels, sizes), dtype)
-        return Image(tensor, layout, channels, tuple(sizes))
+        return Image(tensor, layout, channels, tuple(sizes), tuple(leads or [0] * len(sizes)))
 
     def index(self, image: Expr, channel: Expr, position: Sequence[Expr]) -> tuple[Expr, ...]:
-        return self.layout.index(image, channel, position)
+        return self.layout.index(image, channel, self._own(position))
+
+    def _own(self, position: Sequence[Expr]) -> list[Expr]:
+        return [at - live(lead) for at, lead in zip(position, self.leads, strict=True)]
 
     def at(self, image: Expr, channel: Expr, position: Sequence[Expr]) -> Expr:
         return self.tensor(*self.index(image, channel, position))
 
-    def holds(self, position: Sequence[Expr]) -> list[Expr]:
-        pairs = zip(position, self.sizes, strict=True)
-        return [condition for at, size in pairs for condition in (at >= 0, at < size)]
+    def holds(self, position: Sequence[Expr], axes: Sequence[int] | None = None) -> list[Expr]:
+        own = self._own(position)
+        axes = range(len(own)) if axes is None else axes
+        return [condition for i in axes for condition in (own[i] >= 0, own[i] < live(self.sizes[i]))]
+
+    def has_begun(self, position: Sequence[Expr]) -> list[Expr]:
+        return [at >= 0 for at, lead in zip(self._own(position), self.leads, strict=True) if lead != 0]
 
     def load(
         self,
@@ -66,13 +76,19 @@ class FusedImage(Image):
 
     @staticmethod
     def of(
-        signature: Signature, name: str, fused: Fused, channels: int, sizes: Sequence[int]
+        signature: Signature,
+        name: str,
+        fused: Fused,
+        channels: int,
+        sizes: Sequence[Dim],
+        leads: Sequence[Dim],
     ) -> "FusedImage":
         passage = Passage(signature, name, fused, (signature.batch, channels, *sizes))
-        return FusedImage(passage.memory.tensor, fused.access.layout, channels, tuple(sizes), passage)
+        tensor = passage.memory.tensor
+        return FusedImage(tensor, fused.access.layout, channels, tuple(sizes), tuple(leads), passage)
 
     def index(self, image: Expr, channel: Expr, position: Sequence[Expr]) -> tuple[Expr, ...]:
-        return self.passage.memory.place((image, channel, *position))
+        return self.passage.memory.place((image, channel, *self._own(position)))
 
     def load(
         self,
@@ -83,10 +99,10 @@ class FusedImage(Image):
         dtype: str,
         pad: Pad,
     ) -> Expr:
-        return self.passage.load((image, channel, *position), conditions, dtype, pad)
+        return self.passage.load((image, channel, *self._own(position)), conditions, dtype, pad)
 
     def finish(self, value: Expr, image: Expr, channel: Expr, position: Sequence[Expr]) -> Expr:
-        return self.passage.finish(value, (image, channel, *position))
+        return self.passage.finish(value, (image, channel, *self._own(position)))
 
 
 def zero_spare_lanes(signature: Signature, image: Image, batch: Expr) -> str | None:
@@ -99,6 +115,6 @@ def zero_spare_lanes(signature: Signature, image: Image, batch: Expr) -> str | N
         {"image": batch, "positions": image.sizes, "lane": spare},
         lambda *_: te.const(0, image.tensor.dtype),
         image.tensor,
-        lambda number, at, lane: (image.index(number, image.channels + lane, at), []),
+        lambda number, at, lane: (image.layout.index(number, image.channels + lane, at), []),
     )
     return "spare_lanes"

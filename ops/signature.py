@@ -1,5 +1,6 @@
 """A function under construction, and how its schedule becomes the finished TIR."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, te, tirx
 
-from .stages import Axes, Expr, by_name, copy_of, opaque
+from .stages import Axes, Expr, by_name, copy_of, extent_variable, live, opaque
 
 Place = tuple[Sequence[Expr], Sequence[Expr]]  # indices, and the conditions under which they exist
 
@@ -28,8 +29,8 @@ class _Store(NamedTuple):
 class Signature:
     """Its operands are named in the order that a call lists them, the result last."""
 
-    def __init__(self, *operands: str, batch: int | None = None) -> None:
-        self.operands, self.batch = operands, te.var("batch") if batch is None else batch
+    def __init__(self, *operands: str, batch: Expr = None) -> None:
+        self.operands, self.batch = operands, extent_variable(0) if batch is None else live(batch)
         self.stack_elements = 0
         self._homes: dict[str, list[int]] = {}
         self._stores: dict[str, _Store] = {}
@@ -39,7 +40,7 @@ class Signature:
         self, name: str, shape: Sequence[Expr], dtype: str, within: str | None = None, start: int = 0
     ) -> te.Tensor:
         """The operand of that name, or a part of the one named by `within`."""
-        return self.output(te.placeholder(tuple(shape), dtype, name), within or name, start)
+        return self.output(te.placeholder(tuple(map(live, shape)), dtype, name), within or name, start)
 
     def output(self, stage: te.Tensor, within: str, start: int = 0) -> te.Tensor:
         self._homes[stage.op.name] = [(*self.operands, WORKSPACE).index(within), start]
@@ -93,12 +94,23 @@ class Signature:
 
         body = tvm_ffi.structural_map(scheduled.body, (s_tir.SBlock, redirect))
         attributes = {OPERANDS: len(self.operands), HOMES: self._homes, STACK_ELEMENTS: self.stack_elements}
-        return tirx.PrimFunc(list(tensors.values()), body, attrs=scheduled.attrs).with_attr(attributes)
+        whole = tirx.PrimFunc(list(tensors.values()), body, attrs=scheduled.attrs)
+        return _with_extents(whole).with_attr(attributes)
+
+
+def _with_extents(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """A run-time extent that is no tensor's axis becomes a parameter."""
+    sizes = [size for tensor in function.params for size in tensor.shape]
+    bound = {size.name for size in sizes if isinstance(size, tirx.Var)}
+    found = [tirx.analysis.undefined_vars(each) for each in (function.body, *sizes)]
+    free = {each.name: each for some in found for each in some if re.fullmatch(r"batch|size\d+", each.name)}
+    more = [free[name] for name in sorted(free.keys() - bound)]
+    return tirx.PrimFunc([*function.params, *more], function.body, attrs=function.attrs) if more else function
 
 
 def for_each_image(function: tirx.PrimFunc, images: Sequence[str]) -> tirx.PrimFunc:
     """A finished function in which the tensors named hold one image, repeated over any batch."""
-    batch, image = te.var("batch"), te.var("image")
+    batch, image = extent_variable(0), te.var("image")
     whole = {
         each.name: tirx.decl_buffer((batch, *each.shape[1:]), each.dtype, each.name)
         for each in function.params

@@ -3,10 +3,15 @@
 A plural name, such as `taps`, stands for a list of axes, which may be empty, so that any rank is served.
 """
 
+import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tvm import te, tirx
+
+from convsmith.core.index import Index
+from convsmith.core.sizes import Dim, Size
 
 Expr = Any  # a TIR expression, or a Python number
 Axes = Mapping[str, Any]  # an extent for each singular name, and a list of them for each plural one
@@ -73,10 +78,43 @@ def where(conditions: Sequence[Expr], value: Expr, otherwise: Expr = None) -> Ex
     return tirx.if_then_else(tirx.all(*map(tirx.convert, conditions)), value, otherwise)
 
 
-def unravel(number: Expr, shape: Sequence[int]) -> list[Expr]:
+def only_if(conditions: Sequence[Expr], value: Expr) -> Expr:
+    """For a whole stage, of which nothing is used where the conditions fail. Our lowering skips those."""
+    dtype = tirx.convert(value).ty.dtype
+    return where(conditions, value, tirx.call_intrin(dtype, "tirx.reinterpret", tirx.const(0, dtype)))
+
+
+@functools.cache
+def extent_variable(number: int) -> Expr:
+    """The run-time extent of that number, which its name tells."""
+    return te.var(f"size{number}" if number else "batch")
+
+
+def live(size: Dim) -> Expr:
+    """A `Size` in TIR, where TVM's analyses leave it alone. Anything else stays as it is."""
+    if not isinstance(size, Size):
+        return size
+    spelled = _spelled(size.index)
+    return spelled if isinstance(spelled, tirx.Var) else opaque(spelled)
+
+
+def _spelled(index: Index) -> Expr:
+    combine = {"minimum": tirx.min, "product": operator.mul}
+    total = index.constant
+    for atom, weight in index.terms:
+        if atom.kind == "variable":
+            term = extent_variable(atom.depth)
+        else:
+            args = [_spelled(each) if isinstance(each, Index) else each for each in atom.args]
+            term = functools.reduce(combine.get(atom.kind, operator.floordiv), args)
+        total = term * weight + total
+    return total
+
+
+def unravel(number: Expr, shape: Sequence[Dim]) -> list[Expr]:
     """Row-major coordinates. The first is not wrapped, so it shows when `number` is past the end."""
     coordinates = []
-    for size in reversed(shape[1:]):
+    for size in map(live, reversed(shape[1:])):
         coordinates.append(number % size)
         number = number // size
     return [number, *reversed(coordinates)]
@@ -95,4 +133,5 @@ def _is_plural(name: str) -> bool:
 
 def _flattened(axes: Axes) -> tuple[list[str], tuple[Expr, ...]]:
     names = [[f"{name}{i}" for i in range(len(axes[name]))] if _is_plural(name) else name for name in axes]
-    return flat(*names), tuple(flat(*(list(axes[name]) if _is_plural(name) else axes[name] for name in axes)))
+    extents = flat(*(list(axes[name]) if _is_plural(name) else axes[name] for name in axes))
+    return flat(*names), tuple(map(live, extents))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .stages import Expr, opaque, stage
+from .stages import Expr, only_if, opaque, stage
 
 Source = Callable[[Expr, Expr, Sequence[Expr]], Expr]  # (image, channel, position), padding included
 Reader = Callable[[Sequence[Expr], Expr, Sequence[Expr]], Expr]  # (task, channel, position) within the piece
@@ -30,6 +30,10 @@ class Piece:
     corner: Callable[..., Corner]
     sizes: Sequence[int]
     channels: int
+    wanted: Callable[[Sequence[Expr], Sequence[Expr]], list[Expr]] | None = None  # if a task may need less
+
+    def copied(self, source: Source, task: Sequence[Expr], channel: Expr, at: Sequence[Expr]) -> Expr:
+        return only_if(self.wanted(task, at) if self.wanted else [], self._read(source, task, channel, at))
 
     def in_place(self, source: Source) -> Reader:
         """Read the piece without copying it."""
@@ -47,7 +51,7 @@ def stage_pixels(piece: Piece, source: Source, name: str = "staged") -> Reader:
     staged = stage(
         name,
         {"tasks": piece.tasks, "rows": rows, "column": columns, "channel": piece.channels},
-        lambda task, row, column, channel: piece._read(source, task, channel, (*row, column)),
+        lambda task, row, column, channel: piece.copied(source, task, channel, (*row, column)),
     )
     return lambda task, channel, at: staged(*task, *map(opaque, (*at, channel)))
 
@@ -58,7 +62,7 @@ def stage_rows(piece: Piece, source: Source, spare: int) -> Reader:
     staged = stage(
         "staged",
         {"tasks": piece.tasks, "rows": rows, "run": columns * channels + spare},
-        lambda task, row, run: piece._read(source, task, run % channels, (*row, run // channels)),
+        lambda task, row, run: piece.copied(source, task, run % channels, (*row, run // channels)),
     )
     return lambda task, channel, at: staged(*task, *map(opaque, (*at[:-1], at[-1] * channels + channel)))
 
@@ -69,6 +73,6 @@ def stage_planes(piece: Piece, source: Source) -> Reader:
     staged = stage(
         "staged",
         {"tasks": piece.tasks, "rows": (piece.channels, *rows), "run": columns},
-        lambda task, row, run: piece._read(source, task, row[0], (*row[1:], run)),
+        lambda task, row, run: piece.copied(source, task, row[0], (*row[1:], run)),
     )
     return lambda task, channel, at: staged(*task, *map(opaque, (channel, *at)))

@@ -10,7 +10,7 @@ from convsmith.core.operations import Access, Fused
 
 from .formula import evaluate, named
 from .signature import Signature
-from .stages import Expr, where
+from .stages import Expr, live, where
 
 Pad = Callable[[Expr, Sequence[Expr]], Expr]  # the value where the conditions hold, and else padding
 
@@ -27,7 +27,7 @@ class Strided:
         return Strided(tensor, access.strides, access.first(shape))
 
     def place(self, index: Sequence[Expr]) -> tuple[Expr]:
-        return (sum((i * step for i, step in zip(index, self.strides, strict=True) if step), self.first),)
+        return (sum((i * live(step) for i, step in zip(index, self.strides, strict=True) if step), live(self.first)),)
 
     def __call__(self, index: Sequence[Expr]) -> Expr:
         return self.tensor(*self.place(index))

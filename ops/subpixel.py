@@ -15,16 +15,17 @@ from convsmith.core.problem import Problem
 from .arithmetic import Arithmetic
 from .convolution import Convolution, Element
 from .geometry import Geometry
-from .stages import Axes, Expr, where
+from .stages import Axes, Expr, live, where
 
 
 def folded(shape: Geometry) -> Geometry:
     *others, axis = shape.axes
-    periods = -(-(axis.out + _shift(axis)) // axis.spacing)
+    periods, live_periods = (-(-(out + _shift(axis)) // axis.spacing) for out in (axis.out, axis.live.out))
     before = (axis.before + _shift(axis)) // axis.spacing
+    at_the_call = axis.open and axis.open._replace(out=live_periods)
     return replace(
         shape,
-        axes=(*others, Axis(axis.size, periods, axis.terms, 1, 1, before)),
+        axes=(*others, Axis(axis.size, periods, axis.terms, 1, 1, before, open=at_the_call)),
         outputs=shape.outputs * axis.spacing,
         out_layout=Layout("channels_last"),
     )
@@ -56,7 +57,7 @@ class FoldedConvolution(Convolution):
             group = wide // self.geometry.outputs if self.geometry.groups > 1 else 0
             phase, channel = self._phase_and_channel(wide - group * self.geometry.outputs)
             column = period * axis.spacing + phase - _shift(axis)
-            exists = [*conditions, column >= 0, column < axis.out]
+            exists = [*conditions, column >= 0, column < live(axis.live.out)]
             return Element(image, group * self.stated.outputs + channel, [*rows, column], exists)
 
         super().write(axes, sums, unfolded)

@@ -10,49 +10,64 @@ from dataclasses import replace
 
 from tvm import te, tirx
 
-from convsmith.core.geometry import Axis
+from convsmith.core.geometry import Axis, Live
 from convsmith.core.problem import Problem
+from convsmith.core.sizes import Dim
 
 from .geometry import Geometry
 from .image import Image
 from .signature import Place, Signature
-from .stages import Axes, Expr, by_name, reduction, stage, total, where
+from .stages import Axes, Expr, by_name, live, reduction, stage, total, unravel, where
 
 BIAS_PIECES = 32  # partial sums of the bias gradient, for the threads to share
 
 
 def is_plain_product(problem: Problem) -> bool:
-    return all((a.kernel, a.stride, a.before, a.out) == (1, 1, 0, a.size) for a in problem._axes)
+    axes = (axis.unsettled() for axis in problem._axes)
+    return all((a.kernel, a.stride, a.before, a.out) == (1, 1, 0, a.size) for a in axes)
 
 
 def gradient_geometry(problem: Problem) -> Geometry:
     """The positions of a plain matrix product form a single axis."""
     shape = Geometry.of(problem)
-    if is_plain_product(problem):
-        positions = math.prod(shape.out) * (problem.batch if gradient_images(problem) < problem.batch else 1)
-        return _with_one_axis(shape, positions)
-    return shape
+    if not is_plain_product(problem):
+        return shape
+    return _with_one_axis(shape, *((problem.batch or 1, live_batch(problem)) if _is_one_run(problem) else ()))
 
 
 def gradient_images(problem: Problem) -> int:
     """The batch; or 1 where the images of a plain product follow each other like its rows."""
-    is_one_run = is_plain_product(problem) and problem.layout == "channels_last"
-    return min(problem.batch, 1) if is_one_run else problem.batch
+    return min(problem.batch, 1) if _is_one_run(problem) else problem.batch
 
 
-def _with_one_axis(shape: Geometry, positions: int) -> Geometry:
-    return replace(shape, axes=(Axis(positions, positions, 1, 1, 1, 0),))
+def live_images(problem: Problem) -> Dim:
+    if not problem._is_open:
+        return gradient_images(problem)
+    return 1 if _is_one_run(problem) else live_batch(problem)
+
+
+def live_batch(problem: Problem) -> Dim:
+    return problem._axes[0].live.size.unknowns.batch if problem._is_open else problem.batch
+
+
+def _is_one_run(problem: Problem) -> bool:
+    return is_plain_product(problem) and problem.layout == "channels_last"
+
+
+def _with_one_axis(shape: Geometry, images: int = 1, live_images: Dim = 1) -> Geometry:
+    positions, count = images * math.prod(shape.out), live_images * math.prod(a.live.out for a in shape.axes)
+    at_the_call = Live(count, count) if shape.is_open else None
+    return replace(shape, axes=(Axis(positions, positions, 1, 1, 1, 0, open=at_the_call),))
 
 
 class Gradient:
     """`out = alpha * gradient + beta * out`"""
 
-    def __init__(self, problem: Problem, geometry: Geometry, out_shape: Sequence[int], images: int) -> None:
+    def __init__(self, problem: Problem, geometry: Geometry, out_shape: Sequence[int], images: Dim) -> None:
         self.problem, self.geometry, self.out_shape = problem, geometry, tuple(out_shape)
-        self.run = Signature("x", "dy", "factors", "out", batch=max(images, 1))
-        self.dy = Image.declare(
-            self.run, "dy", problem.dtype, geometry.layout, problem.w_shape[0], geometry.out
-        )
+        self.run = Signature("x", "dy", "factors", "out", batch=images or 1)
+        outs = [axis.live.out for axis in geometry.axes]
+        self.dy = Image.declare(self.run, "dy", problem.dtype, geometry.layout, problem.w_shape[0], outs)
         self._factors = self.run.tensor("factors", (2,), "float32")
         self._out = self.run.tensor("out", out_shape, problem.dtype)
 
@@ -75,10 +90,11 @@ class WeightGradient(Gradient):
     def __init__(self, problem: Problem) -> None:
         shape = gradient_geometry(problem)
         super().__init__(
-            problem, shape, (problem.w_shape[0], shape.inputs * shape.taps), gradient_images(problem)
+            problem, shape, (problem.w_shape[0], shape.inputs * shape.taps), live_images(problem)
         )
-        sizes = [axis.size for axis in shape.axes]
-        self.x = Image.declare(self.run, "x", problem.dtype, shape.layout, shape.groups * shape.inputs, sizes)
+        sizes, _, leads = zip(*(axis.live for axis in shape.axes), strict=True)
+        channels = shape.groups * shape.inputs
+        self.x = Image.declare(self.run, "x", problem.dtype, shape.layout, channels, sizes, leads)
 
     def input_position(self, output: Sequence[Expr], taps: Sequence[Expr]) -> list[Expr]:
         return [
@@ -89,7 +105,7 @@ class WeightGradient(Gradient):
         ]
 
     def padded(self, operand: Image, image: Expr, channel: Expr, position: Sequence[Expr]) -> Expr:
-        inside = [image < gradient_images(self.problem), channel < operand.channels, *operand.holds(position)]
+        inside = [image < live(live_images(self.problem)), channel < operand.channels, *operand.holds(position)]
         return where(inside, operand.at(image, channel, position))
 
 
@@ -97,25 +113,24 @@ class BiasGradient(Gradient):
     """The sum of dy over the batch and the positions, which form a single axis here."""
 
     def __init__(self, problem: Problem) -> None:
-        shape = Geometry.of(problem)
-        super().__init__(
-            problem, _with_one_axis(shape, math.prod(shape.out)), problem.w_shape[:1], problem.batch
-        )
+        shape = _with_one_axis(Geometry.of(problem))
+        super().__init__(problem, shape, problem.w_shape[:1], live_batch(problem))
 
     def sum_in_pieces(self, lanes: int) -> None:
         """Define it in float64, in the stages "pieces", "total" and "result".
 
         Where positions are neighbours in memory, `lanes` of them are summed apart.
         """
-        (positions,), channels, batch = self.geometry.out, self.dy.channels, self.problem.batch
+        (positions,), channels, batch = self.dy.sizes, self.dy.channels, live_batch(self.problem)
         apart = lanes if self.geometry.layout.channels_first else 1
         steps = -(-positions // apart)
-        each = max(-(-batch * steps // BIAS_PIECES), 1)
+        each = -(-batch * steps // BIAS_PIECES) or 1
         (k,) = reduction(step=each)
 
         def piece(number: Expr, channel: Expr, lane: Expr) -> Expr:
-            image, position = (number * each + k) // steps, (number * each + k) % steps * apart + lane
-            inside = [image < batch, *[position < positions] * (apart > 1)]
+            image, step = unravel(number * live(each) + k, (batch, steps))
+            position = step * apart + lane
+            inside = [image < live(batch), *[position < live(positions)] * (apart > 1)]
             return te.sum(where(inside, self.dy.at(image, channel, [position])).astype("float64"), k)
 
         pieces = stage("pieces", {"piece": BIAS_PIECES, "channel": channels, "lane": apart}, piece)

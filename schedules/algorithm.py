@@ -134,6 +134,8 @@ class Algorithm(abc.ABC):
 
     def completed(self, job: Job, stored: Config) -> Config:
         knobs = self.knobs(job)
+        if job.geometry.is_open and "images" not in knobs and stored.get("images") == 1:
+            stored = {name: value for name, value in stored.items() if name != "images"}
         return {name: value for name, value in self.later_knobs.items() if name in knobs} | stored
 
     def fault(self, job: Job, config: Config) -> str | None:

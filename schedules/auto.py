@@ -30,6 +30,8 @@ class Auto(Algorithm):
         shape, is_gradient = job.geometry, job.problem.direction == "backward_weight"
         if job.fusion:
             return "its textbook definition has no fused steps"
+        if shape.is_open:
+            return "its textbook definition is for one size"
         if not job.problem.batch:
             return "there is nothing to search in an empty batch"
         positions = gradient_images(job.problem) * math.prod(gradient_geometry(job.problem).out)

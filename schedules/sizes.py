@@ -2,6 +2,8 @@
 
 import math
 
+from convsmith.core.sizes import Dim
+
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
@@ -15,6 +17,10 @@ def power_of_two_at_least(a: int) -> int:
     return 1 << (a - 1).bit_length()
 
 
+def lanes_over(length: Dim, most: int) -> int:
+    return most if length >= most else power_of_two_at_least(length)
+
+
 def divisors(a: int) -> list[int]:
     small = [d for d in range(1, math.isqrt(a) + 1) if a % d == 0]
     return sorted({*small, *(a // d for d in small)})
@@ -22,6 +28,12 @@ def divisors(a: int) -> list[int]:
 
 def divisor_at_most(a: int, limit: int) -> int:
     return max(d for d in divisors(a) if d <= max(limit, 1))
+
+
+def shared_out(items: Dim, most: int, granule: int, multiple: int) -> tuple[Dim, Dim]:
+    """How many equal pieces, a `multiple` of them, hold a run-time number of items; and how long they are."""
+    count = round_up(ceil_div(items, most), multiple)
+    return count, round_up((items + count - 1) // count, granule)
 
 
 def pieces(total: int, size: int) -> list[tuple[int, int]]:

@@ -4,6 +4,7 @@
 TASK = "convsmith.task"
 
 # The body is emitted once for each case of the conditions that depend only on this loop and outer ones.
+# Those on run-time sizes always make just two, as with INTERIOR.
 CASES = "convsmith.cases"
 LINEAR = "linear"  # ... of conditions that hold no division: borders and tails
 ANY = "any"  # ... of any condition
@@ -29,8 +30,9 @@ INTERLEAVE = "convsmith.interleave"
 PREFETCH = "convsmith.prefetch."
 
 # Followed by a tensor's name; the value is [size, lead, passes]. The loops down to this one work `passes`
-# times through `size` cache lines of the tensor (for each image, if one of them runs over any batch), in
-# order if only roughly. Each iteration prefetches its share, `lead` lines ahead, so that memory streams while
+# times through `size` cache lines of the tensor, in order if only roughly; loops of a run-time length don't
+# count. With 0 passes they go on through the next image's.
+# Each iteration prefetches its share, `lead` lines ahead, so that memory streams while
 # the core computes.
 STREAM = "convsmith.stream."
 

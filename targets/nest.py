@@ -1,5 +1,6 @@
 """A scheduled function as a tree of plain values: loops, guards, and stores to flat memory."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,8 +12,8 @@ from tvm import s_tir, tirx
 from convsmith.ops.signature import HOMES, OPERANDS, ROUNDS, STACK_ELEMENTS
 
 from . import hints
-from . import index as ix
-from .index import Index
+from convsmith.core import index as ix
+from convsmith.core.index import Index
 
 MOST_EXTENT = 2**31
 Tests = tuple[Index, ...]  # holds if each index is at least 0
@@ -25,6 +26,7 @@ class Memory(NamedTuple):
     start: int  # in elements
     size: int
     scope: str = "global"  # TVM's name for it
+    depth: int = 0  # of the outermost loops that it outlives
 
 
 @dataclass(eq=False)
@@ -157,46 +159,52 @@ def _dtype(node: Any) -> str:
 class _Reader:
     def __init__(self, function: tirx.PrimFunc) -> None:
         self.operands, self.stack_elements = (int(function.attrs[key]) for key in (OPERANDS, STACK_ELEMENTS))
-        sizes = (size for tensor in function.params for size in tensor.shape)
-        extents = dict.fromkeys(size.__chandle__() for size in sizes if not isinstance(size, tirx.IntImm))
-        self.variables = {handle: ix.variable(depth, MOST_EXTENT) for depth, handle in enumerate(extents)}
-        self.outermost, self.rounds = len(extents) + 1, ix.constant(1)
+        tensors = [each for each in function.params if each.name in function.attrs[HOMES]]
+        given = [*function.params[len(tensors) :], *(size for each in tensors for size in each.shape)]
+        extents = {
+            each.__chandle__(): int(each.name.removeprefix("size").replace("batch", "0"))
+            for each in given
+            if isinstance(each, tirx.Var)
+        }
+        self.variables = {handle: ix.variable(depth, MOST_EXTENT) for handle, depth in extents.items()}
+        self.outermost, self.rounds = max(extents.values(), default=-1) + 2, ix.constant(1)
         self.names: dict[int, Name] = {}
         self.memories: dict[str, Memory] = {}
-        self.strides: dict[str, list[int]] = {}
+        self.strides: dict[str, list[Index]] = {}
         self.workspace = {self.operands: 0, self.operands + 1: 0}
-        for tensor in function.params:
+        for tensor in tensors:
             operand, start = map(int, function.attrs[HOMES][tensor.name])
             end = start + self.declare(tensor, operand, start)
             if operand in self.workspace:
                 self.workspace[operand] = max(self.workspace[operand], -(-end // 64) * 64)
 
-    def declare(self, buffer: Any, operand: int | None, start_byte: int = 0) -> int:
+    def declare(self, buffer: Any, operand: int | None, start_byte: int = 0, depth: int = 0) -> int:
         """Returns the buffer's size in bytes, counting a run-time extent as 1."""
-        shape = [size.value if isinstance(size, tirx.IntImm) else 1 for size in buffer.shape]
-        strides = [int(step) for step in buffer.strides] or [
-            math.prod(shape[i + 1 :]) for i in range(len(shape))
+        shape = [self.index(size) for size in buffer.shape]
+        strides = [self.index(step) for step in buffer.strides] or [
+            functools.reduce(ix.product, shape[i + 1 :], ix.constant(1)) for i in range(len(shape))
         ]
-        dtype, size = str(buffer.dtype), shape[0] * strides[0]
+        fixed = [1 if size.terms else size.constant for size in shape]
+        dtype, size = str(buffer.dtype), fixed[0] * strides[0].constant if buffer.strides else math.prod(fixed)
         itemsize = np.dtype(dtype).itemsize
         self.strides[buffer.name] = strides
         self.memories[buffer.name] = Memory(
-            buffer.name.replace(".", "_"), dtype, operand, start_byte // itemsize, size, buffer.scope()
+            buffer.name.replace(".", "_"), dtype, operand, start_byte // itemsize, size, buffer.scope(), depth
         )
         return size * itemsize
 
     def allocate(self, buffer: Any, depth: int) -> None:
         assert all(isinstance(size, tirx.IntImm) for size in buffer.shape), (
-            f"{buffer.name} grows with the batch"
+            f"{buffer.name} grows with the input"
         )
         is_inner = depth > self.outermost
         if buffer.scope() != "global" or (
             is_inner and math.prod(map(int, buffer.shape)) <= self.stack_elements
         ):
-            self.declare(buffer, None)
+            self.declare(buffer, None, depth=depth)
         else:
             place = self.operands + is_inner
-            self.workspace[place] += -(-self.declare(buffer, place, self.workspace[place]) // 64) * 64
+            self.workspace[place] += -(-self.declare(buffer, place, self.workspace[place], depth) // 64) * 64
 
     def statements(self, node: Any, depth: int, tests: Tests) -> list[Statement]:
         if isinstance(node, tirx.SeqStmt):
@@ -241,13 +249,16 @@ class _Reader:
         return Loop(depth, ix.constant(int(node.value)), tirx.ForKind.THREAD_BINDING, notes, body)
 
     def store(self, tensor: Any, indices: Any, value: Any, tests: Tests, adds: bool = False) -> Store:
-        offset = self.offset(tensor.name, indices)
-        return Store(self.memories[tensor.name], offset, self.expression(value), tests, adds)
+        offset, stored = self.offset(tensor.name, indices), self.expression(value)
+        match stored:
+            case Choice(otherwise=Operation(name="reinterpret", args=(Constant(),))):  # see `only_if`
+                tests, stored = tests + stored.tests, stored.then
+        return Store(self.memories[tensor.name], offset, stored, tests, adds)
 
     def offset(self, name: str, indices: Any) -> Index:
         offset = ix.constant(self.memories[name].start)
         for node, stride in zip(indices, self.strides[name], strict=True):
-            offset = offset.plus(self.index(node), stride)
+            offset = offset.plus(ix.product(self.index(node), stride))
         return offset
 
     def index(self, node: Any) -> Index:
@@ -270,13 +281,9 @@ class _Reader:
             return a.plus(b, 1 if kind == "Add" else -1)
         if kind in ("Min", "Max"):
             return ix.minimum(a, b) if kind == "Min" else a.plus(b).plus(ix.minimum(a, b), -1)
-        if kind == "Mul" and not a.terms:
-            a, b = b, a
-        if b.terms:
-            raise _NotAnIndex(node)
         if kind == "Mul":
-            return a.times(b.constant)
-        return ix.quotient(a, b.constant) if kind == "FloorDiv" else ix.remainder(a, b.constant)
+            return ix.product(a, b)
+        return ix.ratio(a, b) if kind == "FloorDiv" else a.plus(ix.product(ix.ratio(a, b), b), -1)
 
     def tests(self, node: Any) -> Tests:
         kind = type(node).__name__

@@ -28,8 +28,8 @@ def fenced(array, at_end):
 def on_threads(threads):
     """The runtime's own."""
 
-    def call(module, role, operands, batch, workspace):
-        module.shim.run(module.programs[role], operands, [batch], threads, workspace)
+    def call(module, role, operands, extents, workspace):
+        module.shim.run(module.programs[role], operands, extents, threads, workspace)
 
     return threads, call
 
@@ -37,25 +37,25 @@ def on_threads(threads):
 def shuffled(threads, rng):
     """One range of tasks at a time, in any order, each on the scratch memory of any of the threads."""
 
-    def call(module, role, operands, batch, workspace):
+    def call(module, role, operands, extents, workspace):
         program = module.programs[role]
-        for phase, count in enumerate(task_counts(program, batch)):
+        for phase, count in enumerate(task_counts(program, extents)):
             cuts = sorted({0, count, *(rng.randrange(count + 1) for _ in range(4 * threads - 4))})
             for first, last in rng.sample(list(itertools.pairwise(cuts)), len(cuts) - 1):
                 scratch = workspace + program.workspace_bytes(rng.randrange(threads))
-                _run_tasks(program, operands, batch, workspace, scratch, phase, first, last)
+                _run_tasks(program, operands, extents, workspace, scratch, phase, first, last)
 
     return threads, call
 
 
-def task_counts(program, batch):
-    counts = (_run_tasks(program, [0] * 8, batch, 0, 0, phase, 0, 0) for phase in itertools.count())
+def task_counts(program, extents):
+    counts = (_run_tasks(program, [0] * 8, extents, 0, 0, phase, 0, 0) for phase in itertools.count())
     return list(itertools.takewhile(lambda count: count >= 0, counts))
 
 
-def _run_tasks(program, operands, batch, *numbers):
+def _run_tasks(program, operands, extents, *numbers):
     function, count = ctypes.CFUNCTYPE(ctypes.c_int32)(program.function), ctypes.c_int64()
-    lists = (ctypes.c_void_p * len(operands))(*operands), (ctypes.c_int64 * 1)(batch)
+    lists = (ctypes.c_void_p * len(operands))(*operands), (ctypes.c_int64 * 4)(*extents)
     function(*lists, *map(ctypes.c_int64, numbers), ctypes.byref(count))
     return count.value
 
@@ -70,7 +70,7 @@ def run(kernel, case, way, at_end):
         )
         copies = [fenced(array, at_end) for array in operands if array is not None]
         data = [array.ctypes.data for array in copies]
-        execute(module, role, data, case.problem.batch, workspace.ctypes.data + 64 * at_end)
+        execute(module, role, data, [case.problem.batch, *(axis.size for axis in case.problem._axes)], workspace.ctypes.data + 64 * at_end)
         return copies[-1].copy()
 
     if case.problem.direction == "backward_weight":

@@ -5,7 +5,7 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from convsmith.targets import index as ix
+from convsmith.core import index as ix
 from convsmith.targets.cpu.scope import Scope
 
 EXTENTS = {1: 5, 2: 4, 3: 6}

@@ -172,7 +172,7 @@ def test_defaults_make_enough_tasks(problem, threads):
     request = dataclasses.replace(request, machine=dataclasses.replace(request.machine, threads=threads))
     kernel = kernel_of(choose(request))
     least = 48 if threads == 64 else threads * (1 if kernel.algorithm == "winograd" else 2)
-    assert guarded.task_counts(kernel._module.programs["run"], problem.batch)[0] >= least
+    assert guarded.task_counts(kernel._module.programs["run"], [problem.batch])[0] >= least
 
 
 @pytest.fixture

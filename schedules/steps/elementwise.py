@@ -17,9 +17,9 @@ from convsmith.core.hardware import Machine
 from convsmith.core.operations import Map, Resample
 from convsmith.ops import elementwise
 from convsmith.ops.signature import Place
-from convsmith.ops.stages import Expr, by_name
+from convsmith.ops.stages import Expr, by_name, live
 from convsmith.schedules.loops import loops_of
-from convsmith.schedules.sizes import ceil_div, power_of_two_at_least
+from convsmith.schedules.sizes import ceil_div, lanes_over
 from convsmith.schedules.x86 import rewrites
 
 WORTH_THREADS = 8192  # elements
@@ -34,8 +34,8 @@ def schedule(operation: Map | Resample, machine: Machine) -> PrimFunc:
     is_transposed = across is not None and not is_narrow
     row_axis = across if across is not None and is_transposed else len(outer) - 1
     rows = outer.pop(row_axis) if outer else 1
-    width = lanes if is_narrow else min(lanes, power_of_two_at_least(columns))
-    height = min(lanes, power_of_two_at_least(rows)) if is_transposed else lanes if is_narrow else 1
+    width = lanes if is_narrow else lanes_over(columns, lanes)
+    height = lanes_over(rows, lanes) if is_transposed else lanes if is_narrow else 1
     axes = {
         "places": outer,
         "strip": ceil_div(rows, height),
@@ -48,7 +48,7 @@ def schedule(operation: Map | Resample, machine: Machine) -> PrimFunc:
         if is_narrow:
             row, column = strip * height + (turn * width + lane) // columns, (turn * width + lane) % columns
         index = [*place[:row_axis], row, *place[row_axis:], column] if row_axis >= 0 else [column]
-        return index, [row < rows, column < columns]
+        return index, [row < live(rows)] * (height > 1) + [column < live(columns)] * bool(columns % width)
 
     def place(*index: Expr) -> Place:
         at, conditions = locate(*index)

@@ -16,7 +16,7 @@ from convsmith.core.hardware import Machine
 from convsmith.core.operations import Pool
 from convsmith.ops.reduction import Reduction
 from convsmith.ops.signature import Place
-from convsmith.ops.stages import Expr, by_name, reduction, stage
+from convsmith.ops.stages import Expr, by_name, live, reduction, stage
 from convsmith.schedules.loops import loops_of, unroll
 from convsmith.schedules.sizes import ceil_div, divisor_at_most, power_of_two_at_least
 from convsmith.schedules.x86 import rewrites
@@ -26,7 +26,8 @@ MOST_VECTORS, MOST_UNROLLED_TAPS = 4, 9
 
 
 def schedule(operation: Pool, machine: Machine) -> PrimFunc:
-    window, channels, head = operation.axes, operation.channels, (operation.batch, operation.channels)
+    window = [axis.unsettled() for axis in operation.axes]
+    channels, head = operation.channels, (operation.batch, operation.channels)
     out, kernel = [axis.out for axis in window], [axis.kernel for axis in window]
     defined = Reduction(operation, (*head, *(axis.size for axis in window)), (*head, *out))
     widest = np.dtype("float32" if operation.y.formula.operators else defined.dtype).itemsize
@@ -41,9 +42,9 @@ def schedule(operation: Pool, machine: Machine) -> PrimFunc:
     def add_up(*index: Expr) -> Expr:
         image, channel, *position = locate(*index)
         at = [
-            i * a.stride + t * a.dilation - a.before for a, i, t in zip(window, position, k.taps, strict=True)
+            i * a.stride + t * a.dilation - live(a.before) for a, i, t in zip(window, position, k.taps, strict=True)
         ]
-        inside = [test for a, i in zip(window, at, strict=True) for test in (i >= 0, i < a.size)]
+        inside = [test for a, i in zip(window, at, strict=True) for test in (i >= 0, i < live(a.size))]
         return defined.over(defined.term([image, channel, *at], [*inside, channel < channels]), k)
 
     def finish(*index: Expr) -> Expr:

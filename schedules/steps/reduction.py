@@ -16,11 +16,12 @@ from tvm.tirx import PrimFunc
 
 from convsmith.core.hardware import Machine
 from convsmith.core.operations import Reduce
+from convsmith.core.sizes import is_open, typical
 from convsmith.ops.reduction import Reduction
 from convsmith.ops.signature import Place
-from convsmith.ops.stages import Expr, copy_of, reduction, stage, unravel
+from convsmith.ops.stages import Expr, copy_of, live, reduction, stage, unravel
 from convsmith.schedules.loops import loops_of, unroll
-from convsmith.schedules.sizes import ceil_div, divisor_at_most, power_of_two_at_least
+from convsmith.schedules.sizes import ceil_div, divisor_at_most, lanes_over
 from convsmith.schedules.x86 import rewrites
 from convsmith.schedules.x86.work import TASKS_A_THREAD
 
@@ -36,8 +37,8 @@ def schedule(operation: Reduce, machine: Machine) -> PrimFunc:
         operation, shape, [1 if r else size for size, r in zip(shape, is_reduced, strict=True)]
     )
     along_lanes, last = is_reduced[-1], shape[-1]
-    lanes = min(machine.target.lanes, power_of_two_at_least(last))
-    vectors = divisor_at_most(ceil_div(last, lanes), 2 if along_lanes else MOST_VECTORS)
+    lanes = lanes_over(last, machine.target.lanes)
+    vectors = 2 if is_open(last) else divisor_at_most(ceil_div(last, lanes), 2 if along_lanes else MOST_VECTORS)
     blocks = ceil_div(last, vectors * lanes)
     kept, summed = (
         [size for size, r in zip(shape[:-1], is_reduced, strict=False) if r == side] for side in (0, 1)
@@ -45,19 +46,23 @@ def schedule(operation: Reduce, machine: Machine) -> PrimFunc:
     summed = [*summed, blocks if along_lanes else 1]
     terms, outputs = math.prod(summed), math.prod(kept)
     is_large = math.prod(shape) >= WORTH_THREADS
-    wanted = ceil_div(TASKS_A_THREAD * machine.threads, outputs) if is_large else 1
-    each = min(ceil_div(terms, wanted), LONGEST_PIECE)
-    pieces, (step,) = ceil_div(terms, each), reduction(step=each)
+    # Partial sums outside the tasks must not grow with the size.
+    is_shared = is_large and not is_open(outputs, 1 if along_lanes else blocks)
+    wanted = ceil_div(TASKS_A_THREAD * machine.threads, outputs) if is_shared else 1
+    planned = max(typical(terms), wanted) if is_open(terms) else terms
+    pieces = ceil_div(planned, min(ceil_div(planned, wanted), LONGEST_PIECE))
+    each = ceil_div(terms, pieces)
+    (step,) = reduction(step=each)
 
     def index(row: Expr, term: list[Expr], column: Expr) -> list[Expr]:
         sides = iter(unravel(row, kept or [1])), iter(term)
         return [*(next(sides[r]) for r in is_reduced[:-1]), column]
 
     def add_up(row: Expr, piece: Expr, block: Expr, vector: Expr, lane: Expr) -> Expr:
-        *term, run = unravel(piece * each + step, summed)
+        *term, run = unravel(piece * live(each) + step, summed)
         column = ((run if along_lanes else block) * vectors + vector) * lanes + lane
         return defined.over(
-            defined.term(index(row, term, column), [piece * each + step < terms, column < last]), [step]
+            defined.term(index(row, term, column), [piece * live(each) + step < live(terms), column < live(last)]), [step]
         )
 
     tile = {"block": 1 if along_lanes else blocks, "vector": vectors, "lane": lanes}
@@ -72,7 +77,7 @@ def schedule(operation: Reduce, machine: Machine) -> PrimFunc:
         return index(row, [0] * len(summed), (block * vectors + vector) * lanes + lane)
 
     def place(*at: Expr) -> Place:
-        return defined.y.memory.place(locate(*at)), [locate(*at)[-1] < last]
+        return defined.y.memory.place(locate(*at)), [locate(*at)[-1] < live(last)]
 
     axes = {"row": outputs, **(dict.fromkeys(tile, 1) if along_lanes else tile)}
     whole, result = stage("total", axes, join), defined.y.memory.tensor

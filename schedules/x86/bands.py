@@ -13,6 +13,7 @@ from typing import NamedTuple
 from tvm import tirx
 
 from convsmith.core.geometry import Axis
+from convsmith.core.sizes import Dim, is_open
 from convsmith.ops.stages import Expr, unravel
 from convsmith.schedules.sizes import ceil_div, round_up
 
@@ -26,6 +27,7 @@ class Reach(NamedTuple):
     step: int
     start: int
     extent: int
+    live: Dim  # the items at the call
     period: int = 1
 
     @staticmethod
@@ -35,14 +37,16 @@ class Reach(NamedTuple):
             -(axis.before // axis.spacing),
             (axis.spacing + axis.span - 2 - axis.before) // axis.spacing,
         )
-        return Reach(ceil_div(axis.out, axis.spacing), axis.stride, lowest, max(highest - lowest + 1, 1))
+        items, live = (ceil_div(out, axis.spacing) for out in (axis.out, axis.live.out))
+        return Reach(items, axis.stride, lowest, max(highest - lowest + 1, 1), live)
 
     def first_input(self, item: Expr) -> Expr:
         return item // self.period * self.step + self.start
 
     def inputs(self, items: int) -> int:
         """How many inputs any `items` neighbours read."""
-        periods = min(ceil_div(items - 1, self.period) + 1, ceil_div(self.items, self.period))
+        periods = ceil_div(items - 1, self.period) + 1
+        periods = periods if is_open(self.live) else min(periods, ceil_div(self.items, self.period))
         return (periods - 1) * self.step + self.extent
 
 
@@ -93,6 +97,19 @@ class Bands:
 
     def exists(self, band: Sequence[Expr], item: Expr) -> list[Expr]:
         return [band[-1] * self.length + item < self.total] if self.total % self.length else []
+
+    def is_begun(self, band: Sequence[Expr], item: Expr) -> list[Expr]:
+        """Conditions that fail only for this item and all later ones, where that spares much work."""
+        return []
+
+    def reads(self, band: Sequence[Expr], at: Sequence[Expr]) -> list[Expr]:
+        """Likewise, for the input that far past the band's corner."""
+        return []
+
+    def is_level(self, axis: int, tile: int) -> bool:
+        """Whether each register tile's items have the same coordinate along that axis."""
+        grid = self.grid
+        return axis < len(grid) - self.flat or grid[axis] == 1 or math.prod(grid[axis + 1 :]) % tile == 0
 
     def corner(self, band: Sequence[Expr]) -> list[Expr]:
         """The first input that the band reads, along each axis."""

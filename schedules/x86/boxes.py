@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from convsmith.core.geometry import Axis
-from convsmith.ops.stages import Expr
+from convsmith.core.sizes import Dim, is_open
+from convsmith.ops.stages import Expr, live
 from convsmith.schedules.algorithm import Counts
-from convsmith.schedules.sizes import ceil_div, ladder, round_up
+from convsmith.schedules.sizes import ceil_div, ladder, round_up, shared_out
 
 MAX_WIDTH = 512
 
@@ -16,6 +17,8 @@ MAX_WIDTH = 512
 class Boxes:
     axes: tuple[Axis, ...]
     sizes: tuple[int, ...]
+    steps: tuple[Dim, ...]  # from one box to the next; at other sizes than the typical, less than `sizes`
+    shape: tuple[Dim, ...]  # of a box's index
 
     @staticmethod
     def cut(axes: Sequence[Axis], bands: int, strip: int) -> "Boxes":
@@ -25,12 +28,17 @@ class Boxes:
         sizes = [*[1] * len(lead), round_up(ceil_div(width, spans), strip)]
         if lead:
             sizes[-2] = ceil_div(lead[-1], bands)
-        return Boxes(tuple(axes), tuple(sizes))
+        shape = (ceil_div(axis.out, size) for axis, size in zip(axes, sizes, strict=True))
+        return Boxes(tuple(axes), tuple(sizes), tuple(sizes), tuple(shape))
 
-    @property
-    def shape(self) -> list[int]:
-        """Of a box's index."""
-        return [ceil_div(axis.out, size) for axis, size in zip(self.axes, self.sizes, strict=True)]
+    def at_the_call(self, strip: int, threads: int) -> "Boxes":
+        """For any size: as many boxes as it takes, with the rows shared out evenly among them."""
+        steps, cut = list(self.sizes), max(len(self.axes) - 2, 0)
+        shape = [ceil_div(axis.live.out, size) for axis, size in zip(self.axes, self.sizes, strict=True)]
+        if self.axes[cut].open:
+            granule, multiple = strip if len(shape) == 1 else 1, math.gcd(self.shape[cut], threads)
+            shape[cut], steps[cut] = shared_out(self.axes[cut].live.out, steps[cut], granule, multiple)
+        return Boxes(self.axes, self.sizes, tuple(steps), tuple(shape))
 
     @property
     def count(self) -> int:
@@ -38,23 +46,38 @@ class Boxes:
 
     @property
     def input_sizes(self) -> list[int]:
-        return [
-            ((size - 1) * axis.stride + axis.span - 1) // axis.spacing + 1 + (axis.spacing > 1)
-            for axis, size in zip(self.axes, self.sizes, strict=True)
-        ]
+        return list(map(_inputs, self.axes, self.sizes))
 
     def outputs(self, box: Sequence[Expr], within: Sequence[Expr]) -> list[Expr]:
-        return [at * size + step for at, size, step in zip(box, self.sizes, within, strict=True)]
+        return [at * live(step) + i for at, step, i in zip(box, self.steps, within, strict=True)]
 
-    def exist(self, outputs: Sequence[Expr]) -> list[Expr]:
-        return [at < axis.out for at, axis in zip(outputs, self.axes, strict=True)]
+    def exist(self, box: Sequence[Expr], within: Sequence[Expr]) -> list[Expr]:
+        """The conditions for an output, along the axes where not all of every box's exist."""
+        conditions = []
+        for i, (axis, at) in enumerate(zip(self.axes, self.outputs(box, within), strict=True)):
+            conditions += [within[i] < live(self.steps[i])] * (self.steps[i] != self.sizes[i])
+            conditions += [at < live(axis.live.out)] * (self.shape[i] * self.steps[i] != axis.live.out)
+        return conditions
 
     def corner(self, box: Sequence[Expr]) -> list[Expr]:
         """The first input that the box reads."""
-        return [
-            (at * size * axis.stride - axis.before) // axis.spacing
-            for axis, size, at in zip(self.axes, self.sizes, box, strict=True)
-        ]
+        firsts = zip(self.axes, self.outputs(box, [0] * len(box)), strict=True)
+        return [(first * axis.stride - axis.before) // axis.spacing for axis, first in firsts]
+
+    def reads(self, box: Sequence[Expr], at: Sequence[Expr], strip: int) -> list[Expr]:
+        """Whether the box's outputs, in whole strips, reach that far past its corner."""
+        conditions, firsts = [], self.outputs(box, [0] * len(box))
+        for i, axis in enumerate(self.axes):
+            granule = strip if i == len(box) - 1 else 1
+            if axis.open:
+                left = live(round_up(axis.live.out, granule)) - firsts[i]
+                conditions += [at[i] < _inputs(axis, left)]
+                conditions += [at[i] < live(_inputs(axis, self.steps[i]))] * is_open(self.steps[i])
+        return conditions
+
+
+def _inputs(axis: Axis, outputs: Expr) -> Expr:
+    return ((outputs - 1) * axis.stride + axis.span - 1) // axis.spacing + 1 + (axis.spacing > 1)
 
 
 def inputs_under(

@@ -17,11 +17,12 @@ channels, such as the data gradient of a first layer.
 """
 
 import math
+from collections.abc import Sequence
 
 from convsmith.core.elements import SUM_BYTES
 from convsmith.ops.arithmetic import FLOAT, SHORT_PAIRS, Arithmetic
 from convsmith.ops.convolution import Convolution, Element
-from convsmith.ops.stages import Axes, Expr, opaque, reduction, stage, total, where
+from convsmith.ops.stages import Axes, Expr, only_if, opaque, reduction, stage, total, where
 from convsmith.ops.staging import Corner, Piece, stage_pixels
 from convsmith.schedules.algorithm import Algorithm, Config, Counts, Features, Job, Knobs, Scheduled
 from convsmith.schedules.loops import loops_of, split, unroll
@@ -100,7 +101,8 @@ class Col2im(Algorithm):
     def schedule(self, job: Job, config: Config) -> Scheduled:
         shape, tile = job.geometry, tiles.tile_of(_product(job), config)
         conv = job.convolution(_arithmetic(job))
-        _define(conv, _boxes(job, config["bands"]), tile, tiles.lanes_for(job))
+        boxes = _boxes(job, config["bands"]).at_the_call(_strip(job), job.machine.threads)
+        _define(conv, boxes, tile, tiles.lanes_for(job), _strip(job))
 
         sch = rewrites.start(conv.run, conv.y)
         result = loops_of(sch, "result")
@@ -160,7 +162,7 @@ def _box_bytes(job: Job, bands: int) -> int:
     return SUM_BYTES * (math.prod(sizes) * shape.inputs + sizes[-1] * shape.kernel[-1] * shape.outputs)
 
 
-def _define(conv: Convolution, boxes: Boxes, tile: tiles.Tile, lanes: int) -> None:
+def _define(conv: Convolution, boxes: Boxes, tile: tiles.Tile, lanes: int, strip: int) -> None:
     shape, arithmetic = conv.geometry, conv.arithmetic
     count, sources, width = shape.kernel[-1] * shape.outputs, boxes.input_sizes[-1], tile.channels
     steps, tasks = ceil_div(shape.inputs, arithmetic.depth), (conv.run.batch, *boxes.shape, shape.groups)
@@ -186,13 +188,17 @@ def _define(conv: Convolution, boxes: Boxes, tile: tiles.Tile, lanes: int) -> No
     def corner(image: Expr, *task: Expr) -> Corner:
         return Corner(image, task[-1] * shape.inputs, boxes.corner(task[:-1]))
 
-    staged = stage_pixels(Piece(tasks, corner, boxes.input_sizes, steps * arithmetic.depth), conv.padded)
+    def wanted(task: Sequence[Expr], at: Sequence[Expr]) -> list[Expr]:
+        return boxes.reads(task[1:-1], at, strip)
+
+    staged = stage_pixels(Piece(tasks, corner, boxes.input_sizes, steps * arithmetic.depth, wanted), conv.padded)
     k = reduction(taps=shape.kernel[:-1], step=steps, depth=arithmetic.depth)
 
     def sums(task: list[Expr], rows: list[Expr], source: Expr, share: Expr) -> Expr:
         _, *box, group = task
         position, is_a_term = inputs_under(shape.axes[:-1], boxes.outputs(box, [*rows, 0])[:-1], k.taps)
         local = [*relative(position, boxes.corner(box)[:-1]), source]
+        is_a_term += wanted(task, [0] * len(rows) + [source])
         x = where([*is_a_term, source < sources], staged(task, k.step * arithmetic.depth + k.depth, local))
         w = weights(group, share // width, *k.taps, k.step, share % width, k.depth)
         return total(arithmetic.product(x, w), k)
@@ -202,7 +208,8 @@ def _define(conv: Convolution, boxes: Boxes, tile: tiles.Tile, lanes: int) -> No
     tile_sums = stage("sums", products, sums)
 
     def kept(task: list[Expr], rows: list[Expr], source: Expr, share: Expr) -> Expr:
-        return where([share // tile.lanes * tile.lanes < count], tile_sums(*task, *rows, source, share))
+        value = where([share // tile.lanes * tile.lanes < count], tile_sums(*task, *rows, source, share))
+        return only_if(wanted(task, [0] * len(rows) + [source]), value)
 
     shares, (tap,) = stage("shares", products, kept), reduction(tap=shape.kernel[-1])
 
@@ -217,7 +224,7 @@ def _define(conv: Convolution, boxes: Boxes, tile: tiles.Tile, lanes: int) -> No
     def element(task: list[Expr], rows: list[Expr], column: Expr, channel: Expr) -> Element:
         image, *box, group = task
         position = boxes.outputs(box, [*rows, column])
-        exists = [*boxes.exist(position), channel < shape.outputs]
+        exists = [*boxes.exist(box, [*rows, column]), channel < shape.outputs]
         return Element(image, group * shape.outputs + channel, position, exists)
 
     result = {**a_row, "item": boxes.sizes[-1], "channel": round_up(shape.outputs, lanes)}

@@ -21,7 +21,7 @@ from tvm.s_tir import Schedule
 from convsmith.core.elements import SUM_BYTES
 from convsmith.ops.arithmetic import BYTE_QUADS, Arithmetic
 from convsmith.ops.convolution import Convolution, Element
-from convsmith.ops.stages import Expr, reduction, stage, total, unravel, where
+from convsmith.ops.stages import Expr, live, reduction, stage, total, unravel, where
 from convsmith.ops.staging import Corner, Piece, Reader
 from convsmith.schedules.algorithm import Algorithm, Config, Counts, Features, Job, Knobs, Scheduled
 from convsmith.schedules.loops import loops_of, repeat_for_weight_passes, split
@@ -32,6 +32,7 @@ from . import rewrites, tiles
 from .bands import Bands, Reach
 from .boxes import relative
 from .costs import Costs, image_bytes, waste
+from .open_bands import Patches, Runs
 from .rewrites import Loop
 from .work import (
     MAX_STAGED_BYTES,
@@ -88,12 +89,11 @@ class Product:
     @property
     def skipped_axes(self) -> list[int]:
         """Along these a tile's pixels all meet the padding at the same taps, which can then be left out."""
-        grid, lead = self.bands.grid, len(self.bands.grid) - self.bands.flat
         return [
             i
             for i, axis in enumerate(self.conv.geometry.axes[: len(self.taps)])
             if axis.is_padded and not self.conv.arithmetic.keeps_zero_point
-            if i < lead or grid[i] == 1 or math.prod(grid[i + 1 :]) % self.tile.pixels == 0
+            if self.bands.is_level(i, self.tile.pixels)
         ]
 
     def taps_and_channel(self, taps: Sequence[Expr], step: Expr, depth: Expr) -> tuple[Sequence[Expr], Expr]:
@@ -105,9 +105,8 @@ class Product:
     ) -> Expr:
         """An element of x, or padding."""
         shape = self.conv.geometry
-        conditions = [*also, channel < shape.inputs]
-        for axis, at in zip(shape.axes, position, strict=True):
-            conditions += [at >= 0, at < axis.size] * axis.is_padded
+        padded = [i for i, axis in enumerate(shape.axes) if axis.is_padded]
+        conditions = [*also, channel < shape.inputs, *self.conv.x.holds(position, padded)]
         return self.conv.input(image, group * shape.inputs + channel, position, conditions)
 
     def in_place(self, term: Term) -> Expr:
@@ -146,8 +145,8 @@ def stage_band(
     def corner(image: Expr, *task: Expr) -> Corner:
         return Corner(image, task[-1] * inputs, [*[0] * len(members), *bands.corner(task[:-1])])
 
-    tasks = (*bands.tasks(conv.run.batch), conv.geometry.groups)
-    return copy(Piece(tasks, corner, [*members, *bands.input_sizes], channels), source)
+    tasks, sizes = (*bands.tasks(conv.run.batch), conv.geometry.groups), [*members, *bands.input_sizes]
+    return copy(Piece(tasks, corner, sizes, channels, lambda task, at: bands.reads(task[1:-1], at)), source)
 
 
 def can_read_in_place(job: Job) -> bool:
@@ -180,6 +179,10 @@ class GemmAlgorithm(Algorithm):
 
     def merges_rows(self, job: Job) -> bool:
         return False
+
+    def keeps_tiles_in_rows(self, job: Job) -> bool:
+        """Where the length of a row comes with the call, so would the distances between a tile's pixels."""
+        return job.geometry.is_open
 
     def arithmetic(self, job: Job) -> Arithmetic:
         return tiles.arithmetic_for(job)
@@ -227,6 +230,8 @@ class GemmAlgorithm(Algorithm):
             if images > 1:
                 work = split_channels(job, self._bands(job, 1, 1, images), row=1)
             work["images"] = images
+        if self.keeps_tiles_in_rows(job):
+            work |= tiles.best_tile(job, whole.grid[-1], parts=work["parts"])
         return {
             **work,
             "order": "tiles" if weight_bytes <= job.machine.l1 // 2 else "blocks",
@@ -279,7 +284,9 @@ class GemmAlgorithm(Algorithm):
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
         conv, tile = job.convolution(self.arithmetic(job)), tiles.tile_of(job, config)
-        product = Product(conv, self._bands_of(job, config), tile, self.merges_rows(job))
+        kind = Patches if self.keeps_tiles_in_rows(job) else Runs
+        bands = kind.like(self._bands_of(job, config), tile.pixels, job.machine.threads)
+        product = Product(conv, bands, tile, self.merges_rows(job))
         parts, blocks = channel_blocks(job.geometry.outputs, tile.channels, config["parts"])
         _define(product, self.window(product, job), parts * blocks)
 
@@ -302,7 +309,7 @@ class GemmAlgorithm(Algorithm):
         rewrites.prefetch(sch, hot, "weights", config["prefetch"])
         if tiles.streams_weights(job, config) and outer is block and product.bands.length > tile.pixels:
             size = tile.channels * math.prod(product.taps) * product.steps * SUM_BYTES
-            passes = math.prod(product.bands.tasks(job.problem.batch))
+            passes = bands.tasks(job.problem.batch)
             rewrites.stream_weights(sch, hot, size, job.geometry.groups * parts * blocks, passes)
         if (job.geometry.is_spread or product.skipped_axes) and self.skips_unused_taps:
             rewrites.specialize(sch, *sums.taps, on=hints.ANY)
@@ -346,8 +353,8 @@ def _define(product: Product, window: Window, blocks: int) -> None:
             point = shift + tap * axis.dilation - axis.before
             position.append(at * axis.stride + point // axis.spacing)
             on_an_input += [point % axis.spacing < 1] * (axis.spacing > 1)
-        for i in product.skipped_axes:
-            on_an_input += [position[i] >= 0, position[i] < shape.axes[i].size]
+        on_an_input += conv.x.holds(position, product.skipped_axes)
+        on_an_input += bands.exists(band, item) if shape.is_open else []
         x = where(on_an_input, window(Term(task, item, taps, input, position)))
         w = weights(k.summand, group, channel // width, *k.taps, k.step, channel % width, k.depth)
         return total(arithmetic.product(x, w), k)
@@ -359,7 +366,7 @@ def _define(product: Product, window: Window, blocks: int) -> None:
             shape.axes, bands.coordinates(band, item), unravel(phase, shape.phases), strict=True
         ):
             position.append(at * axis.spacing + shift)
-            conditions += [position[-1] < axis.out] * bool(axis.out % axis.spacing)
+            conditions += [position[-1] < live(axis.live.out)] * bool(axis.live.out % axis.spacing)
         return Element(image, group * shape.outputs + channel, position, conditions)
 
     axes = {"tasks": product.tasks, "phase": math.prod(shape.phases), "item": bands.length}

@@ -39,6 +39,9 @@ class General(GemmAlgorithm):
         config = super().default(job)
         return config | {"pixels": min(config["pixels"], MAX_PIXELS), "unroll": 1}
 
+    def keeps_tiles_in_rows(self, job: Job) -> bool:
+        return False
+
     def copies_input(self, job: Job) -> bool:
         return False
 

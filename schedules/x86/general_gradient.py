@@ -9,8 +9,8 @@ for group, vector of outputs, weight:    tasks
 """
 
 from convsmith.ops.signature import Place
-from convsmith.ops.stages import Expr, reduction, stage, total, unravel, where
-from convsmith.ops.weight_gradient import WeightGradient, gradient_images
+from convsmith.ops.stages import Expr, live, reduction, stage, total, unravel, where
+from convsmith.ops.weight_gradient import WeightGradient, live_images
 from convsmith.schedules.algorithm import Algorithm, Config, Job, Knobs, Scheduled
 from convsmith.schedules.loops import loops_of
 from convsmith.schedules.sizes import ceil_div
@@ -34,11 +34,11 @@ class GeneralGradient(Algorithm):
     def schedule(self, job: Job, config: Config) -> Scheduled:
         gradient, lanes = WeightGradient(job.problem), tiles.lanes_for(job)
         shape = gradient.geometry
-        *lead, width = shape.out
-        run = min(width, RUN)
+        *lead, width = (axis.live.out for axis in shape.axes)
+        run = min(shape.out[-1], RUN)
         weights = {"group": shape.groups, "vector": ceil_div(shape.outputs, lanes)}
         weights |= {"column": shape.inputs * shape.taps}
-        runs = (max(gradient_images(job.problem), 1), *lead, ceil_div(width, run))
+        runs = (live_images(job.problem) or 1, *lead, ceil_div(width, run))
         (step,), levels = reduction(step=run), reduction(runs=runs)
 
         def run_sum(group: Expr, vector: Expr, column: Expr, which: list[Expr], lane: Expr) -> Expr:
@@ -49,7 +49,7 @@ class GeneralGradient(Algorithm):
                 gradient.x, image, group * shape.inputs + input, gradient.input_position(outputs, taps)
             )
             dy = gradient.padded(gradient.dy, image, group * shape.outputs + vector * lanes + lane, outputs)
-            return total(where([outputs[-1] < width], x) * dy, [step])
+            return total(where([outputs[-1] < live(width)], x) * dy, [step])
 
         def over_runs(group: Expr, vector: Expr, column: Expr, lane: Expr) -> Expr:
             return total(run_sums(group, vector, column, *levels, lane).astype("float64"), levels)

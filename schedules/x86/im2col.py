@@ -10,7 +10,7 @@ for image, band, group, part of the channels:    tasks
 
 from tvm.s_tir import Schedule
 
-from convsmith.ops.stages import Expr, opaque, stage
+from convsmith.ops.stages import Expr, only_if, opaque, stage
 from convsmith.schedules.algorithm import Job
 from convsmith.targets import hints
 
@@ -34,6 +34,9 @@ class Im2col(GemmAlgorithm):
     def has_ragged_rows(self, job: Job) -> bool:
         return False
 
+    def keeps_tiles_in_rows(self, job: Job) -> bool:
+        return False
+
     def merges_rows(self, job: Job) -> bool:
         """Where a row of the window is contiguous in x, it is copied as one run."""
         shape = job.geometry
@@ -51,7 +54,8 @@ class Im2col(GemmAlgorithm):
                 )
             ]
             inside = [*product.bands.exists(band, item), window[-1] < shape.kernel[-1]]
-            return product.read_input(image, group, channel, position, *inside)
+            value = product.read_input(image, group, channel, position, *inside)
+            return only_if(product.bands.is_begun(band, item), value)
 
         axes = {"tasks": product.tasks, "item": product.bands.length, "taps": product.taps}
         columns = stage("columns", axes | {"run": product.steps * product.conv.arithmetic.depth}, column)

@@ -89,7 +89,8 @@ class InputLanes(Algorithm):
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
         conv, (*_, axis) = job.convolution(tiles.arithmetic_for(job)), job.geometry.axes
-        _define(conv, job, Boxes.cut(job.geometry.axes, config["bands"], config["pixels"]), config["pixels"])
+        boxes = Boxes.cut(job.geometry.axes, config["bands"], config["pixels"])
+        _define(conv, job, boxes.at_the_call(config["pixels"], job.machine.threads), config["pixels"])
 
         sch = rewrites.start(conv.run, conv.y)
         result = loops_of(sch, "result")
@@ -183,7 +184,7 @@ def _define(conv: Convolution, job: Job, boxes: Boxes, pixels: int) -> None:
     def corner(image: Expr, *task: Expr) -> Corner:
         return Corner(image, task[-1] * shape.inputs, boxes.corner(task[:-1]))
 
-    piece = Piece(tasks, corner, boxes.input_sizes, _steps(job) * width)
+    piece = Piece(tasks, corner, boxes.input_sizes, _steps(job) * width, lambda t, at: boxes.reads(t[1:-1], at, pixels))
     read = stage_pixels(piece, conv.padded) if _copies_input(job) else piece.in_place(conv.padded)
     k, (lane,) = reduction(summand=arithmetic.passes, **window, depth=arithmetic.depth), reduction(lane=lanes)
 
@@ -204,8 +205,8 @@ def _define(conv: Convolution, job: Job, boxes: Boxes, pixels: int) -> None:
 
     def element(task: list[Expr], rows: list[Expr], strip: Expr, place: Expr) -> Element:
         image, *box, group = task
-        position = boxes.outputs(box, [*rows, strip * pixels + place // shape.outputs])
-        return Element(image, group * shape.outputs + place % shape.outputs, position, boxes.exist(position))
+        within, channel = [*rows, strip * pixels + place // shape.outputs], place % shape.outputs
+        return Element(image, group * shape.outputs + channel, boxes.outputs(box, within), boxes.exist(box, within))
 
     axes = {**strips, "place": pixels * shape.outputs}
     conv.write(axes, stage("totals", axes, totals), element)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from tvm.s_tir import Schedule
 
-from convsmith.ops.stages import Expr, opaque, stage
+from convsmith.ops.stages import Expr, only_if, opaque, stage
 from convsmith.schedules.algorithm import Job
 from convsmith.schedules.sizes import round_up
 
@@ -42,6 +42,9 @@ class Pointwise(GemmAlgorithm):
     def has_ragged_rows(self, job: Job) -> bool:
         return can_read_in_place(job) and self._skips_pixels(job)
 
+    def keeps_tiles_in_rows(self, job: Job) -> bool:
+        return job.geometry.is_open and self._skips_pixels(job)
+
     def window(self, product: Product, job: Job) -> Window:
         if can_read_in_place(job):
             return product.in_place
@@ -50,7 +53,8 @@ class Pointwise(GemmAlgorithm):
             (_, *band, group), image = task, product.image(task, item)
             steps: Sequence[Expr] = product.bands.coordinates(band, item)
             position = [reach.first_input(at) for reach, at in zip(product.bands.reaches, steps, strict=True)]
-            return product.read_input(image, group, channel, position, *product.bands.exists(band, item))
+            value = product.read_input(image, group, channel, position, *product.bands.exists(band, item))
+            return only_if(product.bands.is_begun(band, item), value)
 
         channels = round_up(job.geometry.inputs, product.conv.arithmetic.depth)
         staged = stage(
@@ -65,4 +69,4 @@ class Pointwise(GemmAlgorithm):
         rewrites.copy_pixels(sch, "staged", task, job.geometry.layout, job.target.lanes)
 
     def _skips_pixels(self, job: Job) -> bool:
-        return any(axis.stride > 1 or axis.out * axis.stride != axis.size for axis in job.geometry.axes)
+        return any(axis.stride > 1 or axis.live.out != axis.live.size for axis in job.geometry.axes)

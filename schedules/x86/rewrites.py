@@ -8,6 +8,7 @@ import numpy as np
 from tvm.s_tir import Schedule
 
 from convsmith.core.layout import Layout
+from convsmith.core.sizes import Dim, is_open
 from convsmith.ops.convolution import Convolution
 from convsmith.ops.image import Image, zero_spare_lanes
 from convsmith.ops.signature import Signature
@@ -61,21 +62,24 @@ def prefetch(sch: Schedule, loop: Loop, tensor: str, distance: int) -> None:
 
 def stream(sch: Schedule, loop: Loop, image: Image, lead: int, images: int = 1) -> None:
     """Prefetch a channels-last image in storage order, `lead` rows ahead of the loops down to `loop`."""
+    if is_open(*image.sizes):  # each turn's share of it is not known
+        return
     pixel = image.channels * np.dtype(str(image.tensor.dtype)).itemsize
     row = pixel * (image.sizes[-1] if len(image.sizes) > 1 else 1)
     sch.annotate(
         loop,
         hints.STREAM + image.tensor.op.name,
-        [images * math.prod(image.sizes) * pixel // 64, lead * row // 64, 1],
+        [images * math.prod(image.sizes) * pixel // 64, lead * row // 64, 0],
     )
 
 
-def stream_weights(sch: Schedule, hot: Loop, size: int, blocks: int, passes: int) -> None:
+def stream_weights(sch: Schedule, hot: Loop, size: int, blocks: int, passes: Sequence[Dim]) -> None:
     """Fetch the next of the weights' `blocks` of `size` bytes, a little in each turn of `hot`.
 
     Else only a block's first tile would fetch, faster than memory can deliver, and the others not at all.
     """
-    sch.annotate(hot, hints.STREAM + "weights", [blocks * size // 64, size // 64, passes])
+    fixed = math.prod(count for count in passes if not is_open(count))
+    sch.annotate(hot, hints.STREAM + "weights", [blocks * size // 64, size // 64, fixed])
 
 
 def vectorize_transposed(sch: Schedule, across: Loop, lanes: Loop) -> None:

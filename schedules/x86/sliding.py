@@ -7,7 +7,7 @@ once for a row of taps and added to every pixel that sees it.
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from tvm.s_tir import Schedule
@@ -161,8 +161,9 @@ class SlidingAlgorithm(Algorithm):
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
         slide, shape = _slide(job, config), job.geometry
+        slide = replace(slide, boxes=slide.boxes.at_the_call(config["pixels"], job.machine.threads))
         conv = job.convolution(slide.arithmetic)
-        _define(conv, slide, config["stage"])
+        _define(conv, slide, config["stage"], config["pixels"])
 
         sch = rewrites.start(conv.run, conv.y)
         result = loops_of(sch, "result")
@@ -261,7 +262,7 @@ def _row_cycles(job: Job, strip: int) -> float:
     return total * (1 + strip / 400)  # of two near equals, the smaller code
 
 
-def _define(conv: Convolution, slide: Slide, copies_input: bool) -> None:
+def _define(conv: Convolution, slide: Slide, copies_input: bool, strip: int) -> None:
     """The stages "weights", "sums" and "result", and "staged" if asked for."""
     shape, lanes, arithmetic, boxes = slide.geometry, slide.lanes, slide.arithmetic, slide.boxes
     rows = [*shape.kernel[:-2], *(ceil_div(size, slide.tap_rows) for size in shape.kernel[-2:-1])]
@@ -287,7 +288,7 @@ def _define(conv: Convolution, slide: Slide, copies_input: bool) -> None:
     def padded(image: Expr, channel: Expr, position: Sequence[Expr]) -> Expr:
         return conv.input(image, channel, position, conv.x.holds(position))
 
-    piece = Piece(tasks, corner, boxes.input_sizes, lanes.sweep_inputs)
+    piece = Piece(tasks, corner, boxes.input_sizes, lanes.sweep_inputs, lambda t, at: boxes.reads(t[1:-1], at, strip))
     read = stage_pixels(piece, padded) if copies_input else piece.in_place(padded)
 
     def sums(task: list[Expr], rows: list[Expr], column: Expr, vector: Expr, lane: Expr) -> Expr:
@@ -303,7 +304,7 @@ def _define(conv: Convolution, slide: Slide, copies_input: bool) -> None:
         image, *box, sweep = task
         channel = lanes.first_group(sweep) * shape.outputs + lanes.output(vector, 0) + lane
         position = boxes.outputs(box, [*rows, column])
-        return Element(image, channel, position, [*boxes.exist(position), lane < lanes.used])
+        return Element(image, channel, position, [*boxes.exist(box, [*rows, column]), lane < lanes.used])
 
     axes = {"tasks": tasks, "rows": boxes.sizes[:-1], "column": boxes.sizes[-1]}
     axes |= {"vector": lanes.sweep, "lane": lanes.width}

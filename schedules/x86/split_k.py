@@ -9,18 +9,19 @@ import abc
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Protocol
 
 from tvm.s_tir import Schedule
 
 from convsmith.core.elements import SUM_BYTES
+from convsmith.core.sizes import Dim
 from convsmith.ops.geometry import Geometry
 from convsmith.ops.image import Image
 from convsmith.ops.signature import Place
-from convsmith.ops.stages import Expr, flat, opaque, reduction, stage, total, unravel, where
+from convsmith.ops.stages import Expr, flat, live, opaque, reduction, stage, total, unravel, where
 from convsmith.ops.staging import Corner, Piece, Reader, stage_pixels
-from convsmith.ops.weight_gradient import WeightGradient, gradient_geometry, gradient_images
+from convsmith.ops.weight_gradient import WeightGradient, gradient_geometry, gradient_images, live_images
 from convsmith.schedules.algorithm import Algorithm, Config, Counts, Features, Job, Knobs, Scheduled
 from convsmith.schedules.loops import extent, loops_of, split, unroll
 from convsmith.schedules.sizes import ceil_div, ladder, power_of_two_at_least, round_up
@@ -84,7 +85,7 @@ class Chunking:
     geometry: Geometry
     channels: Channels
     tile: Tile
-    batch: int
+    batch: Dim
     boxes: Boxes
     splits: int
     staged: tuple[str, ...]  # of "x" and "dy"; the others are read in place
@@ -95,8 +96,8 @@ class Chunking:
         return (*self.geometry.kernel[:-1], round_up(self.geometry.kernel[-1], self.tile.taps))
 
     @property
-    def chunks_each(self) -> int:
-        return max(ceil_div(self.batch * self.boxes.count, self.splits), 1)
+    def chunks_each(self) -> Dim:
+        return ceil_div(self.batch * self.boxes.count, self.splits) or 1
 
     @property
     def steps(self) -> int:
@@ -106,7 +107,8 @@ class Chunking:
     @property
     def stores_tiles(self) -> bool:
         """Whether a register tile holds whole sums, which lie as the result does."""
-        return self.channels.lanes_are_inputs and self.geometry.taps == self.splits == self.chunks_each == 1
+        is_one_chunk = self.geometry.taps == self.splits == self.chunks_each == 1 and not self.geometry.is_open
+        return self.channels.lanes_are_inputs and is_one_chunk
 
     @property
     def chunk_bytes(self) -> int:
@@ -205,6 +207,8 @@ class SplitKAlgorithm(Algorithm):
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
         gradient, chunking = WeightGradient(job.problem), self.chunking(job, config)
+        boxes = chunking.boxes.at_the_call(chunking.tile.pixels, chunking.splits)
+        chunking = replace(chunking, batch=live_images(job.problem), boxes=boxes)
         by_rows, count = (
             chunking.channels.lanes_are_inputs,
             chunking.channels.extents[1] * chunking.geometry.taps,
@@ -235,11 +239,11 @@ def _band_counts(job: Job) -> Counts:
 def _define(gradient: WeightGradient, chunking: Chunking, columns: int) -> None:
     shape, channels, boxes = chunking.geometry, chunking.channels, chunking.boxes
     vectors, inputs, lanes = channels.extents
-    chunks, each = chunking.batch * boxes.count, chunking.chunks_each
+    chunks, each = live(chunking.batch * boxes.count), chunking.chunks_each
     tasks = (chunking.splits, *channels.sets, each)
 
     def locate(task: Sequence[Expr]) -> tuple[Expr, list[Expr]]:
-        image, *box = unravel(task[0] * each + task[-1], (chunking.batch, *boxes.shape))
+        image, *box = unravel(task[0] * live(each) + task[-1], (chunking.batch, *boxes.shape))
         return image, box
 
     def x_corner(*task: Expr) -> Corner:
@@ -250,8 +254,14 @@ def _define(gradient: WeightGradient, chunking: Chunking, columns: int) -> None:
         image, box = locate(task)
         return Corner(image, channels.starts(task[1:-1])[1], boxes.outputs(box, [0] * shape.rank))
 
-    x_piece = Piece(tasks, x_corner, boxes.input_sizes, channels.spans[0])
-    dy_piece = Piece(tasks, dy_corner, boxes.sizes, channels.spans[1])
+    def x_wanted(task: Sequence[Expr], at: Sequence[Expr]) -> list[Expr]:
+        return boxes.reads(locate(task)[1], at, 1)
+
+    def dy_wanted(task: Sequence[Expr], at: Sequence[Expr]) -> list[Expr]:
+        return boxes.exist(locate(task)[1], at) if shape.is_open else []
+
+    x_piece = Piece(tasks, x_corner, boxes.input_sizes, channels.spans[0], x_wanted)
+    dy_piece = Piece(tasks, dy_corner, boxes.sizes, channels.spans[1], dy_wanted)
 
     def reader(name: str, piece: Piece, operand: Image) -> Reader:
         def in_place(image: Expr, channel: Expr, position: Sequence[Expr]) -> Expr:
@@ -268,11 +278,8 @@ def _define(gradient: WeightGradient, chunking: Chunking, columns: int) -> None:
     def tile_sums(task: list[Expr], vector: Expr, input: Expr, taps: list[Expr], lane: Expr) -> Expr:
         (_, box), (x_channel, dy_channel) = locate(task), channels.factors(vector, input, lane)
         outputs = boxes.outputs(box, within)
-        ragged = [
-            at < a.out for at, a, size in zip(outputs, shape.axes, boxes.sizes, strict=True) if a.out % size
-        ]
         position = relative(gradient.input_position(outputs, taps), boxes.corner(box))
-        is_a_term = [task[0] * each + task[-1] < chunks, taps[-1] < shape.kernel[-1], *ragged]
+        is_a_term = [task[0] * live(each) + task[-1] < chunks, taps[-1] < shape.kernel[-1], *boxes.exist(box, within)]
         x = where([*is_a_term, x_channel < channels.spans[0]], read_x(task, x_channel, position))
         return total(
             x * where([*is_a_term, dy_channel < channels.spans[1]], read_dy(task, dy_channel, within)), within

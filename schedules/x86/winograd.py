@@ -13,7 +13,7 @@ for image, band, group, part of the channels:    tasks
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from tvm import te
@@ -24,7 +24,7 @@ from convsmith.core.hardware import LAST_CACHE_SHARE
 from convsmith.ops import winograd
 from convsmith.ops.arithmetic import BYTE_QUADS, FLOAT, SHORT_PAIRS, Arithmetic
 from convsmith.ops.convolution import Convolution, Element
-from convsmith.ops.stages import Axes, Expr, opaque, reduction, stage, total, where
+from convsmith.ops.stages import Axes, Expr, only_if, opaque, reduction, stage, total, where
 from convsmith.ops.staging import stage_pixels
 from convsmith.schedules.algorithm import Algorithm, Config, Counts, Features, Job, Knobs, Scheduled
 from convsmith.schedules.loops import loops_of, split, unroll
@@ -34,6 +34,7 @@ from . import gemm, rewrites, tiles, winograd_tiles, work
 from .bands import Bands, flat_axes_for_staging
 from .boxes import relative
 from .costs import L3_BYTES_PER_CYCLE, MEMORY_BYTES_PER_CYCLE, Costs, image_bytes, waste
+from .open_bands import Patches, Runs
 from .rewrites import Loop
 from .winograd_tiles import Tiling, define_spectra, schedule_spectra, size_knobs, unroll_stage
 
@@ -59,6 +60,11 @@ class Spectra:
         return Spectra(
             tiling, arithmetic, Bands.cut(tiling.reaches, flat, bands, pixels, images), staged, lanes
         )
+
+    def at_the_call(self, pixels: int, threads: int) -> "Spectra":
+        if self.staged:
+            return replace(self, bands=Patches.like(self.bands, pixels, threads, compact=True))
+        return replace(self, bands=Runs.like(self.bands, pixels, threads))
 
     @property
     def inputs(self) -> int:
@@ -149,7 +155,8 @@ class Winograd(Algorithm):
         ).features(job)
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
-        tile, spectra, shape = tiles.tile_of(job, config), _spectra(job, config), job.geometry
+        tile, shape = tiles.tile_of(job, config), job.geometry
+        spectra = _spectra(job, config).at_the_call(tile.pixels, job.machine.threads)
         parts, blocks = work.channel_blocks(shape.outputs, tile.channels, config["parts"])
         conv = job.convolution(spectra.arithmetic)
         _define(conv, spectra, tile, parts * blocks)
@@ -163,10 +170,7 @@ class Winograd(Algorithm):
         _transform_output(sch, vector, result.points)
         hot = _multiply(sch, block, tile, config)
         if tiles.streams_weights(job, config) and spectra.bands.length > tile.pixels:
-            products, passes = (
-                parts * blocks * spectra.tiling.count,
-                math.prod(spectra.bands.tasks(job.problem.batch)),
-            )
+            products, passes = parts * blocks * spectra.tiling.count, spectra.bands.tasks(job.problem.batch)
             rewrites.stream_weights(
                 sch, hot, tile.channels * spectra.inputs * SUM_BYTES, shape.groups * products, passes
             )
@@ -257,19 +261,23 @@ def _define(conv: Convolution, spectra: Spectra, tile: tiles.Tile, blocks: int) 
         inside = [*exists, *conv.x.holds(position), channel < shape.inputs]
         return conv.input(image, group * shape.inputs + channel, position, inside)
 
-    x_spectra = define_spectra(
-        "spectra", tasks, bands, [t.input for t in tiling.transforms], spectra.inputs, read
-    )
+    def is_begun(task: Sequence[Expr], item: Expr) -> list[Expr]:
+        return bands.is_begun(task[1:-1], item)
+
+    to_spectra = [t.input for t in tiling.transforms]
+    x_spectra = define_spectra("spectra", tasks, bands, to_spectra, spectra.inputs, read, is_begun)
     k = reduction(step=ceil_div(shape.inputs, arithmetic.depth), depth=arithmetic.depth)
 
     def product(task: list[Expr], point: list[Expr], item: Expr, channel: Expr) -> Expr:
         x = x_spectra(*task, *point, item, opaque(k.step * arithmetic.depth + k.depth))
+        x = where(bands.is_begun(task[1:-1], item), x)
         w = weights(task[-1], channel // width, *point, k.step, channel % width, k.depth)
         return total(arithmetic.product(x, w), k)
 
     def kept(task: list[Expr], item: Expr, point: list[Expr], channel: Expr) -> Expr:
-        wanted = [*bands.exists(task[1:-1], item), channel // tile.lanes * tile.lanes < shape.outputs]
-        return where(wanted, sums(*task, *point, item, channel))
+        wanted = [channel // tile.lanes * tile.lanes < shape.outputs]
+        wanted += [] if shape.is_open else bands.exists(task[1:-1], item)
+        return only_if(bands.is_begun(task[1:-1], item), where(wanted, sums(*task, *point, item, channel)))
 
     def element(task: list[Expr], item: Expr, within: list[Expr], channel: Expr) -> Element:
         (_, *band, group), image = task, bands.image(task[0], bands.member(item), conv.run.batch)

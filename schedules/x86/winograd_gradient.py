@@ -16,7 +16,7 @@ into splits of chunks, here bands of one image's tiles, and the channels into se
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import te
 from tvm.s_tir import Schedule
@@ -24,8 +24,8 @@ from tvm.s_tir import Schedule
 from convsmith.core.elements import SUM_BYTES
 from convsmith.ops import winograd
 from convsmith.ops.signature import Place
-from convsmith.ops.stages import Expr, flat, opaque, reduction, stage, total, unravel, where
-from convsmith.ops.weight_gradient import WeightGradient
+from convsmith.ops.stages import Expr, flat, live, opaque, reduction, stage, total, unravel, where
+from convsmith.ops.weight_gradient import WeightGradient, live_batch
 from convsmith.schedules.algorithm import Algorithm, Config, Counts, Features, Job, Knobs, Scheduled
 from convsmith.schedules.loops import loops_of, split, unroll
 from convsmith.schedules.sizes import ceil_div, ladder, round_up
@@ -34,6 +34,7 @@ from . import rewrites, tiles, winograd_tiles
 from .bands import Bands
 from .bias_gradient import bias_gradient
 from .costs import Costs, image_bytes, waste
+from .open_bands import Runs
 from .rewrites import Loop
 from .winograd_tiles import Tiling, define_spectra, schedule_spectra, size_knobs, unroll_stage
 from .work import MAX_PARTIAL_BYTES, channel_blocks, split_counts, splits_for
@@ -144,6 +145,7 @@ class WinogradGradient(Algorithm):
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
         gradient, cuts = WeightGradient(job.problem), TileSums.of(job, config)
+        cuts = replace(cuts, bands=Runs.like(cuts.bands, 1, cuts.splits))
         _define_result(gradient, cuts, _define_partial(gradient, cuts))
 
         sch = rewrites.start(gradient.run)
@@ -195,13 +197,13 @@ def _cycles(job: Job, config: Config) -> float:
 
 def _define_partial(gradient: WeightGradient, cuts: TileSums) -> te.Tensor:
     """As `[split, *set, *point, input, output]`."""
-    shape, tiling, bands, batch = gradient.geometry, cuts.tiling, cuts.bands, gradient.problem.batch
-    each = max(ceil_div(batch * bands.shape[-1], cuts.splits), 1)
+    shape, tiling, bands, batch = gradient.geometry, cuts.tiling, cuts.bands, live_batch(gradient.problem)
+    each = ceil_div(batch * bands.shape[-1], cuts.splits) or 1
     tasks = (cuts.splits, *cuts.sets, each)
 
     def locate(task: Sequence[Expr], item: Expr) -> tuple[Expr, list[Expr], list[Expr]]:
-        image, *band = unravel(task[0] * each + task[-1], (batch, *bands.shape))
-        return image, bands.coordinates(band, item), [image < batch, *bands.exists(band, item)]
+        image, *band = unravel(task[0] * live(each) + task[-1], (batch, *bands.shape))
+        return image, bands.coordinates(band, item), [image < live(batch), *bands.exists(band, item)]
 
     def read_x(task: Sequence[Expr], item: Expr, point: Sequence[Expr], channel: Expr) -> Expr:
         (image, tile, exists), channel = locate(task, item), task[3] * cuts.inputs + channel
@@ -215,20 +217,19 @@ def _define_partial(gradient: WeightGradient, cuts: TileSums) -> te.Tensor:
         inside = [*exists, channel < shape.outputs, *tiling.exist(position)]
         return where(inside, gradient.dy.at(image, task[1] * shape.outputs + channel, position))
 
-    x = define_spectra("x_spectra", tasks, bands, [t.input for t in tiling.transforms], cuts.inputs, read_x)
-    dy = define_spectra(
-        "dy_spectra", tasks, bands, [t.output.transposed() for t in tiling.transforms], cuts.outputs, read_dy
-    )
+    def wanted(task: Sequence[Expr], item: Expr) -> list[Expr]:
+        return locate(task, item)[-1] if shape.is_open else []
+
+    of_x, of_dy = zip(*((t.input, t.output.transposed()) for t in tiling.transforms), strict=True)
+    x = define_spectra("x_spectra", tasks, bands, of_x, cuts.inputs, read_x, wanted)
+    dy = define_spectra("dy_spectra", tasks, bands, of_dy, cuts.outputs, read_dy, wanted)
     k = reduction(step=bands.length, depth=1)
 
     def tile_sums(task: list[Expr], point: list[Expr], input: Expr, output: Expr) -> Expr:
-        wanted = [
-            input < min(cuts.inputs, shape.inputs),
-            output // cuts.tile.lanes * cuts.tile.lanes < shape.outputs,
-        ]
-        return total(
-            where(wanted, x(*task, *point, k.step, opaque(input))) * dy(*task, *point, k.step, output), k
-        )
+        is_due = wanted(task, k.step)
+        exist = [input < min(cuts.inputs, shape.inputs), output // cuts.tile.lanes * cuts.tile.lanes < shape.outputs]
+        first = where([*is_due, *exist], x(*task, *point, k.step, opaque(input)))
+        return total(first * where(is_due, dy(*task, *point, k.step, output)), k)
 
     def over_chunks(task: list[Expr], *place: Expr) -> Expr:
         return total(sums(*task, chunk, *flat(*place)), [chunk])

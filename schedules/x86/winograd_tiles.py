@@ -14,9 +14,10 @@ from tvm import te
 from tvm.s_tir import Schedule
 
 from convsmith.core.geometry import Axis
+from convsmith.core.sizes import smaller
 from convsmith.ops import winograd
 from convsmith.ops.geometry import Geometry
-from convsmith.ops.stages import Expr, Named, stage
+from convsmith.ops.stages import Expr, Named, live, only_if, stage
 from convsmith.schedules.algorithm import Config, Job, Knobs
 from convsmith.schedules.loops import split, unroll
 from convsmith.schedules.sizes import ceil_div
@@ -86,7 +87,8 @@ class Tiling:
 
     def exist(self, outputs: Sequence[Expr]) -> list[Expr]:
         triples = zip(self.geometry.axes, self.out, outputs, strict=True)
-        return [at < axis.out for axis, size, at in triples if size > 1 and axis.out % (size * axis.dilation)]
+        ragged = ((at, a.live.out) for a, size, at in triples if size > 1 and a.live.out % (size * a.dilation))
+        return [at < live(out) for at, out in ragged]
 
     def inputs(self, tile: Sequence[Expr], points: Sequence[Expr]) -> list[Expr]:
         triples = zip(self.geometry.axes, self.outputs(tile, [0] * len(tile)), points, strict=True)
@@ -129,6 +131,7 @@ def define_spectra(
     matrices: Sequence[winograd.Matrix],
     channels: int,
     read: Callable[[Sequence[Expr], Expr, Sequence[Expr], Expr], Expr],
+    wanted: Callable[[Sequence[Expr], Expr], list[Expr]],
 ) -> te.Tensor:
     """Transform tiles, from `read(task, item, point, channel)` to `[*task, *point, item, channel]`."""
     given, points = [len(matrix.rows[0]) for matrix in matrices], [len(matrix.rows) for matrix in matrices]
@@ -137,7 +140,9 @@ def define_spectra(
     )
     done = winograd.transform(patch, matrices, range(len(matrices))[::-1], name)
     axes = {"tasks": tasks, "points": points, "item": bands.length, "channel": channels}
-    return stage(name, axes, lambda task, point, item, channel: done(*task, item, *point, channel))
+    return stage(
+        name, axes, lambda task, point, item, lane: only_if(wanted(task, item), done(*task, item, *point, lane))
+    )
 
 
 def schedule_spectra(sch: Schedule, name: str, at: Loop, lanes: int) -> None:
@@ -190,7 +195,10 @@ def _reach(axis: Axis, size: int) -> Reach:
         return single
     if axis.dilation == 1:
         extent = (size - 1) * axis.stride + single.extent
-        return Reach(ceil_div(single.items, size), size * axis.stride, single.start, extent)
-    step = size * axis.dilation
-    items = axis.out // step * axis.dilation + min(axis.out % step, axis.dilation)
-    return Reach(items, step, -axis.before, (size + axis.kernel - 1) * axis.dilation, axis.dilation)
+        items, at_the_call = (ceil_div(count, size) for count in (single.items, single.live))
+        return Reach(items, size * axis.stride, single.start, extent, at_the_call)
+    step, extent = size * axis.dilation, (size + axis.kernel - 1) * axis.dilation
+    items, at_the_call = (
+        out // step * axis.dilation + smaller(out % step, axis.dilation) for out in (axis.out, axis.live.out)
+    )
+    return Reach(items, step, -axis.before, extent, at_the_call, axis.dilation)

@@ -48,7 +48,7 @@ def for_the_batch(job: Job, config: Config) -> Config:
 def image_knobs(job: Job, items: int) -> Knobs:
     """Bands of several images, where there are several, and each has few `items`."""
     shape, most = job.geometry, min(job.problem.batch, MAX_SPANNED_ITEMS // items)
-    if most < 2 or not (shape.layout.channels_last and shape.out_layout.channels_last):
+    if most < 2 or shape.is_open or not (shape.layout.channels_last and shape.out_layout.channels_last):
         return {}
     return {"images": Counts(sorted({*ladder(1, most), most}))}
 

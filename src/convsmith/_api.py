@@ -38,15 +38,18 @@ def compile(
     records: Records = None,
     fast_math: bool = True,
     reproducible: bool = True,
+    any_size: bool = False,
 ) -> Kernel:
     """Build a kernel, or fetch it from the cache.
 
     It uses `algorithm` if one is named, else the best tuning record, else the best default whose workspace
     fits `workspace_limit` bytes. `fast_math=False` rules out floating-point Winograd. `reproducible=False`
     lets a GPU add up a weight gradient atomically, in any order.
+
+    With `any_size` it takes any batch and spatial sizes, and the problem's own are the typical ones.
     """
-    request = make_request(problem, target, algorithm, workspace_limit, records, fast_math, reproducible)
-    return kernels.kernel_for(request)
+    options = (algorithm, workspace_limit, records, fast_math, reproducible, any_size)
+    return kernels.kernel_for(make_request(problem, target, *options))
 
 
 def algorithms(problem: Problem, *, target: str = "host", fast_math: bool = True) -> list[AlgorithmInfo]:
@@ -108,10 +111,12 @@ def export(
     reproducible: bool = True,
     name: str = USUAL_NAME,
     format: str = "c",
+    any_size: bool = False,
 ) -> Path:
     """Write the kernels that `compile` would give as one library, each checked if this machine can run it.
 
     `target` may be a comma list of CPU targets. `format="tvm"` adds a module for `tvm.runtime.load_module`.
+    With `any_size`, the C functions take the sizes.
 
     A network is written whole, with its weights and its winners; "host" then stands for its own target.
     """
@@ -119,12 +124,14 @@ def export(
         _refuse_for_networks(
             algorithm=algorithm, workspace_limit=workspace_limit, format=None if format == "c" else format
         )
+        if any_size and not problems._program.sizing:
+            raise ArgumentError("the network is for one size; pass any_size=True to compile_network")
         recipe = _recipe(problems, records, fast_math)
         machines = [
             recipe.choices.machine if each == "host" else machine_for(each) for each in str(target).split(",")
         ]
         return write_network(recipe, machines, as_path("folder", folder), name)
-    options, listed = (algorithm, workspace_limit, records, fast_math, reproducible), _listed(problems)
+    options, listed = (algorithm, workspace_limit, records, fast_math, reproducible, any_size), _listed(problems)
     requests = [make_request(p, each, *options) for each in str(target).split(",") for p in listed]
     return write(requests, as_path("folder", folder), name, format)
 

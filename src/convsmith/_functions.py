@@ -178,7 +178,8 @@ def _backward_data(
     image, weights = arrays.view(name, dy), arrays.view("w", w)
     settings = settings | {"direction": "backward_data", **_types(image, weights, quant)}
     call = _Call(image, x_shape, weights.shape, layout, settings, options)
-    result = call.run(call.image(name, image, call.problem.y_shape), weights, bias, quant, out=call.out(out))
+    first = call.image(name, image, call.problem.y_shape)
+    result = call.run(first, weights, bias, quant, out=call.empty(first) if out is None else call.out(out))
     return arrays.like(dy, result) if out is None else out
 
 
@@ -220,7 +221,7 @@ class _Call:
         return self.outward(self.kernel(first, w, bias, quant=quant, **images))
 
     def kernel(self, *operands: Any, **keywords: Any) -> Any:
-        return kernels.kernel_for_any_batch(self._request)(*operands, **keywords)
+        return kernels.kernel_for_call(self._request)(*operands, **keywords)
 
     def image(self, name: str, value: Any, shape: tuple[int, ...]) -> Array:
         return self.inward(arrays.checked(name, value, shape, self.problem.dtype))
@@ -232,6 +233,11 @@ class _Call:
             if value is None
             else self.inward(arrays.checked_out(value, shape, self.problem.out_dtype, {}))
         )
+
+    def empty(self, like: Array) -> Array:
+        """A result, which tells a data gradient for any size which x is meant."""
+        problem = self._request.problem
+        return arrays.empty_beside(like, operand_shapes(problem)["out"], problem.out_dtype)
 
     def inward(self, array: Array) -> Array:
         return arrays.move_axis(array, 1, -1) if self._is_view else array

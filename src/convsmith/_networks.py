@@ -28,18 +28,15 @@ def compile_network(
     """Build a whole ONNX model, a path or an `onnx.ModelProto`, or fetch it from the cache.
 
     `input_shapes` gives symbolic sizes, by the tensor's name; a symbolic batch is 1 unless it is given.
+    With `any_size`, the inputs' other symbolic axes take any size at the call, and those given are typical.
     """
-    if any_size:
-        raise UnsupportedError(
-            "any_size is not supported yet; expected input_shapes, and a build for each size"
-        )
     if not isinstance(input_shapes, Mapping | None):
         raise ArgumentTypeError(f"input_shapes is {input_shapes!r}; expected a dict from names to shapes")
     shapes = {
         str(name): shape_of(f"the shape of {name}", shape) for name, shape in (input_shapes or {}).items()
     }
     choices = Choices(machine_for(target), records_path(records), bool(fast_math))
-    return Recipe(ModelFile.of(model, shapes), choices).network()
+    return Recipe(ModelFile.of(model, shapes, any_size=bool(any_size)), choices).network()
 
 
 def machine_for(target: str) -> Machine:

@@ -7,16 +7,20 @@ from tvm import tirx
 
 from convsmith.core.hardware import Target
 
-from .. import index as ix
-from ..index import Atom, Index
+from convsmith.core import index as ix
+from convsmith.core.index import Atom, Index
 from ..nest import Memory, Tests
 from .scope import Lane, Mask
 from .vectors import Value, booleans, int64, integers, literal, named, shuffle, vector_type
 
+LEAST_INDEX = -(2**48)  # a product's bounds are far wider than its values
+
 
 class Accessor:
-    def __init__(self, target: Target, buffers: dict[str, Any]) -> None:
-        self.target, self.buffers = target, buffers
+    def __init__(self, target: Target, buffers: dict[str, Any], extents: int, head: list[Any]) -> None:
+        self.target, self.buffers, self.extents = target, buffers, extents
+        self._head = head  # of the function; it gets what depends on the extents alone
+        self._named: dict[Atom, Any] = {}
         self.counters: dict[int, Any] = {}  # the TIR variable of each enclosing loop, by depth
         self._sums: dict[ix.Terms, Any] = {}
 
@@ -35,12 +39,24 @@ class Accessor:
     def _atom(self, atom: Atom) -> Any:
         if atom.kind == "variable":
             return self.counters[atom.depth]
-        if atom.kind == "minimum":
-            return tirx.Min(*map(self.index, atom.args))
+        if atom.depth >= self.extents or atom.kind == "entry":
+            return self._computed(atom)
+        if atom not in self._named:
+            self._head.append(tirx.Bind(name := tirx.Var("size", "int64"), self._computed(atom)))
+            self._named[atom] = name
+        return self._named[atom]
+
+    def _computed(self, atom: Atom) -> Any:
+        if atom.kind in ("minimum", "product"):
+            return functools.reduce(tirx.Min if atom.kind == "minimum" else tirx.Mul, map(self.index, atom.args))
+        if atom.kind == "ratio":
+            above, below = self.index(atom.args[0]), tirx.Max(self.index(atom.args[1]), int64(1))
+            return tirx.Cast("int64", tirx.Div(tirx.Cast("uint64", above), tirx.Cast("uint64", below)))
         if atom.kind == "entry":
             return tirx.Cast("int64", tirx.BufferLoad(self.buffers[atom.args[1]], [self.index(atom.args[0])]))
         dividend, divisor = atom.args
-        lift = max(0, -(ix.bounds(dividend)[0] // divisor))  # unsigned division is cheaper, and floors
+        least = max(ix.bounds(dividend)[0], LEAST_INDEX)
+        lift = max(0, -(least // divisor))  # unsigned division is cheaper, and floors
         lifted = tirx.Cast("uint64", self.index(dividend.shifted(lift * divisor)))
         return tirx.Sub(tirx.Cast("int64", tirx.Div(lifted, literal(divisor, "uint64").expr)), int64(lift))
 

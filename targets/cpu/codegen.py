@@ -12,7 +12,9 @@ from convsmith.core.hardware import Target
 
 from ..nest import Nest
 from .access import Accessor
-from .expand import Expander, sequence
+from .expand import Expander
+from .guards import sequence
+from .skipping import skip_zero_terms
 from .vectors import int64
 
 # The schedule has unrolled and ordered the instructions to fit the registers. LLVM's own unrolling and
@@ -66,7 +68,7 @@ def module_of(
     """`pointers` are the operands and the two workspaces. The phases run `rounds` times, or once."""
     first, last, (answer,) = tirx.Var("first", "int64"), tirx.Var("last", "int64"), _pointers("answer")
     tasks, each_round = tirx.decl_buffer((1,), "int64", "tasks", layout=None), int64(len(phases))
-    statements = [*head, tirx.DeclBuffer(tasks, data=answer), tirx.BufferStore(tasks, int64(-1), [0])]
+    statements = [tirx.DeclBuffer(tasks, data=answer), tirx.BufferStore(tasks, int64(-1), [0])]
     exists = tirx.LT(_PHASE, each_round if rounds is None else rounds * each_round)
     for number, phase in enumerate(phases):
         count, work = phase(first, last)
@@ -76,7 +78,7 @@ def module_of(
     parameters = [*pointers, *extents, _PHASE, first, last, answer]
     inner = tvm.ir.GlobalVar(f"{symbol}_tasks")
     functions = {
-        inner: tirx.PrimFunc(parameters, sequence([*statements, _DONE]), _INT32),
+        inner: tirx.PrimFunc(parameters, sequence([*head, *statements, _DONE]), _INT32),
         tvm.ir.GlobalVar(symbol): _entry(inner, len(pointers) - 2, len(extents)).with_attr(
             "global_symbol", symbol
         ),
@@ -116,10 +118,11 @@ def _expanded(symbol: str, nest: Nest, target: Target) -> tvm.IRModule:
                 (int64(2**40),), memory.dtype, name, data_alignment=1, layout=None
             )
             statements.append(tirx.DeclBuffer(buffers[name], data=pointers[memory.operand]))
-    access = Accessor(target, buffers)
+    access = Accessor(target, buffers, nest.extents, statements)
     for depth, value in enumerate([*extents, tirx.Div(_PHASE, int64(len(nest.phases)))]):
         access.enter_loop(depth, value)
-    phases = [functools.partial(Expander(access, nest.memories).phase, root) for root in nest.phases]
+    roots = [skip_zero_terms(root, nest.extents) for root in nest.phases]
+    phases = [functools.partial(Expander(access, nest.memories).phase, root) for root in roots]
     return module_of(symbol, pointers, statements, phases, target, extents, access.index(nest.rounds))
 
 

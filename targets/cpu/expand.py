@@ -9,20 +9,16 @@ import numpy as np
 from tvm import tirx
 
 from .. import hints
-from .. import index as ix
+from convsmith.core import index as ix
 from ..nest import Loop, Memory, Statement, Store
 from .access import Accessor
 from .evaluate import CACHE_LINE, Evaluator
+from .guards import Guarded, sequence
 from .scope import Lane, Scope, Splitter, Transposition, Undecided, negated, tightest
+from .skipping import tests_for_any_effect
 from .vectors import Value, int64
 
 MAX_STREAMED_LINES = 64
-
-
-def sequence(statements: list[Any]) -> Any:
-    if len(statements) > 1:
-        return tirx.SeqStmt(statements)
-    return statements[0] if statements else tirx.Evaluate(0)
 
 
 class Expander:
@@ -40,7 +36,7 @@ class Expander:
         while len(body) == 1 and isinstance(body[0], Loop) and hints.TASK in body[0].hints:
             loops.append(body[0])
             body = body[0].body
-        scope = functools.reduce(Scope.within, loops, Scope({}, {}))
+        scope = functools.reduce(Scope.within, loops, Scope({}, {}, self.access.extents))
         if not loops:
             return int64(1), sequence(self._statements(body, scope))
         *outer, inner = loops
@@ -82,7 +78,7 @@ class Expander:
         statements = evaluator.prelude + self.access.store(node.memory, offset, value, mask, scope.lane)
         evaluator.prelude = []
         if mask.scalar:
-            return [tirx.IfThenElse(self.access.condition(mask.scalar), sequence(statements), None)]
+            return [Guarded({test: self.access.condition((test,)) for test in mask.scalar}, statements)]
         return statements
 
     def _loop(self, loop: Loop, scope: Scope) -> list[Any]:
@@ -100,7 +96,7 @@ class Expander:
             copies = []
             for i in range(extent.constant):
                 self.access.enter_loop(loop.depth, int64(i))
-                copies += self._iteration(loop, scope)
+                copies.append(sequence(self._iteration(loop, scope)))
             return copies
         trips = self.access.index(extent)
         if hints.TRIPS in loop.hints:
@@ -134,22 +130,24 @@ class Expander:
 
     def _iteration(self, loop: Loop, scope: Scope) -> list[Any]:
         """The body of a loop that stays a loop."""
+        needed, plain = [], scope._replace(splitters=())
+        for test in map(scope.resolve, tests_for_any_effect(loop, scope.extents) if scope.extents else ()):
+            if (verdict := plain.decide(test)) is False:
+                return []
+            needed += [test] * (verdict is None)
+        body = self._specialized(loop, functools.reduce(Scope.assuming, needed, scope))
+        conditions = {test: self.access.condition((test,)) for test in needed}
+        return [Guarded(conditions, [sequence(body)])] if needed and body else body
+
+    def _specialized(self, loop: Loop, scope: Scope) -> list[Any]:
         if hints.CASES not in loop.hints:
             return self._body(loop, scope)
         splitter = Splitter(loop.depth, str(loop.hints[hints.CASES]))
-        if splitter.mode != hints.INTERIOR:
-            return self._cases(loop, splitter, scope._replace(splitters=(*scope.splitters, splitter)))
-        border = self._body(loop, scope._replace(splitters=(*scope.splitters, splitter)))
-        tests = tightest(splitter.seen)
-        for test in tests:
-            if scope._replace(splitters=()).decide(scope.resolve(test)) is False:
-                return border
-            scope = scope.assuming(test)
-        return self._branch(tests, self._body(loop, scope), border) if tests else border
+        return self._cases(loop, splitter, scope._replace(splitters=(*scope.splitters, splitter)))
 
     def _cases(self, loop: Loop, splitter: Splitter, scope: Scope) -> list[Any]:
         try:
-            return self._body(loop, scope)
+            return self._interior_or_not(loop, splitter, scope)
         except Undecided as undecided:
             if undecided.splitter is not splitter:
                 raise
@@ -160,6 +158,17 @@ class Expander:
         )
         return self._branch((test,), then, otherwise)
 
+    def _interior_or_not(self, loop: Loop, splitter: Splitter, scope: Scope) -> list[Any]:
+        """Two cases for all the tests that get none of their own."""
+        splitter.seen.clear()
+        border = self._body(loop, scope)
+        tests = tightest(splitter.seen)
+        for test in tests:
+            if scope._replace(splitters=()).decide(scope.resolve(test)) is False:
+                return border
+            scope = scope.assuming(test)
+        return self._branch(tests, self._body(loop, scope), border) if tests else border
+
     def _body(self, loop: Loop, scope: Scope) -> list[Any]:
         self.evaluator.prefetched, self.evaluator.prelude = set(), []
         return self._streams(loop, scope) + self._statements(loop.body, scope)
@@ -168,8 +177,8 @@ class Expander:
         prefetches = []
         for name, value in loop.hints_on_tensors(hints.STREAM):
             memory, (size, lead) = self.memories[name], (int(lines) * CACHE_LINE for lines in list(value)[:2])
-            iterations, iteration = scope.iterations // int(value[2]), scope.resolve(scope.iteration)
-            iteration = ix.remainder(iteration, iterations) if int(value[2]) > 1 else iteration
+            iterations, iteration = scope.iterations // (int(value[2]) or 1), scope.resolve(scope.iteration)
+            iteration = ix.remainder(iteration, iterations) if int(value[2]) else iteration
             itemsize, share = np.dtype(memory.dtype).itemsize, size / iterations
             done = ix.quotient(iteration.times(round(share / itemsize * 4096)), 4096)
             for line in range(min(math.ceil(share / CACHE_LINE), MAX_STREAMED_LINES)):

@@ -15,7 +15,7 @@ from tvm import s_tir, tirx
 from convsmith.core.hardware import Target
 
 from .codegen import Phase, llvm_target, module_of
-from .expand import sequence
+from .guards import sequence
 from .vectors import int64
 
 WORTH_THREADS = 8192  # iterations

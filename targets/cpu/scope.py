@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .. import hints
-from .. import index as ix
-from ..index import Index, Terms
+from convsmith.core import index as ix
+from convsmith.core.index import Index, Terms
 from ..nest import Loop, Tests
+from .skipping import is_open
 
 MAX_CASES = 8  # for one loop; further conditions are tested at run time
 
@@ -66,6 +67,7 @@ class Transposition:
 class Scope(NamedTuple):
     values: dict[int, Index]  # of unrolled loops, by depth
     facts: Facts
+    extents: int = 0
     splitters: tuple[Splitter, ...] = ()
     lane: Lane | None = None
     guards: Tests = ()  # enclosing tests that loads must respect
@@ -108,6 +110,9 @@ class Scope(NamedTuple):
         for splitter in self.splitters:
             if splitter.depth < test.depth:
                 continue
+            if is_open(test, self.extents):  # it could come out in too many ways
+                splitter.seen.append(test)
+                break
             if splitter.mode == hints.INTERIOR:
                 splitter.seen.append(test)
             elif splitter.cases < MAX_CASES and (is_linear or splitter.mode == hints.ANY):

@@ -6,7 +6,7 @@ from convsmith.runtime.gpu.plan import Argument, Launch, Plan
 from convsmith.runtime.gpu.target import GpuTarget
 
 from .. import hints
-from .. import index as ix
+from convsmith.core import index as ix
 from ..nest import Memory, Nest, Statement
 from .accesses import GROUP_SCOPES, group_memories, loops_in, memories_of
 from .cuda import Cuda

@@ -7,7 +7,7 @@ import numpy as np
 
 from convsmith.runtime.gpu.plan import Launch
 
-from ..index import Index
+from convsmith.core.index import Index
 from ..nest import Memory
 from .dialect import Dialect, Value, is_aligned, parameter
 from .writer import THREAD_DEPTHS

@@ -6,8 +6,8 @@ from typing import ClassVar, NamedTuple
 
 from convsmith.runtime.gpu.plan import Launch
 
-from .. import index as ix
-from ..index import Index
+from convsmith.core import index as ix
+from convsmith.core.index import Index
 from ..nest import Memory
 from .writer import Writer
 

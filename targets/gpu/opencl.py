@@ -9,8 +9,8 @@ from typing import ClassVar
 
 from convsmith.runtime.gpu.plan import Launch
 
-from .. import index as ix
-from ..index import Index
+from convsmith.core import index as ix
+from convsmith.core.index import Index
 from ..nest import Memory
 from .dialect import Dialect, Value, is_aligned, parameter
 

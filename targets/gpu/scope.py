@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from .. import index as ix
-from ..index import Index
+from convsmith.core import index as ix
+from convsmith.core.index import Index
 from ..nest import Memory, Tests
 
 NEVER: Tests = (ix.constant(-1),)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from tvm.tirx import ForKind
 
 from .. import hints
-from .. import index as ix
+from convsmith.core import index as ix
 from ..nest import Constant, Loop, Memory, Statement, Store, Tests
 from . import intrinsics
 from .accesses import group_memories, loads_in, stores_in

@@ -5,8 +5,8 @@ import itertools
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator
 
-from .. import index as ix
-from ..index import Atom, Index
+from convsmith.core import index as ix
+from convsmith.core.index import Atom, Index
 from ..nest import Memory, Tests
 
 # A thread's coordinates are variables outside every loop, wherever a schedule binds them.

@@ -52,6 +52,7 @@ def requests_for(
                     records,
                     args.fast_math,
                     args.reproducible,
+                    args.any_size and with_records,
                 )
             )
         except UnsupportedError as error:

@@ -60,7 +60,7 @@ def run(args: Namespace) -> int:
     target = args.target.split(",")[0] if args.command == "export" else args.target
     machine = machine_for(tuned_target(args) if args.command == "tune" and args.out else target)
     shapes = {name: tuple(shape) for name, shape in args.input_shape or ()}
-    model = ModelFile.of(args.sources[0], shapes, batch_size(args) or 1)
+    model = ModelFile.of(args.sources[0], shapes, batch_size(args) or 1, args.any_size)
     return COMMANDS[args.command](
         Recipe(model, Choices(machine, records_path(args.records), args.fast_math)), args
     )

@@ -23,6 +23,7 @@ from convsmith.runtime.cpu_module import CpuModule
 from convsmith.runtime.gpu.module import GpuModule
 from convsmith.runtime.module import Module
 
+from .eviction import note_use
 from .installation import PINS
 from .request import Request
 
@@ -67,7 +68,7 @@ class StepCode(NamedTuple):
 def folder_for(request: Request) -> Path:
     records = [(r.algorithm, r.algorithm_version, r.config) for r in request.records]
     choices = [request.algorithm, request.workspace_limit, request.fast_math, request.reproducible, records]
-    return keyed_folder([request.key, asdict(request.machine), choices])
+    return keyed_folder([request.key, request.problem._live, asdict(request.machine), choices])
 
 
 def keyed_folder(key: object) -> Path:
@@ -84,6 +85,7 @@ def description(folder: Path) -> dict[str, Any] | None:
         stored = json.loads((folder / DESCRIPTION).read_text())
         digests = stored["files"].items()
         if stored["format"] == FORMAT and all(shim.file_digest(folder / name) == d for name, d in digests):
+            note_use(folder)
             return dict(stored)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         pass
@@ -116,6 +118,7 @@ def store_code(folder: Path, about: dict[str, Any], code: bytes, architecture: s
         except OSError:
             if not description(folder):
                 raise
+    note_use(folder)
 
 
 @functools.cache

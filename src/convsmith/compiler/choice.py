@@ -67,6 +67,8 @@ def _candidates(request: Request) -> Iterator[tuple[Algorithm, Config]]:
         elif not (fault := algorithm.fault(job, config := algorithm.completed(job, record.config))):
             yield algorithm, config
             continue
+        if job.geometry.is_open and algorithm:
+            continue  # it may span images, or be for a row too short to plan by
         warnings.warn(f"ignoring a record of {record.algorithm!r} for {job.problem}: {fault}", stacklevel=2)
     for algorithm in usable.values():
         yield algorithm, algorithm.default(job)

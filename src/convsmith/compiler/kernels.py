@@ -1,16 +1,18 @@
 """Kernels for requests, from the cache if possible."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import os
 import warnings
-from typing import NamedTuple
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
-from convsmith.runtime.artefact import takes_any_batch
+from convsmith.core.errors import UnsupportedError
 from convsmith.runtime.kernel import Kernel, Origin, Passport, make_kernel
 
-from . import cache
+from . import cache, eviction
 from .installation import import_tvm
 from .request import Request
 
@@ -52,11 +54,40 @@ def kernel_for(request: Request) -> Kernel:
     return _remembered(request, request.problem.name, os.environ.get("CONVSMITH_CACHE"))
 
 
-def kernel_for_any_batch(request: Request) -> Kernel:
-    """Without a record for this very batch, a kernel that this process has for another one serves."""
+def kernel_for_call(request: Request, caller: Hashable = None) -> Kernel:
+    """For callers that name no kernel. One that meets a second size gets a kernel for any size from then on.
+
+    The first size keeps its own, and so does one with a record.
+    """
     problem = request.problem
-    if request.records or not problem.batch or not takes_any_batch(problem, request.machine.target):
+    if request.records or not problem.batch or not request.machine.target.is_cpu:
         return kernel_for(request)
+    is_gradient = problem.direction == "backward_weight"
+    sizes = problem.x_shape[0 if is_gradient else 1 :]
+    axes = [axis._replace(size=1, out=1, before=0) for axis in problem._axes]
+    family = dataclasses.replace(request, problem=problem._with(batch=0, axes=axes))
+    met = _met(family, problem._rule, caller, os.environ.get("CONVSMITH_CACHE"))
+    if met.setdefault("first", sizes) != sizes:
+        with contextlib.suppress(UnsupportedError):  # such as by an algorithm that the caller names
+            if "kernel" not in met:
+                met["kernel"] = kernel_for(dataclasses.replace(request, problem=problem._opened()))
+            kernel: Kernel = met["kernel"]
+            return kernel
+    return kernel_for(request) if is_gradient else _for_any_batch(request)
+
+
+@functools.lru_cache(maxsize=16384)
+def _met(*key: Hashable) -> dict[str, Any]:
+    return {}
+
+
+def forget_sizes() -> None:
+    _met.cache_clear()
+
+
+def _for_any_batch(request: Request) -> Kernel:
+    """A kernel that this process has for another batch serves."""
+    problem = request.problem
     known = _of_other_batches(
         dataclasses.replace(request, problem=problem._with(batch=0)), os.environ.get("CONVSMITH_CACHE")
     )
@@ -75,7 +106,8 @@ def _of_other_batches(request: Request, *also_keyed_by: str | None) -> list[Kern
 
 @functools.lru_cache(maxsize=1024)
 def _remembered(request: Request, *also_keyed_by: str | None) -> Kernel:
-    built = build(request)
+    with eviction.afterwards():
+        built = build(request)
     warn_of_last_resort(request, built.artefact.algorithm)
     # A stored problem has no name.
     artefact = dataclasses.replace(built.artefact, problem=request.problem)

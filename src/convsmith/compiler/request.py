@@ -39,6 +39,8 @@ class Request:
         problem, on_cpu = self.problem, self.machine.target.is_cpu
         if problem.dtype == "float16" and on_cpu:
             raise UnsupportedError("only the targets opencl and cuda take float16; a CPU expects float32")
+        if problem._is_open and not on_cpu:
+            raise UnsupportedError(f"any_size is for CPU targets, and not for {self.machine.target.name}")
         if is_quantized(problem) and problem.direction == "backward_weight":
             raise UnsupportedError("no target takes an 8-bit weight gradient; expected float32")
         if problem.direction == "backward_data" and problem.out_dtype in ("uint8", "int8"):
@@ -55,6 +57,7 @@ def make_request(
     records: Records = False,
     fast_math: bool = True,
     reproducible: bool = True,
+    any_size: bool = False,
 ) -> Request:
     """Check a user's arguments, and look up the records."""
     if not isinstance(problem, Problem):
@@ -65,4 +68,5 @@ def make_request(
         workspace_limit = integer("workspace_limit", workspace_limit, 0)
     machine = target if isinstance(target, Hardware) else hardware_for(find_target(target), threads.count)
     found = best(records_path(records), problem, machine, algorithm)
+    problem = problem._opened() if any_size else problem
     return Request(problem, machine, algorithm, workspace_limit, bool(fast_math), bool(reproducible), found)

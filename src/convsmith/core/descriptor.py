@@ -61,7 +61,7 @@ def arguments(shape: str, flags: dict[str, str]) -> dict[str, Any]:
         "x_shape": Layout.named(flags["layout"]).shape(batch, entries["ic"], [a.size for a in axes]),
         "w_shape": (entries["oc"], entries["ic"] // groups, *(a.kernel for a in axes)),
         "stride": [a.stride for a in axes],
-        "padding": [a.padding for a in axes],
+        "padding": [_padding(a) for a in axes],
         "dilation": [a.dilation for a in axes],
         "groups": groups,
         "direction": direction,
@@ -72,6 +72,11 @@ def arguments(shape: str, flags: dict[str, str]) -> dict[str, Any]:
         "residual": _lookup("residual", flags.get("residual", "false"), switch),
         "name": name,
     }
+
+
+def _padding(axis: Axis) -> tuple[int, int]:
+    """A descriptor leaves the trailing padding open. For other sizes, it is most likely the leading one."""
+    return (axis.before, axis.before) if 0 <= axis.before - axis.after < axis.stride else axis.padding
 
 
 def render(problem: Any) -> str:

@@ -6,9 +6,22 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .errors import ArgumentError, ArgumentTypeError
+from .sizes import Dim, bounds, is_open, larger, typical
 
 PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
+
+
+class Live(NamedTuple):
+    """An axis's sizes at the call."""
+
+    size: Dim
+    out: Dim
+    lead: Dim = 0  # padding ahead of the input, beyond the axis's `before`
+
+    @property
+    def end(self) -> Dim:
+        return self.lead + self.size
 
 
 class Axis(NamedTuple):
@@ -21,6 +34,23 @@ class Axis(NamedTuple):
     dilation: int
     before: int
     spacing: int = 1  # more only in the convolution that `transposed` gives
+    open: Live | None = None  # if it takes any size; the fields above are then the typical ones
+
+    @property
+    def live(self) -> Live:
+        return self.open or Live(self.size, self.out)
+
+    def settled(self) -> "Axis":
+        """Of one that was worked out on `Size`s."""
+        if not is_open(self.size, self.out, self.before):
+            return self
+        size, out, before = map(typical, (self.size, self.out, self.before))
+        live = Live(self.size, self.out, self.before - before)
+        return self._replace(size=size, out=out, before=before, open=live)
+
+    def unsettled(self) -> "Axis":
+        size, out, lead = self.live
+        return self._replace(size=size, out=out, before=self.before + lead, open=None)
 
     @property
     def span(self) -> int:
@@ -49,13 +79,15 @@ class Axis(NamedTuple):
     @property
     def is_padded(self) -> bool:
         """Outputs are computed a whole period at a time, so the last period's spare ones count too."""
-        last_point = (self.out - 1 + -self.out % self.spacing) * self.stride + self.span - 1 - self.before
-        return self.before > 0 or last_point >= self.size * self.spacing
+        size, out, lead = self.live
+        last_point = (out - 1 + -out % self.spacing) * self.stride + self.span - 1 - self.before
+        return self.before > 0 or lead != 0 or bounds(last_point - size * self.spacing)[1] >= 0
 
     def transposed(self) -> "Axis":
         """The data gradient, as a convolution over outputs that the stride has spread out."""
         before = self.span - 1 - self.before
-        return Axis(self.out, self.size, self.kernel, 1, self.dilation, before, self.stride)
+        live = self.open and Live(self.open.out, self.open.end)
+        return Axis(self.out, self.size, self.kernel, 1, self.dilation, before, self.stride, live)
 
 
 def integer(name: str, value: Any, least: int | None = None) -> int:
@@ -102,7 +134,7 @@ def padding_pairs(padding: Any, rank: int) -> list[tuple[int, int]]:
 
 
 def make_axes(
-    sizes: Sequence[int], kernel: Sequence[int], stride: PerAxis, padding: Padding, dilation: PerAxis
+    sizes: Sequence[Dim], kernel: Sequence[int], stride: PerAxis, padding: Padding, dilation: PerAxis
 ) -> tuple[Axis, ...]:
     rank = len(sizes)
     strides, dilations = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
@@ -114,7 +146,7 @@ def make_axes(
     for i, (before, after) in enumerate(pairs):
         axis = Axis(sizes[i], -(-sizes[i] // strides[i]), kernel[i], strides[i], dilations[i], 0)
         if named == "same":
-            axes.append(axis._replace(before=max(axis.after, 0) // 2))
+            axes.append(axis._replace(before=larger(axis.after, 0) // 2))
             continue
         padded = before + axis.size + after
         if padded < axis.span:

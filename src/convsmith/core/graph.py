@@ -2,7 +2,7 @@
 
 | kind | inputs | attributes |
 | --- | --- | --- |
-| input, constant | | name; value |
+| input, constant, size | | name; value; value, a `Size` |
 | map | any, of its rank, broadcast | formula |
 | conv | x | problem, weights, bias, zero points |
 | pool, reduce | x | how, and window or axes |
@@ -14,19 +14,22 @@
 | foreign | any | model and keeps_images_apart; later TVM's function, and which result |
 
 Fusion gives a conv, pool or reduce a `load` and a `finish`, whose further inputs follow x.
+In a network for any size, shapes hold `Size`s too.
 """
 
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .errors import ArgumentError
 from .formula import COPY, Formula
+from .sizes import Dim, Size, agree, is_open
 
 VIEWS = ("transpose", "reshape", "slice", "expand")
 
@@ -35,7 +38,7 @@ VIEWS = ("transpose", "reshape", "slice", "expand")
 class Node:
     kind: str
     inputs: tuple["Node", ...]
-    shape: tuple[int, ...]
+    shape: tuple[Dim, ...]
     dtype: str
     attributes: dict[str, Any] = field(default_factory=dict)
     origins: tuple[tuple[str, str], ...] = ()  # the operators and names of the model's nodes that it does
@@ -76,7 +79,15 @@ class Node:
         return apply("div", self, other)
 
 
-Operand = Node | np.ndarray | float  # a float becomes part of the code, and an array is data
+Operand = Node | np.ndarray | float | Size  # a float becomes part of the code, and an array is data
+
+
+class Run(NamedTuple):
+    """Like a `range`, which can't hold a `Size`."""
+
+    start: Dim
+    length: Dim
+    step: int = 1
 
 
 @dataclass(frozen=True)
@@ -141,12 +152,28 @@ def constant(value: np.ndarray) -> Node:
 
 def apply(operator: str, *operands: Operand) -> Node:
     """Elementwise, in float32, with NumPy's broadcasting."""
-    nodes = [constant(each) if isinstance(each, np.ndarray) else each for each in operands]
+    nodes = list(map(_as_node, operands))
     tensors = list(dict.fromkeys(each for each in nodes if isinstance(each, Node)))
     arguments = [Formula.input(tensors.index(n)) if isinstance(n, Node) else Formula.number(n) for n in nodes]
-    shape = np.broadcast_shapes(*(each.shape for each in tensors))
+    shape = broadcast(*(each.shape for each in tensors))
     inputs = tuple(with_rank(each, len(shape)) for each in tensors)
     return Node("map", inputs, shape, "float32", {"formula": Formula.of(operator, *arguments)})
+
+
+def _as_node(operand: Operand) -> Node | float:
+    if isinstance(operand, Size):
+        return Node("size", (), (), "int64", {"value": operand})
+    return constant(operand) if isinstance(operand, np.ndarray) else operand
+
+
+def broadcast(*shapes: Sequence[Dim]) -> tuple[Dim, ...]:
+    result = []
+    for sizes in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
+        first, *others = [size for size in sizes if size != 1] or [1]
+        if not all(agree(first, size) for size in others):
+            raise ArgumentError(f"the shapes {', '.join(map(str, shapes))} can't be broadcast")
+        result.append(first)
+    return tuple(result[::-1])
 
 
 def converted(x: Node, dtype: str) -> Node:
@@ -159,7 +186,7 @@ def with_rank(x: Node, rank: int) -> Node:
 
 
 def reshape(x: Node, shape: Sequence[int]) -> Node:
-    if math.prod(shape) != x.size:
+    if not agree(math.prod(shape), x.size):
         raise ArgumentError(f"a tensor of shape {x.shape} can't take the shape {tuple(shape)}")
     if x.kind == "reshape":
         x = x.inputs[0]
@@ -182,12 +209,13 @@ def inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
-def sliced(x: Node, axis: int, kept: range) -> Node:
-    if x.kind == "constant":
-        return constant(x["value"].take(kept, axis))
-    if kept == range(x.shape[axis]):
+def sliced(x: Node, axis: int, kept: Run) -> Node:
+    start, length, step = kept = kept._replace(step=1) if kept.length == 1 else kept
+    if x.kind == "constant" and not is_open(*kept):
+        return constant(x["value"].take(range(start, start + length * step, step), axis))
+    if kept == Run(0, x.shape[axis]):
         return x
-    shape = (*x.shape[:axis], len(kept), *x.shape[axis + 1 :])
+    shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
     return Node("slice", (x,), shape, x.dtype, {"axis": axis, "kept": kept})
 
 
@@ -209,7 +237,8 @@ def reduce(how: str, x: Node, axes: Sequence[int]) -> Node:
 
 
 def mean(x: Node, axes: Sequence[int]) -> Node:
-    return reduce("sum", x, axes) * (1 / math.prod(x.shape[axis] for axis in axes))
+    total, count = reduce("sum", x, axes), math.prod(x.shape[axis] for axis in axes)
+    return total / count if is_open(count) else total * (1 / count)
 
 
 def resample(x: Node, axis: int, table: np.ndarray, weights: np.ndarray | None = None) -> Node:

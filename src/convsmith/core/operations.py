@@ -8,13 +8,14 @@ from .formula import COPY, Formula
 from .geometry import Axis
 from .layout import Layout
 from .problem import Problem
+from .sizes import Dim
 
 
 class Access(NamedTuple):
     """How a step finds a tensor's elements. Its pointer is to the one with the lowest address."""
 
     dtype: str
-    strides: tuple[int, ...]  # in elements; 0 along an axis that is broadcast
+    strides: tuple[Dim, ...]  # in elements; 0 along an axis that is broadcast
 
     def first(self, shape: Sequence[int]) -> int:
         """Where the element with all indices 0 is."""
@@ -57,7 +58,7 @@ class Conv:
 class Map:
     """Elementwise arithmetic, and every copy. The axes are in the order of the result's memory."""
 
-    shape: tuple[int, ...]
+    shape: tuple[Dim, ...]
     formula: Formula
     inputs: tuple[Access, ...]
     result: Access
@@ -67,7 +68,7 @@ class Map:
 class Resample:
     """Each output is a weighted sum of `taps` elements, which a table picks along one axis of x."""
 
-    shape: tuple[int, ...]
+    shape: tuple[Dim, ...]
     inputs: tuple[Access, ...]  # x, without that axis; the table; and the weights, unless all are 1
     result: Access
     taps: int
@@ -80,7 +81,7 @@ class Reduce:
     """The axes are in the order of x's memory."""
 
     kind: str  # "sum" or "max"
-    shape: tuple[int, ...]
+    shape: tuple[Dim, ...]
     is_reduced: tuple[bool, ...]
     x: Fused
     y: Fused

@@ -10,14 +10,16 @@ import numpy as np
 
 from . import descriptor
 from .errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from .geometry import Axis, Padding, PerAxis, integer, make_axes, shape_of
+from .geometry import Axis, Padding, PerAxis, integer, make_axes, padding_pairs, shape_of
 from .layout import Layout
+from .sizes import Unknowns
 
 DIRECTIONS = ("forward", "backward_data", "backward_weight")
 ACTIVATIONS = ("relu", "relu6", "leaky_relu", "hardswish", "sigmoid", "silu", "gelu")
 BYTE_TYPES = ("uint8", "int8")
 MAX_ELEMENTS = 2**31 - 1
 MAX_EXTENT = 2**30
+MAX_OPEN_STEP = 2**16  # of a stride or a window, in a kernel for any size
 MAX_INT8_TERMS = (2**31 - 1) // (255 * 255)  # with zero points, each factor reaches 255
 
 
@@ -42,6 +44,7 @@ class Problem:
     residual: bool
     _axes: tuple[Axis, ...]
     name: str | None = field(compare=False)
+    _rule: Padding = field(compare=False, default=())  # the padding as it was stated, for other sizes
 
     def __init__(
         self,
@@ -84,6 +87,8 @@ class Problem:
             _axes=make_axes(arrangement.sizes(x_shape), w_shape[2:], stride, padding, dilation),
             name=name,
         )
+        is_named = isinstance(padding, str)
+        vars(self)["_rule"] = padding if is_named else tuple(padding_pairs(padding, len(self._axes)))
         _check_types(self)
         _check_finish(self)
         _check_limits(self)
@@ -118,12 +123,41 @@ class Problem:
         """In another direction, nothing is fused."""
         changed = copy.copy(self)
         vars(changed).update(layout=layout or self.layout, _axes=tuple(axes or self._axes))
+        vars(changed)["_rule"] = () if axes else self._rule
         image = (self.batch if batch is None else batch, self.w_shape[1] * self.groups)
         vars(changed)["x_shape"] = Layout.named(changed.layout).shape(*image, [a.size for a in changed._axes])
         if direction is not None:
             vars(changed).update(direction=direction, activation=None, residual=False)
         vars(changed).update(zip(("dtype", "w_dtype", "out_dtype"), types or (), strict=False))
         _check_limits(changed)
+        return changed
+
+    @property
+    def _is_open(self) -> bool:
+        return any(axis.open for axis in self._axes)
+
+    @property
+    def _live(self) -> str:
+        """What its descriptor doesn't say."""
+        return repr([axis.open for axis in self._axes])
+
+    def _opened(self, rule: Padding = ()) -> "Problem":
+        """For any size. The unknowns are the batch and x's sizes."""
+        if max(max(axis.stride, axis.span) for axis in self._axes) > MAX_OPEN_STEP:
+            raise UnsupportedError(f"with any_size, expected strides and windows of at most {MAX_OPEN_STEP}")
+        unknowns = Unknowns(typical=[self.batch])
+        sizes = [unknowns.named(f"size{i}", axis.size) for i, axis in enumerate(self._axes)]
+        return self._resized(sizes, rule=rule)
+
+    def _closed(self) -> "Problem":
+        return self._resized([axis.size for axis in self._axes]) if self._is_open else self
+
+    def _resized(self, sizes: Sequence[Any], batch: int | None = None, rule: Padding = ()) -> "Problem":
+        """With other spatial sizes of x, and the padding as it was stated."""
+        rule = rule or self._rule or self.padding
+        axes = make_axes(sizes, self.w_shape[2:], self.stride, rule, self.dilation)
+        changed = self._with(batch=batch, axes=[axis.settled() for axis in axes])
+        vars(changed)["_rule"] = rule
         return changed
 
     @property

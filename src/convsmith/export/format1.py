@@ -49,13 +49,13 @@ class OldModule(CpuModule):
         super().__init__(artefact, library, runner)
         self._entries: dict[str, Any] = artefact.entries
 
-    def _call(self, role: str, addresses: list[int], batch: int) -> None:
-        entry, function = self._entries[role], self.programs[role].function
+    def _call(self, role: str, addresses: list[int], extents: Sequence[int]) -> None:
+        entry, function, batch = self._entries[role], self.programs[role].function, extents[0]
         sizes = (entry.phases, entry.shared_bytes, entry.thread_bytes, batch, entry.x_step, entry.out_step)
         slots = addresses if len(addresses) == 4 else [*addresses[:2], 0, addresses[2]]
         program, operands = (ctypes.c_int64 * 7)(function, *sizes), (ctypes.c_void_p * 4)(*slots)
         status = self.shim.library.convsmith_run(program, operands, None, threads.count)
         require_memory(status, entry.workspace_bytes(threads.count))
 
-    def quick_call(self, operands: Sequence[Any]) -> QuickCall:
+    def quick_call(self, operands: Sequence[Any], sizes: Sequence[int] = ()) -> QuickCall:
         return Module.quick_call(self, operands)

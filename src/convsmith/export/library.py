@@ -1,5 +1,6 @@
 """An export, opened from Python."""
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -64,8 +65,9 @@ class Library(Mapping[Problem, Kernel]):
             return self._named[key][0]
         try:
             problem = Problem.parse(str(key))  # it may be another copy of the class
-            return self._kernels.get(problem) or self._by_image[problem._with(batch=0)]
-        except (KeyError, Error):
+            found = self._kernels.get(problem) or self._by_image.get(problem._with(batch=0))
+            return found or next(kernel for kernel in self._kernels.values() if _follows(kernel, problem))
+        except (StopIteration, Error):
             held = ", ".join(repr(p.name or str(p)) for p in itertools.islice(self, 8)) or "only a `network`"
             raise MissingKernelError(f"the library has no kernel for {key!r}; it holds {held}") from None
 
@@ -74,6 +76,14 @@ class Library(Mapping[Problem, Kernel]):
 
     def __len__(self) -> int:
         return len(self._kernels)
+
+
+def _follows(kernel: Kernel, problem: Problem) -> bool:
+    """Whether it takes any size, and at the problem's does that problem."""
+    with contextlib.suppress(Error):
+        sizes = [axis.size for axis in problem._axes]
+        return kernel.any_size and kernel.problem._resized(sizes, problem.batch) == problem
+    return False
 
 
 def _opened_again(folder: Path, target: str | None, problem: str) -> Kernel:
@@ -96,7 +106,7 @@ def _choose_target(manifest: Manifest, name: str | None) -> AnyTarget:
 
 def _kernel(exported: Exported, target: AnyTarget, path: Path, manifest: Manifest) -> Kernel:
     """The code is read now, so that a later export to the same folder can't change it."""
-    problem = exported.problem._named(next(iter(exported.names), None))
+    problem = exported.artefact.problem._named(next(iter(exported.names), None))
     artefact = dataclasses.replace(exported.artefact, problem=problem, target=target)
     if not target.is_cpu:
         code = path.read_bytes()

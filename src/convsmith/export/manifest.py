@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..core.elements import ELEMENTS, ElementType
 from ..core.errors import ArgumentError
+from ..core.layout import Layout
 from ..core.problem import Problem, is_quantized, operand_shapes, result_channels
 from ..runtime.artefact import Artefact
 from ..runtime.program import Program
@@ -26,7 +27,19 @@ class Exported:
 
     @property
     def problem(self) -> Problem:
-        return self.artefact.problem
+        return self.artefact.problem._closed()
+
+    @property
+    def any_size(self) -> bool:
+        return self.artefact.problem._is_open
+
+    @property
+    def paddings(self) -> list[int]:
+        """Along each axis, before and after together; "same" gives as many outputs as a window less one would."""
+        problem = self.problem
+        if isinstance(problem._rule, str):
+            return [(axis.span - 1) * (problem._rule == "same") for axis in problem._axes]
+        return [sum(pair) for pair in problem._rule]  # type: ignore[arg-type, union-attr]
 
     @property
     def elements(self) -> list[ElementType]:
@@ -44,7 +57,9 @@ class Exported:
     @property
     def sizes(self) -> dict[str, int]:
         """The header's macros."""
-        return {
+        problem, layout = self.problem, Layout.named(self.problem.layout)
+        x, y = (math.prod(shape[1:]) // math.prod(layout.sizes(shape)) for shape in (problem.x_shape, problem.y_shape))
+        return ({"X_CHANNELS": x, "Y_CHANNELS": y} if self.any_size else {}) | {
             "BATCH": self.problem.batch,
             "X_ELEMENTS": math.prod(self.problem.x_shape[1:]),
             "W_ELEMENTS": math.prod(self.problem.w_shape),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from convsmith.compiler import cache
+from convsmith.compiler import eviction, cache
 from convsmith.core.hardware import Machine
 from convsmith.network.building import Builders, Weights
 from convsmith.network.checking import error_bound, require_close
@@ -24,6 +24,7 @@ from .writer import best_first, checksums, require_valid
 MADE_UP_TYPES = ("float32", "uint8", "int8")  # any other input is all ones
 
 
+@eviction.afterwards()
 def write(recipe: Recipe, machines: Sequence[Machine], folder: Path, name: str) -> Path:
     by_target: dict[AnyTarget, Machine] = {machine.target: machine for machine in machines}
     targets = best_first(by_target)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from convsmith.compiler import cache, kernels
+from convsmith.compiler import eviction, cache, kernels
 from convsmith.compiler.checking import random_case
 from convsmith.compiler.request import Request
 from convsmith.core.elements import ELEMENTS
@@ -43,6 +43,7 @@ def require_valid(targets: Sequence[AnyTarget], name: object, format: object) ->
         raise ArgumentError("several targets in one library, and the format tvm, are for CPU targets only")
 
 
+@eviction.afterwards()
 def write(
     requests: Sequence[Request], folder: Path, name: str = USUAL_NAME, format: str = FORMATS[0]
 ) -> Path:
@@ -50,6 +51,8 @@ def write(
         raise ArgumentError("there are no problems to export")
     targets = [request.machine.target for request in requests]
     require_valid(targets, name, format)
+    if format == "tvm" and requests[0].problem._is_open:
+        raise ArgumentError("the format tvm is for fixed sizes, and doesn't go with any_size")
     require_usable(folder)
     on_cpu, targets = targets[0].is_cpu, best_first(targets)
     built = _checked_builds(sorted(requests, key=lambda r: targets.index(r.machine.target)), name)
@@ -90,13 +93,14 @@ def _identifiers(problems: Iterable[Problem]) -> dict[Problem, str]:
 
 def _checked_builds(requests: Sequence[Request], name: str) -> list[tuple[Path, Exported]]:
     built: dict[tuple[Problem, str], tuple[Path, Exported]] = {}
-    c_names = _identifiers([request.problem for request in requests])
+    c_names = _identifiers([request.problem._closed() for request in requests])
     for request in requests:
-        problem, target = request.problem, request.machine.target
+        problem, target = request.problem._closed(), request.machine.target
         if (problem, target.name) not in built:
             runnable = not target.missing()
-            if runnable:
-                random_case(problem).check(kernels.kernel_for(request), request.fast_math)
+            other = [problem._resized([a.size + 3 for a in problem._axes], 1)] if request.problem._is_open else []
+            for each in [problem, *other] * runnable:
+                random_case(each).check(kernels.kernel_for(request), request.fast_math)
             entry, c_name = kernels.build(request), f"{name}_{c_names[problem]}"
             suffix = {"opencl": "cl", "cuda": "fatbin"}.get(target.architecture)
             code = f"{c_name}.{suffix}" if suffix else f"lib{name}.so"

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import operator
 import queue
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,15 +14,18 @@ from tqdm import tqdm
 
 from convsmith.compiler import steps as step_cache
 from convsmith.compiler.cache import StepCode
+from convsmith.compiler.eviction import note_use
 from convsmith.compiler.steps import StepRequest
 from convsmith.compiler.worker import Worker
 from convsmith.core.cpus import usable_cpus
 from convsmith.core.errors import Error
 from convsmith.core.operations import Conv
+from convsmith.core.sizes import typical_shape
 from convsmith.runtime import arrays, program
-from convsmith.runtime.program import ARENA, FIRST_PORT, PACKED, WEIGHTS, Call, Program
+from convsmith.runtime.program import ARENA, FIRST_PORT, PACKED, VALUES, WEIGHTS, Call, Program
 
 from .memory import aligned, arena_bytes, plan_arena
+from .sizing import Calculator
 from .steps import Step
 from .views import Buffer, View
 
@@ -81,7 +85,10 @@ class Builders(contextlib.AbstractContextManager["Builders"]):
             if isinstance(code, Error):
                 raise code
             found[request] = code
-        return {request: code for request, code in found.items() if code}
+        codes = {request: code for request, code in found.items() if code}
+        for code in codes.values():  # workers built some
+            note_use(code.folder)
+        return codes
 
     def each(self, requests: Sequence[StepRequest], count: int = MOST_BUILDERS) -> Iterator[StepCode | Error]:
         idle = queue.SimpleQueue[Worker]()
@@ -106,18 +113,21 @@ def assemble(
     steps: Sequence[Step],
     code_of: Callable[[Step], tuple[StepRequest, StepCode]],
     weights: Weights,
+    calculator: Calculator | None,
 ) -> Program:
     """`outline` has all but the steps and their memory."""
     offsets, packed, done = plan_arena(steps), 0, []
+    places = calculator.arena(steps, offsets) if calculator else offsets
     starts: dict[object, int] = {}  # steps that pack the same weights alike share them
     for step in steps:
         (request, code), pack = code_of(step), None
-        operands = [_reference(view, offsets, weights) for view in step.operands]
+        operands = [_reference(view, places, weights, calculator) for view in step.operands]
         if step.constants:
             given = [(WEIGHTS, weights.offset_of(each)) for each in step.constants]
-            operands.insert(1, (PACKED, starts.setdefault((code.folder, *given), packed)))
-            if operands[1] == (PACKED, packed):
-                pack = Call(code.entries["pack"], [*given, operands[1]])
+            start = starts.setdefault((code.folder, *given), packed)
+            operands.insert(1, (PACKED, calculator.of(start) if calculator else start))
+            if start == packed:
+                pack = Call(code.entries["pack"], [*given, (PACKED, start)])
                 packed += aligned(code.packed_bytes)
         done.append(
             program.Step(
@@ -127,19 +137,24 @@ def assemble(
                 keys=[request.key, *step.chains] if isinstance(step.operation, Conv) else [],
                 algorithm=code.algorithm,
                 config=code.config,
-                shape=step.operands[-1].shape,
+                shape=typical_shape(step.operands[-1].shape),
                 origins=[list(origin) for origin in step.origins],
             )
         )
     return dataclasses.replace(
-        outline, steps=done, arena_bytes=arena_bytes(offsets), packed_bytes=packed, weight_bytes=weights.bytes
+        outline, steps=done, arena_bytes=arena_bytes(offsets), packed_bytes=packed, weight_bytes=weights.bytes, sizing=calculator.finished() if calculator else None
     )
 
 
-def _reference(view: View, offsets: Mapping[Buffer, int], weights: Weights) -> tuple[int, int]:
-    buffer = view.buffer
+def _reference(
+    view: View, offsets: Mapping[Buffer, int], weights: Weights, calculator: Calculator | None
+) -> tuple[int, int]:
+    buffer, byte = view.buffer, view.first_byte
+    of, add = (calculator.of, calculator.sum) if calculator else (int, operator.add)
+    if buffer.size is not None:
+        return VALUES, of(buffer.size)
     if buffer.port is not None:
-        return FIRST_PORT + buffer.port, view.first_byte
+        return FIRST_PORT + buffer.port, of(byte)
     if buffer.data is not None:
-        return WEIGHTS, weights.offset_of(buffer.data) + view.first_byte
-    return ARENA, offsets[buffer] + view.first_byte
+        return WEIGHTS, of(weights.offset_of(buffer.data) + byte)
+    return ARENA, add(offsets[buffer], of(byte))

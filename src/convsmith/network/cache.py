@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convsmith.compiler import cache
+from convsmith.compiler.eviction import note_use
 from convsmith.core.storage import cache_folder, draft_beside
 from convsmith.runtime.executable import Executable
 from convsmith.runtime.program import Program
@@ -34,6 +35,7 @@ def planned(identity: object, home: Path, choices: Choices, planner: Callable[[]
     sources = cache.source_digest(Path(__file__).parent, Path(__file__).parent.with_name("sources"))
     key = [cache.FORMAT, sources, identity, asdict(choices.machine), choices.fast_math, str(choices.records)]
     folder = cache_folder() / "networks" / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+    note_use(folder)
     if found := _find(folder, home, choices):
         return found
     plan, weights = planner(), Weights()

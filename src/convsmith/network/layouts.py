@@ -8,10 +8,10 @@ through transposes and reshapes. Only where none of that works is there a step t
 import itertools
 
 from convsmith.core.formula import COPY
-from convsmith.core.graph import VIEWS, Graph, Node, inverse
+from convsmith.core.graph import VIEWS, Graph, Node, Run, inverse
 
 from .steps import Step, mapping, step_for
-from .views import View
+from .views import Buffer, View
 
 Order = list[int]
 
@@ -74,6 +74,8 @@ class _Layout:
 
     def _view(self, node: Node, order: Order | None = None) -> View:
         """A constant is laid out for its user."""
+        if node.kind == "size":
+            return View(Buffer(8, size=node["value"]), node.dtype, (), ())
         return View.holding(node["value"], order) if node.kind == "constant" else self._views[node]
 
     def _copy(self, source: View, destination: View, node: Node) -> View:
@@ -144,8 +146,12 @@ class _Layout:
 
 
 def _parts(concat: Node, whole: View) -> list[View]:
-    ends = itertools.accumulate((part.shape[concat["axis"]] for part in concat.inputs), initial=0)
-    return [whole.sliced(concat["axis"], range(*pair)) for pair in itertools.pairwise(ends)]
+    axis = concat["axis"]
+    starts = itertools.accumulate((part.shape[axis] for part in concat.inputs), initial=0)
+    return [
+        whole.sliced(axis, Run(start, part.shape[axis])).expanded(part.shape)
+        for start, part in zip(starts, concat.inputs, strict=False)
+    ]
 
 
 def _can_write(node: Node, view: View) -> bool:

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from convsmith.core.sizes import typical
+
 from .steps import Step
 from .views import Buffer
 
@@ -14,38 +16,45 @@ def lifetimes(steps: Sequence[Step]) -> dict[Buffer, range]:
     lives: dict[Buffer, range] = {}
     for time, step in enumerate(steps):
         for buffer in (view.buffer for view in step.operands):
-            if buffer.port is None and buffer.data is None:
+            if buffer.is_in_arena:
                 lives[buffer] = range(lives[buffer].start if buffer in lives else time, time + 1)
     return lives
 
 
-def plan_arena(steps: Sequence[Step]) -> dict[Buffer, int]:
-    """Each buffer's offset, by the better of two greedy orders: the largest first, and the earliest first."""
-    lives, rivals, alive = lifetimes(steps), defaultdict[Buffer, list[Buffer]](list), list[Buffer]()
+def rivals_of(lives: dict[Buffer, range]) -> dict[Buffer, list[Buffer]]:
+    """For each buffer, those that are alive with it."""
+    rivals, alive = defaultdict[Buffer, list[Buffer]](list), list[Buffer]()
     for buffer, life in lives.items():
         alive = [each for each in alive if lives[each].stop > life.start]
         for each in alive:
             rivals[each].append(buffer)
         rivals[buffer] += alive
         alive.append(buffer)
-    orders = sorted(lives, key=lambda buffer: -buffer.bytes), list(lives)
-    return min((_lowest_gaps(order, rivals) for order in orders), key=arena_bytes)
+    return rivals
+
+
+def plan_arena(steps: Sequence[Step]) -> dict[Buffer, int]:
+    """Each buffer's offset, by the better of two greedy orders: the largest first, and the earliest first."""
+    rivals = rivals_of(lives := lifetimes(steps))
+    sizes = {buffer: typical(buffer.bytes) for buffer in lives}
+    orders = sorted(lives, key=lambda buffer: -sizes[buffer]), list(lives)
+    return min((_lowest_gaps(order, rivals, sizes) for order in orders), key=arena_bytes)
 
 
 def arena_bytes(offsets: dict[Buffer, int]) -> int:
-    return max((offset + aligned(buffer.bytes) for buffer, offset in offsets.items()), default=0)
+    return max((offset + aligned(typical(buffer.bytes)) for buffer, offset in offsets.items()), default=0)
 
 
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def _lowest_gaps(buffers: Sequence[Buffer], rivals: dict[Buffer, list[Buffer]]) -> dict[Buffer, int]:
+def _lowest_gaps(buffers: Sequence[Buffer], rivals: dict[Buffer, list[Buffer]], sizes: dict[Buffer, int]) -> dict[Buffer, int]:
     offsets: dict[Buffer, int] = {}
     for buffer in buffers:
         start = 0
-        for offset, size in sorted((offsets[each], each.bytes) for each in rivals[buffer] if each in offsets):
-            if start + buffer.bytes <= offset:
+        for offset, size in sorted((offsets[each], sizes[each]) for each in rivals[buffer] if each in offsets):
+            if start + sizes[buffer] <= offset:
                 break
             start = max(start, offset + aligned(size))
         offsets[buffer] = start

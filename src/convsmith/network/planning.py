@@ -16,6 +16,7 @@ from convsmith.core.errors import Error, UnsupportedError
 from convsmith.core.graph import Graph
 from convsmith.core.hardware import LAST_CACHE_SHARE, Machine
 from convsmith.core.operations import Conv
+from convsmith.core.sizes import Unknowns, typical_shape
 from convsmith.runtime.program import Port, Program
 
 from . import batches
@@ -23,6 +24,7 @@ from .building import Builders, Weights, assemble
 from .layouts import lay_out
 from .passes import optimized
 from .passes.bands import ALGORITHM, Chain, find_chains, in_bands
+from .sizing import Calculator
 from .steps import Step
 
 
@@ -32,6 +34,7 @@ class Reading(NamedTuple):
     refusals: list[str]
     symbolic: list[str]  # the inputs whose first axis the model leaves open
     files: list[Path]  # that hold weights
+    unknowns: Unknowns | None = None  # if it is for any size
 
 
 Read = Callable[[int], Reading]  # its argument multiplies those first axes
@@ -97,17 +100,17 @@ class Planner:
         return self._steps[counts]
 
     def program(self, choices: Choices, weights: Weights, builders: Builders) -> Program:
-        steps = self.steps(choices)
+        steps, (batch, batched), unknowns = self.steps(choices), self._batch, self.reading.unknowns
+        calculator = Calculator(self._graph, unknowns, batched) if unknowns else None
         requests = {id(step): choices.request(step) for step in steps}
         codes = builders.codes(requests.values())
         for request, code in codes.items():
             if isinstance(request, Request):
                 warn_of_last_resort(request, code.algorithm)
-        batch, batched = self._batch
-        inputs = [Port(n["name"], n.shape, n.dtype, n["name"] in batched) for n in self._graph.inputs]
-        outputs = [Port(name, n.shape, n.dtype, bool(batch)) for name, n in self._graph.outputs.items()]
+        inputs = [Port(n["name"], typical_shape(n.shape), n.dtype, n["name"] in batched) for n in self._graph.inputs]
+        outputs = [Port(name, typical_shape(n.shape), n.dtype, bool(batch)) for name, n in self._graph.outputs.items()]
         outline = Program(choices.machine.target, inputs, outputs, batch)
-        return assemble(outline, steps, lambda step: (requests[id(step)], codes[requests[id(step)]]), weights)
+        return assemble(outline, steps, lambda step: (requests[id(step)], codes[requests[id(step)]]), weights, calculator)
 
     @functools.cached_property
     def _batch(self) -> tuple[int, list[str]]:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from convsmith.compiler import eviction
 from convsmith.core.errors import ArgumentError
 from convsmith.runtime.network import Network
 
@@ -51,6 +52,7 @@ class Recipe:
         require_right_definitions(planner)
         return planner
 
+    @eviction.afterwards()
     def network(self, planner: Planner | None = None) -> Network:
         """It is loaded at once, so that the cache may be deleted under it."""
         model = self.model

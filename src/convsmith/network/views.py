@@ -7,23 +7,30 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convsmith.core.graph import Run
 from convsmith.core.operations import Access
+from convsmith.core.sizes import Dim, Size, when_large
 
 
 @dataclass(eq=False)
 class Buffer:
-    """Part of the arena, unless it is the network's input or output of that number, or constant data."""
+    """Part of the arena, unless it is the network's input or output of that number, constant data or a size."""
 
-    bytes: int
+    bytes: Dim
     port: int | None = None
     data: np.ndarray | None = None
+    size: Size | None = None
+
+    @property
+    def is_in_arena(self) -> bool:
+        return self.port is None and self.data is None and self.size is None
 
 
 class View(NamedTuple):
     buffer: Buffer
     dtype: str
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]  # in elements; 0 along an axis of size 1, so that equal views compare equal
+    shape: tuple[Dim, ...]
+    strides: tuple[Dim, ...]  # in elements; 0 along an axis of size 1, so that equal views compare equal
     offset: int = 0
 
     @staticmethod
@@ -46,7 +53,7 @@ class View(NamedTuple):
     @property
     def order(self) -> list[int]:
         """Axes that are broadcast, or of size 1, count as the slowest."""
-        return sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis]) or -math.inf)
+        return sorted(range(len(self.shape)), key=lambda axis: -abs(when_large(self.strides[axis])) or -math.inf)
 
     @property
     def is_row_major(self) -> bool:
@@ -67,15 +74,17 @@ class View(NamedTuple):
     def expanded(self, shape: Sequence[int]) -> "View":
         return self._replace(shape=tuple(shape))
 
-    def sliced(self, axis: int, kept: range) -> "View":
+    def sliced(self, axis: int, kept: Run) -> "View":
         shape, strides = list(self.shape), list(self.strides)
-        shape[axis], strides[axis] = len(kept), strides[axis] * kept.step
+        shape[axis], strides[axis] = kept.length, strides[axis] * kept.step
         return self._with(shape, strides)._replace(offset=self.offset + kept.start * self.strides[axis])
 
     def reshaped(self, shape: Sequence[int]) -> "View | None":
         """None if no strides give that shape."""
         runs, strides = merged_axes(self.shape, [self.strides]), []
         sizes, (steps,) = list(runs[0]), (list(each) for each in runs[1])
+        if len(sizes) == 1:  # also where two formulas for its length agree only at the call
+            return self._with(shape, [step * steps[0] for step in View.dense(shape, self.dtype).strides])
         for size in reversed(shape):
             if size > 1 and sizes[-1] == 1:
                 sizes.pop(), steps.pop()

@@ -11,7 +11,7 @@ Config = dict[str, int | str]
 
 
 def takes_any_batch(problem: Problem, target: AnyTarget) -> bool:
-    return target.is_cpu and problem.direction != "backward_weight"
+    return target.is_cpu and (problem.direction != "backward_weight" or problem._is_open)
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Artefact:
     def to_json(self) -> dict[str, Any]:
         return {
             "problem": str(self.problem),
+            **({"any_size": self.problem._rule} if self.problem._is_open else {}),
             "target": self.target.name,
             "architecture": self.target.architecture,
             "algorithm": self.algorithm,
@@ -55,8 +56,9 @@ class Artefact:
 
     @staticmethod
     def from_json(stored: dict[str, Any], entry: type[Entry] = Entry) -> "Artefact":
+        problem = Problem.parse(stored["problem"])
         return Artefact(
-            Problem.parse(stored["problem"]),
+            problem._opened(stored["any_size"]) if stored.get("any_size") else problem,
             stored_target(stored["target"], stored["architecture"]),
             stored["algorithm"],
             stored["config"],

@@ -20,8 +20,10 @@ WORTH_THREADS = 50_000  # operations; fewer take less time than it does to start
 class CpuModule(Module):
     def __init__(self, artefact: Artefact, library: ctypes.CDLL, runner: shim.Shim) -> None:
         self.shim, self._packed_bytes = runner, artefact.packed_bytes
-        self._most_threads = threads.MAX_THREADS if artefact.problem.flops > WORTH_THREADS else 1
-        self._takes_any_batch = artefact.takes_any_batch
+        problem = artefact.problem
+        self._most_threads = threads.MAX_THREADS if problem.flops > WORTH_THREADS or problem._is_open else 1
+        self._takes_any_batch = artefact.takes_any_batch and problem.direction != "backward_weight"
+        self._sizes = [axis.size for axis in problem._axes]
         self.programs = {
             role: shim.Program(
                 ctypes.cast(library[entry.symbol], ctypes.c_void_p), entry.shared_bytes, entry.thread_bytes
@@ -35,20 +37,20 @@ class CpuModule(Module):
         self.run("pack", (w, parameters, packed))
         return packed
 
-    def run(self, role: str, operands: Sequence[Any]) -> None:
+    def run(self, role: str, operands: Sequence[Any], sizes: Sequence[int] = ()) -> None:
         if not all(isinstance(each, np.ndarray) for each in operands):
             raise ArgumentTypeError("an array is on a GPU, but the target is a CPU; pass a GPU's as target=")
         plain = [arrays.plain(each) for each in operands]
-        self._call(role, [arrays.address(each) for each in plain], len(plain[0]))
+        self._call(role, [arrays.address(each) for each in plain], [len(plain[0]), *sizes])
         if plain[-1] is not operands[-1]:
             operands[-1][...] = plain[-1]
 
-    def _call(self, role: str, addresses: list[int], batch: int) -> None:
-        self.shim.run(self.programs[role], addresses, [batch], threads.count)
+    def _call(self, role: str, addresses: list[int], extents: Sequence[int]) -> None:
+        self.shim.run(self.programs[role], addresses, extents, threads.count)
 
     def stopwatch(self, operands: Sequence[Any]) -> Callable[[], float]:
         addresses, count = [arrays.address(each) for each in operands], min(threads.count, self._most_threads)
-        run = functools.partial(self.shim.run, self.programs["run"], addresses, [len(operands[0])], count)
+        run = functools.partial(self.shim.run, self.programs["run"], addresses, [len(operands[0]), *self._sizes], count)
 
         def timed(_alive: object = operands) -> float:
             start = time.perf_counter()
@@ -57,7 +59,7 @@ class CpuModule(Module):
 
         return timed
 
-    def quick_call(self, operands: Sequence[ArraySpec | np.ndarray]) -> QuickCall:
+    def quick_call(self, operands: Sequence[ArraySpec | np.ndarray], sizes: Sequence[int] = ()) -> QuickCall:
         call = shim.Call(
             self.programs["run"],
             id(np.ndarray),
@@ -67,6 +69,7 @@ class CpuModule(Module):
             self._takes_any_batch,
             len(operands),
         )
+        call.extents[: 1 + len(sizes)] = operands[0][0][0], *sizes
         for slot, operand in zip(call.operands, operands, strict=False):
             if isinstance(operand, np.ndarray):
                 slot.bound = arrays.address(operand)

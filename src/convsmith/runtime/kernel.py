@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ..core.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from ..core.layout import Layout
 from ..core.problem import Problem, is_quantized, operand_shapes, result_channels
 from ..core.quant import Quant, parameter_table
 from . import arrays, threads
@@ -46,12 +47,17 @@ class Kernel:
 
     def __init__(self, artefact: Artefact, load: Callable[[], Module], origin: Callable[[], Origin]) -> None:
         self._artefact, self._load, self._origin = artefact, load, origin
-        self._shapes = operand_shapes(artefact.problem)
+        self._problem = artefact.problem._closed()
         self._passport: Passport | None = None
 
     @property
     def problem(self) -> Problem:
-        return self._artefact.problem
+        """For a kernel that takes any size, with the typical sizes."""
+        return self._problem
+
+    @property
+    def any_size(self) -> bool:
+        return self._artefact.problem._is_open
 
     @property
     def target(self) -> str:
@@ -79,7 +85,7 @@ class Kernel:
         return self._origin().tir()
 
     def __repr__(self) -> str:
-        return f"<Kernel {self.algorithm} on {self.target}: {self.problem}>"
+        return f"<Kernel {self.algorithm} on {self.target}{' for any size' * self.any_size}: {self.problem}>"
 
     def __deepcopy__(self, memo: object) -> "Kernel":
         return self
@@ -117,12 +123,10 @@ class Kernel:
         )
 
     def _run(self, x: Any, packed: Any, residual: Any, out: Any, others: dict[str, Array]) -> Any:
-        problem, shapes = self.problem, self._shapes
-        name, shape = next(iter(shapes.items()))
-        given = arrays.view(name, x).shape
-        if given != shape and given[1:] == shape[1:] and self._artefact.takes_any_batch:
-            problem = problem._with(batch=given[0])
-            shape, shapes = given, operand_shapes(problem)
+        name = "dy" if self.problem.direction == "backward_data" else "x"
+        problem = self._problem_for(name, x, out)
+        shapes = operand_shapes(problem)
+        shape = shapes[name]
         inputs = {name: arrays.checked(name, x, shape, problem.dtype)}
         if problem.residual and residual is None:
             raise ArgumentError(f"residual is missing; this kernel expects one of shape {problem.y_shape}")
@@ -132,8 +136,25 @@ class Kernel:
             inputs["residual"] = arrays.checked("residual", residual, problem.y_shape, problem.out_dtype)
         result = self._result(out, shapes["out"], inputs | others)
         if result.size:
-            self._module.run("run", (inputs.pop(name), packed, *inputs.values(), result))
+            self._module.run("run", (inputs.pop(name), packed, *inputs.values(), result), _sizes(problem))
         return arrays.like(x, result) if out is None else out
+
+    def _problem_for(self, name: str, first: Any, out: Any) -> Problem:
+        """With that operand's batch and sizes, as far as the kernel takes others than its own."""
+        problem, given = self.problem, arrays.view(name, first).shape
+        own = operand_shapes(problem)[name]
+        if self.any_size and len(given) == len(own):
+            result = arrays.view("out", out).shape if out is not None and name == "dy" else ()
+            return _sized(self._artefact.problem, given, result if len(result) == len(own) else ())
+        is_other_batch = given != own and given[1:] == own[1:] and self._artefact.takes_any_batch
+        return problem._with(batch=given[0]) if is_other_batch else problem
+
+    def _quick_call(self, problem: Problem, constant: Any) -> QuickCall:
+        first, second, result = operand_shapes(problem).values()
+        out = (result, problem.out_dtype)
+        others = [(second, problem.dtype), constant] if problem.direction == "backward_weight" else [constant]
+        operands = ((first, problem.dtype), *others, *[out] * problem.residual, out)
+        return self._module.quick_call(operands, _sizes(problem))
 
     def _result(self, out: Any, shape: tuple[int, ...], inputs: dict[str, Array]) -> Array:
         if out is None:
@@ -145,18 +166,18 @@ class BoundKernel:
     """A kernel with its weights packed. Given contiguous NumPy arrays and `out`, a call allocates nothing."""
 
     def __init__(self, kernel: Kernel, packed: Any) -> None:
-        problem = kernel.problem
-        first, _, result = kernel._shapes.values()
-        out = (result, problem.out_dtype)
         self._kernel, self._packed = kernel, packed
-        self._quick = kernel._module.quick_call(
-            ((first, problem.dtype), packed, *[out] * problem.residual, out)
-        )
+        self._quick = kernel._quick_call(kernel.problem, packed)
 
     def __call__(self, x: Any, *, residual: Any = None, out: Any = None) -> Any:
         if out is not None and not self._quick(x, residual, out, threads.count):
             return out
-        return self._kernel._run(x, self._packed, residual, out, {})
+        kernel = self._kernel
+        result = kernel._run(x, self._packed, residual, out, {})
+        if kernel.any_size and out is not None:  # the next call is likely of the same size
+            name = next(iter(operand_shapes(kernel.problem)))
+            self._quick = kernel._quick_call(kernel._problem_for(name, x, out), self._packed)
+        return result
 
     def __deepcopy__(self, memo: object) -> "BoundKernel":
         return self
@@ -190,8 +211,7 @@ class WeightGradientKernel(Kernel):
 
     @functools.cached_property
     def _quick(self) -> QuickCall:
-        x, dy, out = ((shape, self.problem.dtype) for shape in self._shapes.values())
-        return self._module.quick_call((x, dy, self._usual_factors, out))
+        return self._quick_call(self.problem, self._usual_factors)
 
     def __call__(  # type: ignore[override]
         self,
@@ -207,7 +227,7 @@ class WeightGradientKernel(Kernel):
         is_plain = not with_bias and alpha is _ONE and beta is _ZERO
         if is_plain and out is not None and not self._quick(x, dy, out, threads.count):
             return out
-        problem = self.problem
+        problem = self._problem_for("x", x, None)
         for name, factor in (("alpha", alpha), ("beta", beta)):
             if not isinstance(factor, numbers.Real):
                 raise ArgumentTypeError(f"{name} is {factor!r}; expected a number")
@@ -229,9 +249,25 @@ class WeightGradientKernel(Kernel):
         for role, (given, result) in wanted.items():
             pair = (alpha, _ZERO if given is None else beta)
             factors = self._usual_factors if pair == (_ONE, _ZERO) else np.array(pair, "float32")
-            self._module.run(role, (*inputs.values(), factors, result))
+            self._module.run(role, (*inputs.values(), factors, result), _sizes(problem))
             results.append(arrays.like(x, result) if given is None else given)
         return tuple(results) if with_bias else results[0]
+
+
+def _sizes(problem: Problem) -> list[int]:
+    return [axis.size for axis in problem._axes]
+
+
+@functools.lru_cache(maxsize=4096)
+def _sized(problem: Problem, first: tuple[int, ...], result: tuple[int, ...]) -> Problem:
+    """Several sizes of x give the same dy. Unless `result` tells, x exceeds the least as the typical one does."""
+    layout = Layout.named(problem.layout)
+    sizes = layout.sizes(result or first)
+    if problem.direction == "backward_data" and not result:
+        sizes = tuple(a.size + (out - a.out) * a.stride for a, out in zip(problem._axes, sizes, strict=True))
+    if min(sizes) < 1:
+        raise ArgumentError(f"the shape {first} is too small: x would have the sizes {sizes}")
+    return problem._resized(sizes, first[0])
 
 
 def checked_constants(problem: Problem, w: Any, bias: Any) -> dict[str, Array]:

@@ -20,7 +20,8 @@ class Module(abc.ABC):
         """The second operand of "run". Unless `keep`, it serves one call, and `w` must last that long."""
 
     @abc.abstractmethod
-    def run(self, role: str, operands: Sequence[Any]) -> None: ...
+    def run(self, role: str, operands: Sequence[Any], sizes: Sequence[int] = ()) -> None:
+        """`sizes` are x's spatial ones, which a kernel for any size needs."""
 
     @abc.abstractmethod
     def stopwatch(self, operands: Sequence[Any]) -> Callable[[], float]:
@@ -30,6 +31,6 @@ class Module(abc.ABC):
         """An operand for many calls."""
         return array
 
-    def quick_call(self, operands: Sequence[Any]) -> QuickCall:
+    def quick_call(self, operands: Sequence[Any], sizes: Sequence[int] = ()) -> QuickCall:
         """A short cut to "run". Each operand is an `ArraySpec` of one given at the call, or is bound."""
         return lambda *_: 1

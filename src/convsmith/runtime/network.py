@@ -38,7 +38,7 @@ class Network:
 
     @property
     def workspace_bytes(self) -> int:
-        """Temporary memory that a call uses at the current thread count, whatever its batch."""
+        """Temporary memory that a call uses at the current thread count, whatever its batch; at the typical size."""
         shared, each = self._program.scratch_bytes("run")
         return self._program.arena_bytes + shared + threads.count * each
 
@@ -52,7 +52,9 @@ class Network:
         batched = (view.shape[:1] for port, view in zip(program.inputs, views, strict=True) if port.has_batch)
         batch = next(iter(next(batched, ())), program.batch) if program.batch else 1
         inputs = [self._checked(port, view, batch) for port, view in zip(program.inputs, views, strict=True)]
-        outputs = [arrays.empty(self._shape(port, batch), port.dtype) for port in program.outputs]
+        shapes = self._executable.output_shapes([each.shape for each in inputs])
+        sized = (port._replace(shape=shape) for port, shape in zip(program.outputs, shapes, strict=True))
+        outputs = [arrays.empty(self._shape(port, batch), port.dtype) for port in sized]
         self._executable.run([*inputs, *outputs], batch)
         return [arrays.like(given[0], each) for each in outputs] if given else outputs
 
@@ -119,7 +121,10 @@ class Network:
     def _checked(self, port: Port, view: arrays.Array, batch: int) -> np.ndarray:
         if not isinstance(view, np.ndarray):
             raise ArgumentTypeError(f"{port.name} is on a GPU; expected an array in CPU memory")
-        if view.shape != self._shape(port, batch):
+        expected = self._shape(port, batch)
+        if self._program.sizing and view.ndim == len(expected):  # it checks the other axes
+            expected = (*expected[:1], *view.shape[1:])
+        if view.shape != expected:
             rule = "or another batch, the same for all inputs" if port.has_batch else "for which it was built"
             raise ArgumentError(f"{port.name} has shape {view.shape}; expected {port.shape}, {rule}")
         return np.asarray(arrays.plain(arrays.checked(port.name, view, view.shape, port.dtype)))

@@ -8,9 +8,11 @@ import numpy as np
 
 from ..core.hardware import Target
 from .artefact import Config, Entry
+from .sizing import Sizing
 from .targets import stored_target
 
 ARENA, WEIGHTS, PACKED, FIRST_PORT = range(4)  # the places; the inputs and then the outputs follow
+VALUES = -1  # the place of an operand that is one of the `Sizing`'s values
 
 
 class Port(NamedTuple):
@@ -33,7 +35,7 @@ class Port(NamedTuple):
 @dataclass(frozen=True)
 class Call:
     entry: Entry
-    operands: list[tuple[int, int]]  # a place, and a byte there
+    operands: list[tuple[int, int]]  # a place, and a byte there; with a `Sizing`, a run's bytes are its values
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Program:
     arena_bytes: int = 0
     packed_bytes: int = 0
     weight_bytes: int = 0  # as the model has them
+    sizing: Sizing | None = None  # if it takes any size; the shapes and the arena here are then typical
 
     def calls(self, role: str) -> list[Call]:
         """Those of "run" or of "pack"."""
@@ -74,6 +77,7 @@ class Program:
             for name in ("inputs", "outputs", "batch", "arena_bytes", "packed_bytes", "weight_bytes")
         }
         steps = [asdict(step) for step in self.steps]
+        own |= {"sizing": asdict(self.sizing)} if self.sizing else {}
         return {"target": self.target.name, "architecture": self.target.architecture, **own, "steps": steps}
 
     @staticmethod
@@ -94,4 +98,5 @@ class Program:
         target = stored_target(stored["target"], stored["architecture"])
         assert isinstance(target, Target)
         sizes = (stored[f"{name}_bytes"] for name in ("arena", "packed", "weight"))
-        return Program(target, inputs, outputs, stored["batch"], steps, *sizes)
+        sizing = Sizing(**stored["sizing"]) if "sizing" in stored else None
+        return Program(target, inputs, outputs, stored["batch"], steps, *sizes, sizing=sizing)

@@ -47,6 +47,7 @@ class Call(ctypes.Structure):
         ("takes_any_batch", ctypes.c_int64),
         ("count", ctypes.c_int64),
         ("operands", Operand * 4),
+        ("extents", ctypes.c_int64 * 4),
     )
 
 

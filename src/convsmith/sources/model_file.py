@@ -23,15 +23,16 @@ class ModelFile:
     digest: str
     shapes: Mapping[str, tuple[int, ...]]
     batch: int = 1  # for a symbolic first axis
+    any_size: bool = False
 
     @staticmethod
-    def of(model: Any, shapes: Mapping[str, tuple[int, ...]], batch: int = 1) -> "ModelFile":
+    def of(model: Any, shapes: Mapping[str, tuple[int, ...]], batch: int = 1, any_size: bool = False) -> "ModelFile":
         content = (
             model.SerializeToString() if hasattr(model, "SerializeToString") else as_path("model", model)
         )
         data = _bytes_of(content)
         return ModelFile(
-            content if isinstance(content, bytes) else content.absolute(), _digest(data), shapes, batch
+            content if isinstance(content, bytes) else content.absolute(), _digest(data), shapes, batch, any_size
         )
 
     @property
@@ -45,16 +46,16 @@ class ModelFile:
 
     @property
     def identity(self) -> list[Any]:
-        return [self.digest, sorted(self.shapes.items()), self.batch]
+        return [self.digest, sorted(self.shapes.items()), self.batch, self.any_size]
 
     def read(self, scale: int) -> Reading:
         require_onnx(self.name)
         from .onnx.graph import translate
         from .onnx.model import Model
 
-        model = Model(self._data(), self.name, self.folder, self.shapes, self.batch, scale)
+        model = Model(self._data(), self.name, self.folder, self.shapes, self.batch, scale, self.any_size)
         return Reading(
-            self.name, *translate(model), [each.name for each in model.batched], model.external_files()
+            self.name, *translate(model), [each.name for each in model.batched], model.external_files(), model.unknowns if self.any_size else None
         )
 
     def expected(self, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:

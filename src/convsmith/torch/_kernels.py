@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from convsmith.compiler.kernels import kernel_for_any_batch
+from convsmith.compiler.kernels import kernel_for_call
 from convsmith.compiler.request import make_request
 from convsmith.core.layout import Layout
 from convsmith.core.problem import Problem
@@ -55,7 +55,7 @@ def problem_of(
 
 @functools.lru_cache(maxsize=4096)
 def _kernel(*description: Any) -> Kernel:
-    return kernel_for_any_batch(make_request(problem_of(*description), "host", records=None))
+    return kernel_for_call(make_request(problem_of(*description), "host", records=None))
 
 
 def forget(weights: Sequence[Tensor], *, kernels: bool) -> None:

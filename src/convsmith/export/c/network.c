@@ -7,10 +7,6 @@ const PUBLIC(tensor) *PUBLIC(output)(int number) {
     return number >= 0 && number < OUTPUTS ? &tensors[INPUTS + number] : NULL;
 }
 
-size_t PUBLIC(workspace_bytes)(int threads) {
-    return steps_bytes(&builds[chosen < 0 ? 0 : chosen].run, thread_count(threads)) + LINE;
-}
-
 void PUBLIC(close)(PUBLIC(network) *network) {
     if (network) free(network->packed);
     free(network);
@@ -38,16 +34,10 @@ static int bound(void **places, int first, int count, const char *name, const vo
     return 0;
 }
 
-int PUBLIC(run)(const PUBLIC(network) *network, int64_t batch, const PUBLIC(in) *inputs, const PUBLIC(out) *outputs,
-                void *workspace, int threads) {
-    void *places[INPUTS + OUTPUTS] = {0};
-    int is_valid = network && (TAKES_ANY_BATCH ? batch >= 0 : batch == 1) && (inputs || !INPUTS) && outputs;
+static int are_bound(void **places, const PUBLIC(in) *inputs, const PUBLIC(out) *outputs) {
+    int is_valid = (inputs || !INPUTS) && outputs;
     for (int i = 0; is_valid && i < INPUTS; i++) is_valid = bound(places, 0, INPUTS, inputs[i].name, inputs[i].data);
     for (int i = 0; is_valid && i < OUTPUTS; i++)
         is_valid = bound(places, INPUTS, OUTPUTS, outputs[i].name, outputs[i].data);
-    int status = refusal(is_valid, threads);
-    if (status) return status;
-    status = convsmith_run_steps(&builds[chosen].run, convsmith_weights, network->packed, places, batch,
-                                 aligned(workspace), thread_count(threads), NULL);
-    return status ? STATUS(NO_MEMORY) : STATUS(OK);
+    return is_valid;
 }

@@ -7,6 +7,8 @@ enum { FIRST, SECOND, RESULT };
 
 typedef struct { char kind; int bytes; } Type; /* 'f', 'i' or 'u' */
 
+typedef struct { int64_t span, stride, padding, size, out; } Axis; /* the last two are typical */
+
 typedef struct {
     int direction;
     Type types[3];
@@ -14,6 +16,9 @@ typedef struct {
     int64_t shapes[3][6];
     int64_t batch, channels, w_rows, w_bytes; /* channels: of the bias */
     int has_residual, relu;                   /* relu: 0, 1, or 6 for ReLU6 */
+    int open_axes;                            /* all of them, if it takes any size */
+    Axis axes[3];
+    int64_t x_channels, y_channels;           /* as stored */
 } Problem;
 
 static int is_quantized(const Problem *problem) { return problem->types[FIRST].kind != 'f'; }

@@ -5,6 +5,7 @@ const char *PUBLIC(describe)(int status) {
         "a pointer is NULL, a name is wrong, or the batch, the thread count or the quantization is out of range",
         "out of memory",
         "the device or its driver failed",
+        "a size is too small for a window, past the limits, or not one that the model takes",
     };
-    return status >= 0 && status < 5 ? texts[status] : "unknown status";
+    return status >= 0 && status < 6 ? texts[status] : "unknown status";
 }

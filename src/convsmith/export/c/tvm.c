@@ -99,7 +99,7 @@ static int call_pack(Arguments *arguments, TVMFFIAny *result) {
 static int call_run(Arguments *arguments, TVMFFIAny *result) {
     void *x = take_operand(arguments, "x", FIRST), *packed = take_packed(arguments), *residual = take_residual(arguments);
     void *out = take_operand(arguments, "out", RESULT);
-    return is_faulty(arguments) ? 1 : run(arguments->kernel, arguments->batch, x, packed, residual, out, NULL, 0);
+    return is_faulty(arguments) ? 1 : run(arguments->kernel, arguments->batch, NULL, x, packed, residual, out, NULL, 0);
 }
 
 static int call_whole(Arguments *arguments, TVMFFIAny *result) {
@@ -107,14 +107,14 @@ static int call_whole(Arguments *arguments, TVMFFIAny *result) {
     void *x = take_operand(arguments, "x", FIRST);
     if (problems[kernel].direction == BACKWARD_WEIGHT) {
         void *dy = take_operand(arguments, "dy", SECOND), *dw = take_operand(arguments, "dw", RESULT);
-        return is_faulty(arguments) ? 1 : gradient(kernel, problems[kernel].batch, x, dy, 1, 0, dw, NULL, NULL, 0);
+        return is_faulty(arguments) ? 1 : gradient(kernel, problems[kernel].batch, NULL, x, dy, 1, 0, dw, NULL, NULL, 0);
     }
     Constants taken = take_constants(arguments);
     void *residual = take_residual(arguments), *out = take_operand(arguments, "out", RESULT);
     if (is_faulty(arguments)) return 1;
     void *packed = aligned_alloc(LINE, packed_bytes(kernel));
     int status = packed ? pack(kernel, taken.w, taken.bias, &taken.quant, packed, NULL, 0) : STATUS(NO_MEMORY);
-    if (!status) status = run(kernel, arguments->batch, x, packed, residual, out, NULL, 0);
+    if (!status) status = run(kernel, arguments->batch, NULL, x, packed, residual, out, NULL, 0);
     free(packed);
     return status;
 }

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convsmith.core.graph import Graph, Node, concat, sliced
+from convsmith.core.graph import Graph, Node, Run, concat, sliced
 from convsmith.core.hardware import Machine
 
 ALGORITHM = "bands"  # in records
@@ -89,14 +89,14 @@ def in_bands(graph: Graph, counts: Mapping[Chain, int]) -> Graph:
 
 def _band(node: Node, rows: range, layers: int, key: str) -> Node:
     if not layers:
-        return sliced(node, ROWS, rows)
+        return _rows_of(node, rows)
     window, *others = node["problem"]._axes
     first = rows.start * window.stride - window.before
     read = range(max(first, 0), min(first + (len(rows) - 1) * window.stride + window.span, window.size))
     window = window._replace(size=len(read), out=len(rows), before=read.start - first)
     loaded = len(node.inputs) - node.attributes.get("finish_inputs", 0)
     operands = [
-        sliced(each, ROWS, read if place < loaded else rows) if each.shape[ROWS] > 1 else each
+        _rows_of(each, read if place < loaded else rows) if each.shape[ROWS] > 1 else each
         for place, each in enumerate(node.inputs)
     ]
     return node.changed(
@@ -107,9 +107,13 @@ def _band(node: Node, rows: range, layers: int, key: str) -> Node:
     )
 
 
+def _rows_of(node: Node, rows: range) -> Node:
+    return sliced(node, ROWS, Run(rows.start, len(rows)))
+
+
 def _is_convolution(node: Node) -> bool:
-    """One in which every window holds some input."""
-    if node.kind != "conv" or node["problem"].direction != "forward":
+    """One of a fixed size, in which every window holds some input."""
+    if node.kind != "conv" or node["problem"].direction != "forward" or node["problem"]._is_open:
         return False
     window = node["problem"]._axes[0]
     return bool(max(window.before, window.after) < window.span)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from convsmith.core.graph import Graph, Node, concat
+from convsmith.core.graph import Graph, Node, Run, concat
 
 
 def share_concats(graph: Graph) -> Graph:
@@ -16,7 +16,7 @@ def share_concats(graph: Graph) -> Graph:
         if first.kind == "slice" and first["axis"] == axis:  # as after a split
             source, covered = first.inputs[0], 0
             for count, part in enumerate(parts, 1):
-                is_next = part.kind == "slice" and part["kept"] == range(covered, covered + part.shape[axis])
+                is_next = part.kind == "slice" and part["kept"] == Run(covered, part.shape[axis])
                 if not is_next or part.inputs != (source,) or part["axis"] != axis:
                     break
                 if (covered := covered + part.shape[axis]) == source.shape[axis]:

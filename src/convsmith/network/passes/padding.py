@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from convsmith.core.graph import Graph, Node, concat, expand, resample, sliced
+from convsmith.core.graph import Graph, Node, Run, concat, expand, resample, sliced
+from convsmith.core.problem import MAX_OPEN_STEP
+from convsmith.core.sizes import bounds, is_open
 
 
 def absorb_padding(graph: Graph) -> Graph:
@@ -18,11 +20,12 @@ def _into_convolution(conv: Node, _: Node) -> Node | None:
         pad["mode"] != "constant"
         or value.kind != "constant"
         or value["value"] != zero
-        or np.any(pad["pairs"][:2])
+        or any(map(any, pad["pairs"][:2]))
+        or any(is_open(before) and max(map(abs, bounds(before))) > MAX_OPEN_STEP for before, _ in pad["pairs"])
     ):
         return None
-    pairs = zip(conv["problem"]._axes, pad["pairs"][2:], x.shape[2:], strict=True)
-    axes = [axis._replace(size=size, before=axis.before + before) for axis, (before, _), size in pairs]
+    pairs = zip((axis.unsettled() for axis in conv["problem"]._axes), pad["pairs"][2:], x.shape[2:], strict=True)
+    axes = [axis._replace(size=size, before=axis.before + before).settled() for axis, (before, _), size in pairs]
     return conv.changed([x], problem=conv["problem"]._with(axes=axes))
 
 
@@ -32,17 +35,17 @@ def _as_concats(pad: Node, _: Node) -> Node | None:
     (x, value), mode = pad.inputs, pad["mode"]
     for axis, (before, after) in reversed(list(enumerate(pad["pairs"]))):
         size = x.shape[axis]
-        if mode in ("reflect", "wrap") and max(before, after) >= size:  # it goes round more than once
+        if mode in ("reflect", "wrap") and not is_open(size, before, after) and max(before, after) >= size:  # it goes round more than once
             x = resample(x, axis, np.pad(np.arange(size), (before, after), mode)[:, None])
             continue
         sources = {
-            "constant": (range(0), range(0)),
-            "edge": (range(1), range(size - 1, size)),
-            "reflect": (range(before, 0, -1), range(size - 2, size - 2 - after, -1)),
-            "wrap": (range(size - before, size), range(after)),
+            "constant": (Run(0, 0), Run(0, 0)),
+            "edge": (Run(0, 1), Run(size - 1, 1)),
+            "reflect": (Run(before, before, -1), Run(size - 2, after, -1)),
+            "wrap": (Run(size - before, before), Run(0, after)),
         }[mode]
         left, right = (
-            expand(sliced(x, axis, kept) if kept else value, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+            expand(sliced(x, axis, kept) if kept.length else value, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
             for kept, count in zip(sources, (before, after), strict=True)
         )
         x = concat([left, x, right], axis)

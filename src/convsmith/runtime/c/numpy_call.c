@@ -23,6 +23,7 @@ typedef struct {
     void *ndarray_type, *none;
     int64_t header_bytes, most_threads, takes_any_batch, count;
     Operand operands[MOST_OPERANDS]; /* the result is the last of `count` */
+    int64_t extents[4];              /* the batch, and x's sizes */
 } Call;
 
 static const Array *if_ready(const Call *call, const Operand *expected, const char *object, int flags) {
@@ -56,5 +57,6 @@ int convsmith_call(const Call *call, const char *first, const char *other, const
     }
     if (!takes_other && other != call->none) return NEEDS_CONVERSION;
     if (batch <= result->shape[0] && threads > call->most_threads) threads = call->most_threads;
-    return convsmith_run(&call->program, data, &batch, NULL, threads);
+    const int64_t *own = call->extents, extents[] = {call->takes_any_batch ? batch : own[0], own[1], own[2], own[3]};
+    return convsmith_run(&call->program, data, extents, NULL, threads);
 }

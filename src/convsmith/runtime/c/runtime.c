@@ -42,3 +42,4 @@ int convsmith_run(const Program *program, void *const *operands, const int64_t *
 
 #include "numpy_call.c"
 #include "steps.c"
+#include "sizing.c"

@@ -1,5 +1,5 @@
 /* Runs a network's steps, on one team that stays awake between them. runtime/program.py describes them. */
-enum { ARENA, WEIGHTS, PACKED, FIRST_PORT };
+enum { VALUES = -1, ARENA, WEIGHTS, PACKED, FIRST_PORT };
 
 typedef struct { int64_t place, byte; } Reference;
 typedef struct { Program program; int64_t count; const Reference *operands; } Step;
@@ -10,6 +10,7 @@ typedef struct {
     const Port *ports;
     int64_t count, inputs, outputs, batch;
     int64_t arena_bytes, shared_bytes, thread_bytes;
+    const int64_t *values; /* see sizing.c */
 } Steps;
 
 static size_t steps_bytes(const Steps *all, int threads) {
@@ -20,8 +21,12 @@ static void run_once(Team *team, const Steps *all, char **places, int threads, i
     int64_t start = spent ? nanoseconds() : 0;
     for (const Step *step = all->steps; step < all->steps + all->count; step++) {
         void *operands[step->count];
-        for (int i = 0; i < step->count; i++) operands[i] = places[step->operands[i].place] + step->operands[i].byte;
-        run_program(team, &step->program, operands, NULL, places[ARENA] + all->arena_bytes, threads);
+        for (int i = 0; i < step->count; i++) {
+            int64_t place = step->operands[i].place, byte = step->operands[i].byte;
+            if (place == VALUES) operands[i] = (void *)&all->values[byte];
+            else operands[i] = places[place] + (all->values ? all->values[byte] : byte);
+        }
+        run_program(team, &step->program, operands, all->values, places[ARENA] + all->arena_bytes, threads);
         if (spent) {
             int64_t now = nanoseconds();
             *spent++ += now - start;

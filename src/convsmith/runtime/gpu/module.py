@@ -50,7 +50,7 @@ class GpuModule(Module):
     def constant(self, array: np.ndarray) -> _Resident:
         return _Resident(lambda queue: queue.upload(array), False)
 
-    def run(self, role: str, operands: Sequence[Any]) -> None:
+    def run(self, role: str, operands: Sequence[Any], sizes: Sequence[int] = ()) -> None:
         """Returns at once if the result stays on the device."""
         *inputs, result = operands
         queues = [each.queue for each in operands if isinstance(each, DeviceArray)]

@@ -10,9 +10,11 @@ import onnx_ir as ir
 from convsmith.core import graph
 from convsmith.core.errors import ArgumentError, UnsupportedError
 from convsmith.core.graph import Graph, Node
+from convsmith.core.sizes import MOST, NeedsNumberError, is_open, require
 
 from . import arithmetic, products, resize, shapes, statistics  # noqa: F401 (they register translations)
 from .call import TRANSLATIONS, Call
+from .integers import worked_out
 from .model import Model, attributes, constant_of, dtype_of, label, shape_of
 
 OLDEST_OPSET = 7  # before it, broadcasting had other rules
@@ -31,6 +33,7 @@ def translate(model: Model) -> tuple[Graph, list[str]]:
         reader.read(node)
     outputs = {value.name: reader.node_for(value) for value in model.graph.outputs}
     known = {name: node for name, node in outputs.items() if node}
+    reader.refusals += [f"the output {name!r} (it holds sizes)" for name, n in known.items() if n.dtype == "object"]
     return Graph(
         reader.inputs, known | {f"\0{i}": node for i, node in enumerate(reader.cut_off)}
     ), reader.refusals
@@ -41,7 +44,7 @@ class _Reader:
         self._model, self.refusals, self.cut_off = model, list[str](), list[Node]()
         self._nodes: dict[Any, Node | None] = {}
         try:
-            self.inputs = tuple(_typed(_stand_in(value)) for value in model.inputs)
+            self.inputs = tuple(_typed(_stand_in(value, model.open_shapes.get(value))) for value in model.inputs)
         except UnsupportedError as error:
             raise UnsupportedError(f"an input of {model.name} can't be taken: {error}") from error
         self._nodes.update(zip(model.inputs, self.inputs, strict=True))
@@ -75,7 +78,9 @@ class _Reader:
                     "it is not a standard operator" if node.domain else "it is control flow"
                 )
             if all(each or value is None for each, value in zip(given, node.inputs, strict=True)):
-                for i, result in zip(wanted, self._results(node, given, wanted), strict=True):
+                with self._model.unknowns.asked_by(title):
+                    results = self._results(node, given, wanted)
+                for i, result in zip(wanted, results, strict=True):
                     self._nodes[node.outputs[i]] = graph.credited(result, ((node.op_type, label(node)),))
         except UnsupportedError as error:
             self.refusals.append(f"{title} ({error})")
@@ -93,9 +98,10 @@ class _Reader:
     def _results(self, node: Any, given: list[Node | None], wanted: list[int]) -> list[Node]:
         call = Call(node.op_type, given, attributes(node), len(node.outputs), self._model.opset)
         try:
-            if node.op_type not in TRANSLATIONS:
+            known = worked_out(call) if self._model.open_shapes else None
+            if not known and node.op_type not in TRANSLATIONS:
                 raise UnsupportedError("")
-            made = TRANSLATIONS[node.op_type](call)
+            made = known or TRANSLATIONS[node.op_type](call)
             results = [made] if isinstance(made, Node) else made
             if max(wanted, default=0) >= len(results):
                 raise UnsupportedError("")
@@ -105,6 +111,8 @@ class _Reader:
 
     def _foreign(self, node: Any, call: Call, result: int) -> Node:
         """It carries a model of just this node, with neutral names, so that equal ones share their code."""
+        if any(each and (each.dtype == "object" or is_open(*each.shape)) for each in call.inputs):
+            raise NeedsNumberError
         names = ["" if each is None else f"x{i}" for i, each in enumerate(call.inputs)]
         present = {name: each for name, each in zip(names, call.inputs, strict=True) if each}
         variable = {name: _typed(each) for name, each in present.items() if each.kind != "constant"}
@@ -146,18 +154,20 @@ def _keeps_images_apart(call: Call, shape: tuple[int, ...]) -> bool:
     return is_elementwise and all(each.rank < len(shape) or each.shape[0] == 1 for each in constants)
 
 
-def _stand_in(value: Any) -> Node:
-    return Node("input", (), shape_of(value), dtype_of(value), {"name": value.name})
+def _stand_in(value: Any, shape: tuple[Any, ...] | None = None) -> Node:
+    return Node("input", (), shape or shape_of(value), dtype_of(value), {"name": value.name})
 
 
 def _typed(node: Node) -> Node:
-    if node.kind != "constant" and (node.dtype not in TYPES or not 0 < node.size < 2**31):
-        what = (
-            node.dtype
-            if node.dtype not in TYPES
-            else f"of shape {node.shape}; expected 1 to 2^31 - 1 elements"
-        )
-        raise UnsupportedError(f"a tensor is {what}")
+    if node.kind == "constant":
+        return node
+    if node.dtype == "object":
+        raise NeedsNumberError
+    if node.dtype not in TYPES:
+        raise UnsupportedError(f"a tensor is {node.dtype}")
+    is_filled = all(require(size - 1, "would have no output; the input is too small") for size in node.shape)
+    if not (is_filled and require(MOST - 1 - node.size, "would have 2^31 elements or more")):
+        raise UnsupportedError(f"a tensor is of shape {node.shape}; expected 1 to 2^31 - 1 elements")
     return node
 
 

@@ -13,28 +13,43 @@ from onnx_ir.passes import common as passes
 from onnxscript.optimizer import fold_constants
 
 from convsmith.core.errors import ArgumentError, UnsupportedError
+from convsmith.core.sizes import Dim, Unknowns
 
 from .extensions import standardize
 
 LARGEST_FOLDED = 1 << 27  # elements
+USUAL_SIZES = {1: 256, 2: 256}  # typical ones, by how many axes are symbolic; for more, 64
 MOST_ROUNDS = 8  # of folding and inference, each of which can feed the other
 
 Shapes = Mapping[str, Sequence[int]]  # by tensor; the first input's name may be ""
 
 
 class Model:
-    """`batch` sets the inputs' symbolic first axes, and `scale` then multiplies those."""
+    """`batch` sets the inputs' symbolic first axes, and `scale` then multiplies those.
+
+    With `any_size` their other symbolic axes stay so, in `open_shapes`, and `shapes` gives typical sizes.
+    """
 
     def __init__(
-        self, data: bytes, name: str, folder: Path, shapes: Shapes, batch: int | None = None, scale: int = 1
+        self,
+        data: bytes,
+        name: str,
+        folder: Path,
+        shapes: Shapes,
+        batch: int | None = None,
+        scale: int = 1,
+        any_size: bool = False,
     ) -> None:
-        self.name = name
+        self.name, self._any_size = name, any_size
+        self.unknowns, self.open_shapes = Unknowns(), dict[Any, tuple[Dim, ...]]()
         with _quietly():
             self.ir = _parsed(data, name, folder)
             self.graph = self.ir.graph
             self.inputs = list(self.graph.inputs)
             self.batched = [each for each in self.inputs if each.shape and not _is_size(each.shape[0])]
             self._set_shapes(shapes, batch, scale)
+            if any_size and not self.open_shapes:
+                raise ArgumentError(f"any_size needs symbolic axes, but {name}'s inputs have none but the batch")
             try:
                 self._simplify()
             except Exception as error:  # onnx raises errors of many types
@@ -59,10 +74,11 @@ class Model:
         tensors = {value.name: value for node in self.graph.all_nodes() for value in node.outputs}
         for value in tensors.values():
             is_only_source = (
-                value.producer().domain and not (shapes or self.batched) and _is_static(value.shape)
+                value.producer().domain and not (shapes or self.batched or self._any_size) and _is_static(value.shape)
             )
             value.shape = value.shape if is_only_source else None
         inputs = {value.name: value for value in self.inputs}
+        stated = {value: list(value.shape or ()) for value in self.inputs}
         for key, shape in shapes.items():
             value = (tensors | inputs).get(key or next(iter(inputs), ""))
             if value is None:
@@ -81,13 +97,25 @@ class Model:
             if value in self.batched and (_is_size(sizes[0]) or batch):
                 sizes[0] = scale * (sizes[0] if _is_size(sizes[0]) else batch or 1)
                 value.shape = ir.Shape(sizes)
-            if symbolic := [axis for axis, size in enumerate(sizes) if not _is_size(size)]:
+            if self._any_size and not all(map(_is_size, stated[value][1:])):
+                self._open(value, stated[value])
+            elif symbolic := [axis for axis, size in enumerate(sizes) if not _is_size(size)]:
                 shown = "x".join(str(s) if _is_size(s) else getattr(s, "value", None) or "?" for s in sizes)
                 example = "x".join(str(s) if _is_size(s) else "N" for s in sizes)
                 advice = "--batch N" if symbolic == [0] else f"--input-shape {key}={example}, with your sizes"
                 raise ArgumentError(
                     f"the input {key!r} of {self.name} has the symbolic shape {shown}; pass {advice}"
                 )
+
+    def _open(self, value: Any, stated: list[Any]) -> None:
+        """Axes of one name have one size."""
+        sizes, axes = list(value.shape), [i for i in range(1, len(stated)) if not _is_size(stated[i])]
+        for axis in axes:
+            name = getattr(stated[axis], "value", None) or f"{value.name}.shape[{axis}]"
+            typical = sizes[axis] if _is_size(sizes[axis]) else USUAL_SIZES.get(len(axes), 64)
+            sizes[axis] = self.unknowns.named(name, typical)
+        self.open_shapes[value] = tuple(sizes)
+        value.shape = ir.Shape([size if _is_size(size) else str(size) for size in sizes])
 
     def _simplify(self) -> None:
         limits = {"input_size_limit": LARGEST_FOLDED, "output_size_limit": LARGEST_FOLDED}

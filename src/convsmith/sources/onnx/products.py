@@ -8,7 +8,7 @@ import numpy as np
 from convsmith.core import graph
 from convsmith.core.errors import ArgumentError, UnsupportedError
 from convsmith.core.graph import Node
-from convsmith.core.problem import BYTE_TYPES, operand_shapes
+from convsmith.core.problem import BYTE_TYPES
 
 from . import windows
 from .arithmetic import dequantize, quantize
@@ -89,7 +89,9 @@ def _convolved(
     """With a `dtype` of int32, the operands' scales are 1, and the result is the exact sum."""
     _require_constant(w)
     problem = windows.convolution(x.shape, w.shape, options, is_transposed, layout="channels_first")
-    given, _, result = operand_shapes(problem).values()
+    sizes, outs, _ = zip(*(axis.live for axis in problem._axes), strict=True)
+    ends = (*problem.x_shape[:2], *sizes), (*problem.y_shape[:2], *outs)
+    given, result = ends[::-1] if is_transposed else ends
     if given != x.shape or (bias and bias.shape != result[1:2]):
         raise ArgumentError(
             f"its input of shape {x.shape} doesn't fit weights of shape {w.shape}, or its bias"

@@ -2,14 +2,17 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from convsmith.core import graph
 from convsmith.core.errors import ArgumentError, UnsupportedError
-from convsmith.core.graph import Node
+from convsmith.core.graph import Node, Run
+from convsmith.core.sizes import MOST, Dim, agree, is_open, larger, require, smaller
 
 from .call import Call, translates
+from .integers import whole_numbers
 
 
 @translates("Identity", "Dropout")
@@ -21,16 +24,20 @@ def _identity(call: Call) -> Node:
 
 @translates("Shape")
 def _shape(call: Call) -> Node:
-    return graph.constant(
-        np.array(call[0].shape[call.options.get("start") : call.options.get("end")], "int64")
-    )
+    return whole_numbers(call[0].shape[call.options.get("start") : call.options.get("end")])
+
+
+@translates("ConstantOfShape")
+def _constant_of_shape(call: Call) -> Node:
+    value = call.options["value"].numpy() if "value" in call.options else np.float32(0)
+    return graph.expand(graph.constant(np.reshape(value, ())), call.numbers(0))
 
 
 @translates("Reshape")
 def _reshape(call: Call) -> Node:
     x, keeps_zeros = call[0], call.options.get("allowzero")
     shape = [size if size or keeps_zeros else x.shape[i] for i, size in enumerate(call.numbers(1))]
-    rest = x.size // (abs(math.prod(shape)) or 1)
+    rest = x.size // (math.prod(size for size in shape if size != -1) or 1)
     return graph.reshape(x, [rest if size == -1 else size for size in shape])
 
 
@@ -64,7 +71,7 @@ def _transpose(call: Call) -> Node:
 
 @translates("Expand")
 def _expand(call: Call) -> Node:
-    return graph.expand(call[0], np.broadcast_shapes(call[0].shape, call.numbers(1)))
+    return graph.expand(call[0], graph.broadcast(call[0].shape, call.numbers(1)))
 
 
 @translates("Tile")
@@ -84,7 +91,10 @@ def repeated(x: Node, counts: list[int], *, each_element: bool) -> Node:
 @translates("Concat")
 def _concat(call: Call) -> Node:
     parts, axis = [call[i] for i in range(len(call.inputs))], call.axis(1)
-    if len({(part.dtype, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
+    others = [(*part.shape[:axis], *part.shape[axis + 1 :]) for part in parts]
+    if len({(part.dtype, part.rank) for part in parts}) > 1 or not all(
+        all(map(agree, others[0], each)) for each in others
+    ):
         raise ArgumentError(f"its inputs have the shapes {[part.shape for part in parts]}, or differ in type")
     return graph.concat(parts, axis)
 
@@ -96,7 +106,7 @@ def _split(call: Call) -> list[Node]:
     ends = list(
         itertools.accumulate(call.numbers(1, "split", [-(-size // call.outputs)] * call.outputs), initial=0)
     )
-    return [graph.sliced(call[0], axis, range(size)[a:b]) for a, b in itertools.pairwise(ends)]
+    return [graph.sliced(call[0], axis, _kept(size, a, b, 1)) for a, b in itertools.pairwise(ends)]
 
 
 @translates("Slice")
@@ -107,25 +117,40 @@ def _slice(call: Call) -> Node:
         call.numbers(4, usual=[1] * len(starts)),
     )
     for axis, start, end, step in zip(axes, starts, call.numbers(2, "ends"), steps, strict=True):
-        x = graph.sliced(x, axis, range(x.shape[axis])[max(start, -x.shape[axis]) : end : step])
+        x = graph.sliced(x, axis, _kept(x.shape[axis], start, end, step))
     return x
+
+
+def _kept(size: Dim, start: Dim, end: Dim, step: int) -> Run:
+    def place(index: Dim, least: int, most: Dim) -> Dim:
+        if not is_open(index) and abs(index) >= MOST - 1:
+            return most if index > 0 else least
+        return smaller(larger(index if index >= 0 else index + size, least), most)
+
+    if step > 0:
+        first, stop = place(start, 0, size), place(end, 0, size)
+    else:
+        first, stop = place(start, 0, size - 1), place(end, -1, size - 1)
+    length = -((first - stop) // step)
+    return Run(first, length if length >= 0 else 0, step)
 
 
 @translates("Gather")
 def _gather(call: Call) -> Node:
     x, axis, indices = call[0], call.axis(0), call.value(1)
-    if not indices.size or not -x.shape[axis] <= indices.min() <= indices.max() < x.shape[axis]:
-        raise ArgumentError(f"its indices are none, or outside an axis of {x.shape[axis]}")
-    picked = picks(x, axis, indices.ravel() % x.shape[axis])
+    size, numbers = x.shape[axis], call.numbers(1)
+    if not numbers or not -size <= min(numbers) <= max(numbers) < size:
+        raise ArgumentError(f"its indices are none, or outside an axis of {size}")
+    picked = picks(x, axis, [number if number >= 0 else number + size for number in numbers])
     return graph.reshape(picked, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
-def picks(x: Node, axis: int, indices: np.ndarray) -> Node:
+def picks(x: Node, axis: int, indices: Sequence[Dim]) -> Node:
     """A view, if they are evenly spaced."""
-    first, steps = int(indices[0]), set(np.diff(indices).tolist()) or {1}
+    steps = {b - a for a, b in itertools.pairwise(indices)} or {1}
     if len(steps) == 1 and (step := steps.pop()):
-        return graph.sliced(x, axis, range(first, first + step * len(indices), step))
-    return graph.resample(x, axis, indices[:, None])
+        return graph.sliced(x, axis, Run(indices[0], len(indices), int(step)))
+    return graph.resample(x, axis, np.array(list(map(int, indices)))[:, None])
 
 
 @translates("DepthToSpace")
@@ -154,10 +179,12 @@ def _pad(call: Call) -> Node:
     x, pads = call[0], call.numbers(1, "pads")
     axes, pairs = call.axes(call.numbers(3, usual=range(x.rank))), [(0, 0)] * x.rank
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        if min(before, 0) + min(after, 0) + x.shape[axis] < 1:
+        kept = Run(larger(-before, 0), x.shape[axis] + smaller(before, 0) + smaller(after, 0))
+        if kept.length < 1:
             raise UnsupportedError("it crops all of its input")
-        x = graph.sliced(x, axis, range(max(-before, 0), x.shape[axis] + min(after, 0)))
-        pairs[axis] = max(before, 0), max(after, 0)
+        x, pairs[axis] = graph.sliced(x, axis, kept), (larger(before, 0), larger(after, 0))
+        if call.options.get("mode") in ("reflect", "wrap"):
+            require(kept.length - 1 - larger(before, after), "needs an input longer than its padding")
     value = call.given(2) or graph.constant(np.array(call.options.get("value", 0), x.dtype))
     shape = tuple(size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True))
     mode = call.options.get("mode", "constant")

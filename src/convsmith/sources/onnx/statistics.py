@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from convsmith.core.errors import ArgumentError, UnsupportedError
 from convsmith.core.geometry import Axis
 from convsmith.core.graph import Node, apply, mean, reduce, reshape
 from convsmith.core.problem import BYTE_TYPES
+from convsmith.core.sizes import Dim, bounds, is_open, larger, smaller
 
 from . import windows
 from .call import Call, translates
@@ -49,18 +51,20 @@ def _pool(call: Call) -> Node:
     window = windows.window(x.shape[2:], options["kernel_shape"], options)
     pairs = windows.padding(window, options)
     rounds_up = bool(options.get("ceil_mode")) and options.get("auto_pad", "NOTSET") == "NOTSET"
-    axes = tuple(_with_outputs(axis, *pair, rounds_up) for axis, pair in zip(window, pairs, strict=True))
-    how, shape = "max" if is_max else "sum", (*x.shape[:2], *(axis.out for axis in axes))
+    axes = tuple(_with_outputs(axis, *pair, options, rounds_up) for axis, pair in zip(window, pairs, strict=True))
+    how = "max" if is_max else "sum"
     if all(a.out == a.dilation == 1 and a.kernel - a.before >= a.size for a in axes):
         pooled = reduce(how, x, range(2, x.rank))
     else:
-        pooled = Node("pool", (x,), shape, x.dtype, {"how": how, "window": axes})
+        pooled = _pooled(how, x, axes)
     if is_max:
         return pooled
-    overhangs = any(a.dilation > 1 and a.after > after for a, (_, after) in zip(axes, pairs, strict=True))
+    overhangs = any(a.dilation > 1 and bounds(a.after - after)[1] > 0 for a, (_, after) in zip(axes, pairs, strict=True))
     if overhangs and options.get("count_include_pad"):
         raise ArgumentError("ONNX and ONNX Runtime disagree on the mean of a dilated window past the padding")
     counted = pairs if options.get("count_include_pad") else [(0, 0)] * len(axes)
+    if is_open(*x.shape[2:]):
+        return _averaged(pooled, axes, counted)
     counts = functools.reduce(
         np.multiply.outer, (_taps_inside(a, *pair) for a, pair in zip(axes, counted, strict=True))
     )
@@ -68,15 +72,28 @@ def _pool(call: Call) -> Node:
     return pooled * (shares if np.ptp(shares) else float(shares.flat[0]))
 
 
-def _with_outputs(axis: Axis, before: int, after: int, rounds_up: bool) -> Axis:
-    room = before + axis.size + after - axis.span
-    out = (-(-room // axis.stride) if rounds_up else room // axis.stride) + 1
-    out -= (
-        bool(rounds_up) and (out - 1) * axis.stride >= before + axis.size
-    )  # no window starts in the padding
-    if out < 1:
+def _pooled(how: str, x: Node, axes: Sequence[Axis]) -> Node:
+    window, shape = tuple(axis.settled() for axis in axes), (*x.shape[:2], *(axis.out for axis in axes))
+    return Node("pool", (x,), shape, x.dtype, {"how": how, "window": window})
+
+
+def _averaged(sums: Node, axes: Sequence[Axis], counted: Sequence[tuple[Dim, Dim]]) -> Node:
+    """Without the sizes there is no table of how many taps count, so a pool over ones finds that."""
+    axes = [a._replace(size=a.size + sum(pair), before=a.before - pair[0]) for a, pair in zip(axes, counted, strict=True)]
+    if all(bounds(a.before)[1] <= 0 and bounds(a.after)[1] <= 0 for a in axes):
+        return sums * (1 / math.prod(a.kernel for a in axes))
+    ones = graph.expand(graph.constant(np.float32(1)), (1, 1, *(a.size for a in axes)))
+    return sums / apply("at_least", _pooled("sum", ones, axes), 1.0)
+
+
+def _with_outputs(axis: Axis, before: Dim, after: Dim, options: dict[str, Any], rounds_up: bool) -> Axis:
+    axis = windows.with_outputs(axis, before, after + (axis.stride - 1) * rounds_up, options)
+    if rounds_up:  # no window starts in the padding
+        begun = (before + axis.size - 1) // axis.stride + 1
+        axis = axis._replace(out=smaller(axis.out, larger(axis.out - 1, begun)))
+    if axis.out < 1:
         raise ArgumentError(f"its window spans {axis.span}, more than the padded input")
-    return axis._replace(out=out, before=before)
+    return axis
 
 
 def _taps_inside(axis: Axis, before: int, after: int) -> np.ndarray:

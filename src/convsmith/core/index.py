@@ -5,8 +5,9 @@ coordinates cancels back to a contiguous address.
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 _cached = functools.lru_cache(maxsize=1 << 16)
@@ -15,7 +16,7 @@ _cached = functools.lru_cache(maxsize=1 << 16)
 class Atom(NamedTuple):
     depth: int  # of the innermost loop that it depends on
     # "variable": (least, most); "quotient": (Index, divisor); "minimum": (Index, Index);
-    # "entry": (Index, table)
+    # "entry": (Index, table); and, with run-time sizes, "product": its factors; "ratio": (Index, Index)
     kind: str
     args: tuple[Any, ...]
 
@@ -48,16 +49,16 @@ def constant(value: int) -> Index:
     return Index((), value)
 
 
-def variable(depth: int, extent: int) -> Index:
-    return _alone(Atom(depth, "variable", (0, extent - 1))) if extent > 1 else ZERO
+def variable(depth: int, extent: int, least: int = 0) -> Index:
+    return alone(Atom(depth, "variable", (least, extent - 1))) if extent > 1 else ZERO
 
 
 def entry(table: str, offset: Index) -> Index:
     """An element of a table of indices, which no store changes."""
-    return _alone(Atom(max(offset.depth, 0), "entry", (offset, table)))
+    return alone(Atom(max(offset.depth, 0), "entry", (offset, table)))
 
 
-def _alone(atom: Atom) -> Index:
+def alone(atom: Atom) -> Index:
     return Index(((atom, 1),), 0)
 
 
@@ -90,19 +91,48 @@ def quotient(index: Index, divisor: int) -> Index:
     for atom, weight in rest.terms:
         if atom.kind == "quotient" and weight == 1:  # (x // a + k) // b == (x + a * k) // (a * b)
             inner, step = atom.args
-            return whole.plus(quotient(inner.plus(rest.plus(_alone(atom), -1), step), step * divisor))
-    return whole.plus(_alone(Atom(rest.depth, "quotient", (rest, divisor))))
+            return whole.plus(quotient(inner.plus(rest.plus(alone(atom), -1), step), step * divisor))
+    return whole.plus(alone(Atom(rest.depth, "quotient", (rest, divisor))))
 
 
 def remainder(index: Index, divisor: int) -> Index:
     return index.plus(quotient(index, divisor), -divisor)
 
 
+def product(a: Index, b: Index) -> Index:
+    """Multiplied out, so that a position times a run-time stride cancels as it does with a constant one."""
+    if not (a.terms and b.terms):
+        return b.times(a.constant) if b.terms else a.times(b.constant)
+    result = b.times(a.constant).plus(Index(a.terms, 0), b.constant)
+    for (first, weight), (second, other) in itertools.product(a.terms, b.terms):
+        result = result.plus(of_factors([*factors(first), *factors(second)]), weight * other)
+    return result
+
+
+def factors(atom: Atom) -> tuple[Index, ...]:
+    return atom.args if atom.kind == "product" else (alone(atom),)
+
+
+def of_factors(each: Sequence[Index]) -> Index:
+    if len(each) < 2:
+        return each[0] if each else constant(1)
+    return alone(Atom(max(factor.depth for factor in each), "product", tuple(sorted(each))))
+
+
+def ratio(dividend: Index, divisor: Index) -> Index:
+    """Floor division, of a dividend that is not negative unless the divisor is a constant."""
+    if not divisor.terms:
+        return quotient(dividend, divisor.constant or 1)
+    if dividend == ZERO:
+        return ZERO
+    return alone(Atom(max(dividend.depth, divisor.depth), "ratio", (dividend, divisor)))
+
+
 def minimum(a: Index, b: Index) -> Index:
     least, most = bounds(a.plus(b, -1))
     if most <= 0 or least >= 0:
         return a if most <= 0 else b
-    return _alone(Atom(max(a.depth, b.depth), "minimum", (a, b)))
+    return alone(Atom(max(a.depth, b.depth), "minimum", (a, b)))
 
 
 @_cached
@@ -116,7 +146,7 @@ def bounds(index: Index) -> tuple[int, int]:
         if atom.kind == "quotient" and weight % atom.args[1] == 0:
             inner, divisor = atom.args
             multiple = -weight // divisor
-            others = index.plus(inner.plus(_alone(atom), -divisor), -multiple)
+            others = index.plus(inner.plus(alone(atom), -divisor), -multiple)
             if len(others.terms) < len(index.terms) - 1:
                 reach = (divisor - 1) * multiple
                 least = max(least, bounds(others)[0] + min(reach, 0))
@@ -129,6 +159,11 @@ def _atom_bounds(atom: Atom) -> tuple[int, ...]:
         return tuple(end // atom.args[1] for end in bounds(atom.args[0]))
     if atom.kind == "minimum":
         return tuple(map(min, *map(bounds, atom.args)))
+    if atom.kind == "product":
+        ends = [math.prod(corner) for corner in itertools.product(*map(bounds, atom.args))]
+        return min(ends), max(ends)
+    if atom.kind == "ratio":
+        return 0, max(bounds(atom.args[0])[1], 1)
     return (0, 2**31 - 1) if atom.kind == "entry" else atom.args
 
 
@@ -153,7 +188,8 @@ def substitute(index: Index, values: Mapping[int, Index]) -> Index:
         elif atom.kind == "entry":
             value = entry(atom.args[1], substitute(atom.args[0], values))
         else:
-            value = minimum(substitute(atom.args[0], values), substitute(atom.args[1], values))
+            combine = {"minimum": minimum, "product": product, "ratio": ratio}[atom.kind]
+            value = functools.reduce(combine, (substitute(each, values) for each in atom.args))
         if value is None:
             kept.append(term)
         elif value.terms:
@@ -163,6 +199,20 @@ def substitute(index: Index, values: Mapping[int, Index]) -> Index:
     result = Index(tuple(kept), offset)
     for value, weight in replaced:
         result = result.plus(value, weight)
+    return result
+
+
+def at_most(index: Index, depth: int) -> Index | None:
+    """The most that it gets in the loops deeper than `depth`, or more; None if that has no simple form."""
+    result = Index(tuple(term for term in index.terms if term[0].depth <= depth), index.constant)
+    for atom, weight in index.terms[len(result.terms) :]:
+        sign = 1 if weight > 0 else -1
+        if atom.kind == "variable":
+            result = result.shifted(weight * atom.args[weight > 0])
+        elif atom.kind == "quotient" and (inner := at_most(atom.args[0].times(sign), depth)):
+            result = result.plus(quotient(inner.times(sign), atom.args[1]), weight)
+        else:
+            return None
     return result
 
 

@@ -1,0 +1,21 @@
+"""How a network for any size works out its shapes and its arena at the call. c/sizing.c runs it."""
+
+from dataclasses import dataclass
+
+NUMBER, AXIS, ADD, MULTIPLY, DIVIDE, MINIMUM, REQUIRE = range(7)
+TOO_LARGE = "a tensor would have 2^31 elements or more"  # the fault of an overflow
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """Instruction `i` gives value `i`; all other numbers here are the places of values.
+
+    NUMBER gives its first argument, and AXIS an axis of an input. REQUIRE names a fault if a value is negative.
+    """
+
+    instructions: list[tuple[int, int, int]]
+    faults: list[str]
+    shapes: list[list[int]]  # of each port, for one run of the steps; as are its `bytes`
+    bytes: list[int]
+    arena_bytes: int
+    formulas: list[list[str]]  # the shapes, for people

@@ -1,0 +1,62 @@
+"""Work that run-time sizes leave without effect: a box of outputs may reach far past the image's end."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+from tvm import tirx
+
+from convsmith.core import index as ix
+from convsmith.core.index import Index
+
+from .. import hints
+from ..nest import Choice, Constant, Expression, Load, Loop, Operation, Statement, Store, Tests
+
+
+def is_open(test: Index, extents: int) -> bool:
+    """Whether it depends on a run-time extent."""
+    return min(ix.depths(test), default=extents) < extents
+
+
+def skip_zero_terms(node: Statement, extents: int, lanes: frozenset[int] = frozenset()) -> Statement:
+    """`sum += (x if inside else 0) * w` becomes `if inside: sum += x * w`, where the sizes decide that."""
+    if isinstance(node, Loop):
+        if node.kind == tirx.ForKind.VECTORIZED or hints.DOT in node.hints:
+            lanes |= {node.depth}
+        return dataclasses.replace(node, body=[skip_zero_terms(each, extents, lanes) for each in node.body])
+    moved: list[Index] = []
+
+    def unconditional(term: Expression) -> Expression:
+        match term:
+            case Operation(name="Mul" | "Cast"):
+                return dataclasses.replace(term, args=tuple(map(unconditional, term.args)))
+            case Choice(otherwise=Constant(value=0)):
+                moved.extend(t for t in term.tests if is_open(t, extents) and not lanes & ix.depths(t))
+                then, kept = unconditional(term.then), tuple(t for t in term.tests if t not in moved)
+                return Choice(term.dtype, kept, then, term.otherwise) if kept else then
+        return term
+
+    match node.value:
+        case Operation(dtype, "Add", (Load(_, node.memory, node.offset) as before, term)) if extents:
+            value = Operation(dtype, "Add", (before, unconditional(term)))
+            return dataclasses.replace(node, value=value, tests=(*node.tests, *dict.fromkeys(moved)))
+    return node
+
+
+@functools.lru_cache(maxsize=256)
+def tests_for_any_effect(loop: Loop, extents: int) -> Tests:
+    """Where one of them fails, an iteration changes no memory that outlives it."""
+    common: dict[ix.Terms, int] | None = None
+    for store in (each for each in _stores(loop) if each.memory.depth <= loop.depth):
+        loosest = (ix.at_most(test, loop.depth) for test in store.tests if is_open(test, extents))
+        own = {test.terms: test.constant for test in sorted(filter(None, loosest), reverse=True)}
+        common = own if common is None else {k: max(own[k], c) for k, c in common.items() if k in own}
+    return tuple(Index(*each) for each in (common or {}).items())
+
+
+def _stores(node: Statement) -> Iterator[Store]:
+    if isinstance(node, Store):
+        yield node
+        return
+    for each in node.body:
+        yield from _stores(each)
