@@ -31,6 +31,7 @@ def compound(inner):
         ),
         st.builds(lambda a, d: (ix.quotient(a[0], d), [x // d for x in a[1]]), inner, divisors),
         st.builds(lambda a, d: (ix.remainder(a[0], d), [x % d for x in a[1]]), inner, divisors),
+        st.builds(lambda a, b: (ix.product(a[0], b[0]), list(map(int.__mul__, a[1], b[1]))), inner, inner),
         st.builds(lambda a, b: (ix.minimum(a[0], b[0]), list(map(min, a[1], b[1]))), inner, inner),
     )
 
@@ -49,6 +50,8 @@ def test_values_bounds_and_conditions(expression):
     assert evaluate(index) == values
     assert ix.bounds(index)[0] <= min(values) <= max(values) <= ix.bounds(index)[1]
     assert [v >= 0 for v in evaluate(ix.without_outer_division(index))] == [v >= 0 for v in values]
+    if most := ix.at_most(index, 1):
+        assert most.depth <= 1 and all(map(int.__le__, values, evaluate(most)))
 
 
 @settings(max_examples=200)

@@ -22,13 +22,14 @@ class NetworkComparison:
     was_busy: bool
 
 
-def compare(recipe: Recipe, peers: Sequence[str], rounds: int) -> NetworkComparison:
+def compare(recipe: Recipe, peers: Sequence[str], rounds: int, shapes: dict[str, tuple[int, ...]] | None = None) -> NetworkComparison:
+    """`shapes` are other inputs' than the typical, for a network that takes any size."""
     with contextlib.ExitStack() as stack:
         workers = {
             name: stack.enter_context(Worker({"OMP_NUM_THREADS": str(threads.count)}))
             for name in ("ours", *peers)
         }
-        inputs, error = workers["ours"].call("convsmith.bench.sides:prepare_our_network", recipe)
+        inputs, error = workers["ours"].call("convsmith.bench.sides:prepare_our_network", recipe, shapes)
         errors = {}
         for peer in peers:
             try:

@@ -39,10 +39,10 @@ def prepare_peer(name: str, request: Request) -> None:
         _current[:] = [_current[times.min(axis=0).argmin()]]
 
 
-def prepare_our_network(recipe: Recipe) -> tuple[dict[str, np.ndarray], float]:
+def prepare_our_network(recipe: Recipe, shapes: dict[str, tuple[int, ...]] | None) -> tuple[dict[str, np.ndarray], float]:
     """Returns its inputs and its error. The result is checked before it is timed."""
     network = recipe.network()
-    inputs, bound = made_up_inputs(network._program), error_bound(recipe.model.read(1).graph)
+    inputs, bound = made_up_inputs(network._program, shapes), error_bound(recipe.model.read(1).graph)
     _current[:] = [timing.wall_clock(lambda: network(**inputs))]
     return inputs, require_close(network, inputs, recipe.model.expected(inputs), bound)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .errors import ArgumentError, ArgumentTypeError
-from .sizes import Dim, bounds, is_open, larger, typical
+from .sizes import Dim, NeedsNumberError, bounds, is_bounded, is_open, larger, typical
 
 PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
@@ -44,6 +44,8 @@ class Axis(NamedTuple):
         """Of one that was worked out on `Size`s."""
         if not is_open(self.size, self.out, self.before):
             return self
+        if is_open(self.before) and not is_bounded(self.before):
+            raise NeedsNumberError
         size, out, before = map(typical, (self.size, self.out, self.before))
         live = Live(self.size, self.out, self.before - before)
         return self._replace(size=size, out=out, before=before, open=live)

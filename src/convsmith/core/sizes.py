@@ -14,7 +14,7 @@ from . import index as ix
 from .errors import UnsupportedError
 from .index import Index
 
-MOST = 2**31
+MOST, MOST_BOUNDED = 2**31, 2**17
 LARGE = 720720 << 6  # an order between sizes is the one that holds when all unknowns are this large
 
 Dim = Any  # an int or a Size
@@ -80,7 +80,7 @@ class Size:
     def __hash__(self) -> int:
         return hash(self.index)
 
-    def __index__(self) -> int:
+    def __index__(self, *_: object) -> int:
         raise NeedsNumberError
 
     __int__ = __float__ = __truediv__ = __rtruediv__ = __index__
@@ -162,6 +162,11 @@ def bounds(size: Dim) -> tuple[int, int]:
     return ix.bounds(_index(size))
 
 
+def is_bounded(size: Dim) -> bool:
+    """Whether it stays small at every size, as a remainder does."""
+    return max(map(abs, bounds(size))) <= MOST_BOUNDED
+
+
 def smaller(a: Dim, b: Dim) -> Dim:
     """Unlike `min`, at every size."""
     known = a if isinstance(a, Size) else b
@@ -194,8 +199,8 @@ def _is_natural(surplus: Dim) -> bool:
 
 
 def _index(size: Dim) -> Index:
-    if isinstance(size, Size):
-        return size.index
+    if isinstance(size, Size | Index):
+        return size.index if isinstance(size, Size) else size
     if isinstance(size, float):
         raise NeedsNumberError
     return ix.constant(int(size))
@@ -217,6 +222,8 @@ def _divided(dividend: Index, divisor: Index) -> Index:
             above.remove(factor)
             below.remove(factor)
     dividend = ix.of_factors(above).times(a)
+    if above and not below and is_bounded(dividend) and a % b:  # taken apart, its bounds would be lost
+        return ix.alone(ix.Atom(dividend.depth, "quotient", (dividend, b)))
     if a < 0 < b and not below:  # so that a rounding up has one form, however it was written
         return ix.quotient(dividend.times(-1).shifted(b - 1), b).times(-1)
     return ix.ratio(dividend, ix.of_factors(below).times(b))

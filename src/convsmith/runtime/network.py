@@ -3,7 +3,7 @@
 import functools
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -130,14 +130,14 @@ class Network:
         return np.asarray(arrays.plain(arrays.checked(port.name, view, view.shape, port.dtype)))
 
 
-def made_up_inputs(program: Program) -> dict[str, np.ndarray]:
+def made_up_inputs(program: Program, shapes: Mapping[str, Sequence[int]] | None = None) -> dict[str, np.ndarray]:
     """Random ones. Integers wider than a byte are 0 or 1, as indices and masks can be."""
     rng, inputs = np.random.default_rng(0), {}
     for port in program.inputs:
         kind = np.dtype(port.dtype)
         low, high = (np.iinfo(kind).min, np.iinfo(kind).max) if port.dtype in ("uint8", "int8") else (0, 1)
-        is_real = kind.kind == "f"
-        values = rng.standard_normal(port.shape) if is_real else rng.integers(low, high + 1, port.shape)
+        shape = (shapes or {}).get(port.name, port.shape)
+        values = rng.standard_normal(shape) if kind.kind == "f" else rng.integers(low, high + 1, shape)
         inputs[port.name] = np.array(values, kind)
     return inputs
 

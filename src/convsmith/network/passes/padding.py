@@ -3,8 +3,7 @@
 import numpy as np
 
 from convsmith.core.graph import Graph, Node, Run, concat, expand, resample, sliced
-from convsmith.core.problem import MAX_OPEN_STEP
-from convsmith.core.sizes import bounds, is_open
+from convsmith.core.sizes import is_bounded, is_open
 
 
 def absorb_padding(graph: Graph) -> Graph:
@@ -21,7 +20,7 @@ def _into_convolution(conv: Node, _: Node) -> Node | None:
         or value.kind != "constant"
         or value["value"] != zero
         or any(map(any, pad["pairs"][:2]))
-        or any(is_open(before) and max(map(abs, bounds(before))) > MAX_OPEN_STEP for before, _ in pad["pairs"])
+        or any(is_open(before) and not is_bounded(before) for before, _ in pad["pairs"])
     ):
         return None
     pairs = zip((axis.unsettled() for axis in conv["problem"]._axes), pad["pairs"][2:], x.shape[2:], strict=True)

@@ -40,7 +40,7 @@ class Model:
         scale: int = 1,
         any_size: bool = False,
     ) -> None:
-        self.name, self._any_size = name, any_size
+        self.name, self._any_size, self._first_axes = name, any_size, dict[str, str]()
         self.unknowns, self.open_shapes = Unknowns(), dict[Any, tuple[Dim, ...]]()
         with _quietly():
             self.ir = _parsed(data, name, folder)
@@ -111,7 +111,8 @@ class Model:
         """Axes of one name have one size."""
         sizes, axes = list(value.shape), [i for i in range(1, len(stated)) if not _is_size(stated[i])]
         for axis in axes:
-            name = getattr(stated[axis], "value", None) or f"{value.name}.shape[{axis}]"
+            own = f"{value.name}.shape[{axis}]"
+            name = self._first_axes.setdefault(getattr(stated[axis], "value", None) or own, own)
             typical = sizes[axis] if _is_size(sizes[axis]) else USUAL_SIZES.get(len(axes), 64)
             sizes[axis] = self.unknowns.named(name, typical)
         self.open_shapes[value] = tuple(sizes)
