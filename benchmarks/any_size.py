@@ -1,4 +1,4 @@
-"""Kernels for any size beside the fixed ones: at their typical size, and at two others with a fixed kernel each."""
+"""Kernels for any size beside the fixed ones: at their typical size, and at two others."""
 
 import argparse
 import statistics
@@ -11,7 +11,9 @@ from convsmith.compiler.checking import Case, random_case
 from convsmith.sources.reading import read_sources
 
 ROUNDS, BURST_SECONDS = 9, 0.02
-SUITES = [str(Path(__file__).with_name("workloads") / f"{name}.txt") for name in ("dense", "depthwise", "conv3d")]
+SUITES = [
+    str(Path(__file__).with_name("workloads") / f"{name}.txt") for name in ("dense", "depthwise", "conv3d")
+]
 
 
 def call_of(kernel: cs.Kernel, case: Case) -> Callable[[], object]:
@@ -36,7 +38,10 @@ def speed(flexible: cs.Kernel, scale: float) -> float:
     """Over the fixed kernel's."""
     problem = flexible.problem._resized([max(round(a.size * scale), a.span) for a in flexible.problem._axes])
     case = random_case(problem)
-    ours, fixed = call_of(flexible, case), call_of(cs.compile(problem, target=flexible.target, records=False), case)
+    ours, fixed = (
+        call_of(flexible, case),
+        call_of(cs.compile(problem, target=flexible.target, records=False), case),
+    )
     return statistics.median(burst(fixed) / burst(ours) for _ in range(ROUNDS))
 
 
@@ -52,4 +57,6 @@ if __name__ == "__main__":
         rows.append([speed(kernel, scale) for scale in args.scales])
         print(*(f"{ratio:.2f}x" for ratio in rows[-1]), kernel.algorithm, each.name or each, flush=True)
     for scale, ratios in zip(args.scales, zip(*rows, strict=True), strict=True):
-        print(f"at {scale} times the size: {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x")
+        print(
+            f"at {scale} times the size: {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x"
+        )

@@ -13,7 +13,9 @@ SIZES, ROUNDS = 10, 5
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("shape", help="the typical one, such as 1x3x416x416; the sizes are half to 1.5 times its")
+    parser.add_argument(
+        "shape", help="the typical one, such as 1x3x416x416; the sizes are half to 1.5 times its"
+    )
     parser.add_argument("--multiple", type=int, default=1, help="that the model needs its sizes to be")
     args, rng, ratios = parser.parse_args(), random.Random(0), []
     typical = tuple(map(int, args.shape.split("x")))

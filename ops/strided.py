@@ -27,7 +27,12 @@ class Strided:
         return Strided(tensor, access.strides, access.first(shape))
 
     def place(self, index: Sequence[Expr]) -> tuple[Expr]:
-        return (sum((i * live(step) for i, step in zip(index, self.strides, strict=True) if step), live(self.first)),)
+        return (
+            sum(
+                (i * live(step) for i, step in zip(index, self.strides, strict=True) if step),
+                live(self.first),
+            ),
+        )
 
     def __call__(self, index: Sequence[Expr]) -> Expr:
         return self.tensor(*self.place(index))

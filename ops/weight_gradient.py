@@ -105,7 +105,11 @@ class WeightGradient(Gradient):
         ]
 
     def padded(self, operand: Image, image: Expr, channel: Expr, position: Sequence[Expr]) -> Expr:
-        inside = [image < live(live_images(self.problem)), channel < operand.channels, *operand.holds(position)]
+        inside = [
+            image < live(live_images(self.problem)),
+            channel < operand.channels,
+            *operand.holds(position),
+        ]
         return where(inside, operand.at(image, channel, position))
 
 

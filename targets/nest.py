@@ -9,11 +9,11 @@ import numpy as np
 import tvm
 from tvm import s_tir, tirx
 
+from convsmith.core import index as ix
+from convsmith.core.index import Index
 from convsmith.ops.signature import HOMES, OPERANDS, ROUNDS, STACK_ELEMENTS
 
 from . import hints
-from convsmith.core import index as ix
-from convsmith.core.index import Index
 
 MOST_EXTENT = 2**31
 Tests = tuple[Index, ...]  # holds if each index is at least 0
@@ -185,7 +185,10 @@ class _Reader:
             functools.reduce(ix.product, shape[i + 1 :], ix.constant(1)) for i in range(len(shape))
         ]
         fixed = [1 if size.terms else size.constant for size in shape]
-        dtype, size = str(buffer.dtype), fixed[0] * strides[0].constant if buffer.strides else math.prod(fixed)
+        dtype, size = (
+            str(buffer.dtype),
+            fixed[0] * strides[0].constant if buffer.strides else math.prod(fixed),
+        )
         itemsize = np.dtype(dtype).itemsize
         self.strides[buffer.name] = strides
         self.memories[buffer.name] = Memory(

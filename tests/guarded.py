@@ -70,7 +70,13 @@ def run(kernel, case, way, at_end):
         )
         copies = [fenced(array, at_end) for array in operands if array is not None]
         data = [array.ctypes.data for array in copies]
-        execute(module, role, data, [case.problem.batch, *(axis.size for axis in case.problem._axes)], workspace.ctypes.data + 64 * at_end)
+        execute(
+            module,
+            role,
+            data,
+            [case.problem.batch, *(axis.size for axis in case.problem._axes)],
+            workspace.ctypes.data + 64 * at_end,
+        )
         return copies[-1].copy()
 
     if case.problem.direction == "backward_weight":

@@ -40,7 +40,9 @@ def draw_sizes(rng, problem):
 
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
-@pytest.mark.parametrize(("algorithm", "direction", "dtype"), [k for k in KINDS if k.values[0].name != "auto"])
+@pytest.mark.parametrize(
+    ("algorithm", "direction", "dtype"), [k for k in KINDS if k.values[0].name != "auto"]
+)
 def test_drawn_sizes(algorithm, direction, dtype, seed):
     rng = Random(f"any size {algorithm.name} {direction} {dtype} {seed}")
     job = draw_open_job(rng, algorithm, direction, dtype)
@@ -143,7 +145,16 @@ def test_an_export(tmp_path):
     (tmp_path / "caller.c").write_text(CALLER)
 
     def printed(source):
-        command = ["cc", "-Wall", source, f"-I{folder}", folder / "libkernels.a", "-pthread", "-o", tmp_path / "a"]
+        command = [
+            "cc",
+            "-Wall",
+            source,
+            f"-I{folder}",
+            folder / "libkernels.a",
+            "-pthread",
+            "-o",
+            tmp_path / "a",
+        ]
         subprocess.run(command, check=True)
         return subprocess.run([tmp_path / "a"], capture_output=True, text=True, check=True).stdout
 
@@ -165,7 +176,8 @@ def test_the_cache_drops_what_was_used_least_lately(tmp_path):
 
     first, second, third = map(use, (5, 6, 7))
     folder = os.environ["CONVSMITH_CACHE"] + "/kernels"
-    os.environ["CONVSMITH_CACHE_MB"] = str(3.5 * sum(f.stat().st_size for f in os.scandir(f"{folder}/{first}")) / 1e6)
+    size = sum(f.stat().st_size for f in os.scandir(f"{folder}/{first}"))
+    os.environ["CONVSMITH_CACHE_MB"] = str(3.5 * size / 1e6)
     use(5)
     assert {first, third, use(8)} == set(os.listdir(folder))
     """

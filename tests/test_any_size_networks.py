@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import onnx
+import onnxscript.optimizer
 import pytest
 from helpers import random
 from onnx_models import Builder, assert_close, expected
@@ -30,23 +31,32 @@ class OpenDrawing(Drawing):
         scale, shift = self.net.normal(2, shape[1])
         if self.pick([True, False]):
             return self.net.Softmax(x, axis=self.random.randrange(1, len(shape))), shape
-        return self.net.GroupNormalization(x, scale, shift, num_groups=math.gcd(shape[1], 4), epsilon=0.1), shape
+        return self.net.GroupNormalization(
+            x, scale, shift, num_groups=math.gcd(shape[1], 4), epsilon=0.1
+        ), shape
 
     def draw_concat(self, x, shape):
         axis = self.pick([1, len(shape) - 1])
-        return self.net.Concat(x, self.net.Relu(x), axis=axis), [n * (1 + (i == axis)) for i, n in enumerate(shape)]
+        return self.net.Concat(x, self.net.Relu(x), axis=axis), [
+            n * (1 + (i == axis)) for i, n in enumerate(shape)
+        ]
 
     def draw_resize(self, x, shape):
         scales = [1, 1, *(self.pick([1, 2, 3]) for _ in shape[2:])]
         options = {"mode": self.pick(["linear", "nearest"])}
         options["coordinate_transformation_mode"] = self.pick(["asymmetric", "half_pixel"])
-        return self.net.Resize(x, "", np.array(scales, "float32"), **options), list(np.multiply(shape, scales).tolist())
+        return self.net.Resize(x, "", np.array(scales, "float32"), **options), list(
+            np.multiply(shape, scales).tolist()
+        )
 
 
-@pytest.mark.parametrize("seed", [*range(5), *(pytest.param(i, marks=pytest.mark.long) for i in range(5, 40))])
+@pytest.mark.parametrize(
+    "seed", [*range(5), *(pytest.param(i, marks=pytest.mark.long) for i in range(5, 40))]
+)
 def test_a_drawn_graph(seed):
     drawing = OpenDrawing(seed)
     model, typical = drawing.model(6), drawing.typical
+    onnxscript.optimizer.remove_unused_nodes(model)  # ONNX Runtime would refuse sizes for their sake
     network = cs.compile_network(model, input_shapes={"x": typical}, any_size=True)
     for most in (0, 3, 9, 25):
         x = random(*typical[:2], *(size + drawing.random.randint(0, most) for size in typical[2:]))
@@ -115,7 +125,8 @@ int main(void) {
     status |= net_run(network, inputs, outputs, malloc(net_workspace_bytes(inputs, 2)), 2);
     printf("%d %d %d %d %.3f ", status, (int)shape[0], (int)shape[1], (int)shape[2], y[239]);
     given[2] = 5;
-    printf("%d %d ", net_run(network, inputs, outputs, NULL, 0) == NET_BAD_SIZE, (int)net_workspace_bytes(inputs, 2));
+    printf("%d %d ", net_run(network, inputs, outputs, NULL, 0) == NET_BAD_SIZE,
+           (int)net_workspace_bytes(inputs, 2));
     given[2] = given[3] = 1LL << 40;
     printf("%d", net_output_shape(inputs, 0, shape) == NET_BAD_SIZE);
 }
@@ -138,7 +149,9 @@ def test_an_export(tmp_path, capsys):
 
 @pytest.mark.long
 def test_tuning():
-    network = cs.compile_network(model := u_net(), input_shapes={"x": (1, 3, 32, 32)}, any_size=True, records=False)
+    network = cs.compile_network(
+        model := u_net(), input_shapes={"x": (1, 3, 32, 32)}, any_size=True, records=False
+    )
     assert all(result.trials and not result.failures for result in cs.tune(network, trials=2))
     x = random(1, 3, 10, 44)
     assert_close(network(x), expected(model, {"x": x}))

@@ -42,7 +42,8 @@ def schedule(operation: Pool, machine: Machine) -> PrimFunc:
     def add_up(*index: Expr) -> Expr:
         image, channel, *position = locate(*index)
         at = [
-            i * a.stride + t * a.dilation - live(a.before) for a, i, t in zip(window, position, k.taps, strict=True)
+            i * a.stride + t * a.dilation - live(a.before)
+            for a, i, t in zip(window, position, k.taps, strict=True)
         ]
         inside = [test for a, i in zip(window, at, strict=True) for test in (i >= 0, i < live(a.size))]
         return defined.over(defined.term([image, channel, *at], [*inside, channel < channels]), k)

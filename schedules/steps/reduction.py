@@ -38,7 +38,9 @@ def schedule(operation: Reduce, machine: Machine) -> PrimFunc:
     )
     along_lanes, last = is_reduced[-1], shape[-1]
     lanes = lanes_over(last, machine.target.lanes)
-    vectors = 2 if is_open(last) else divisor_at_most(ceil_div(last, lanes), 2 if along_lanes else MOST_VECTORS)
+    vectors = (
+        2 if is_open(last) else divisor_at_most(ceil_div(last, lanes), 2 if along_lanes else MOST_VECTORS)
+    )
     blocks = ceil_div(last, vectors * lanes)
     kept, summed = (
         [size for size, r in zip(shape[:-1], is_reduced, strict=False) if r == side] for side in (0, 1)
@@ -62,7 +64,10 @@ def schedule(operation: Reduce, machine: Machine) -> PrimFunc:
         *term, run = unravel(piece * live(each) + step, summed)
         column = ((run if along_lanes else block) * vectors + vector) * lanes + lane
         return defined.over(
-            defined.term(index(row, term, column), [piece * live(each) + step < live(terms), column < live(last)]), [step]
+            defined.term(
+                index(row, term, column), [piece * live(each) + step < live(terms), column < live(last)]
+            ),
+            [step],
         )
 
     tile = {"block": 1 if along_lanes else blocks, "vector": vectors, "lane": lanes}

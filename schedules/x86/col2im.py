@@ -191,7 +191,9 @@ def _define(conv: Convolution, boxes: Boxes, tile: tiles.Tile, lanes: int, strip
     def wanted(task: Sequence[Expr], at: Sequence[Expr]) -> list[Expr]:
         return boxes.reads(task[1:-1], at, strip)
 
-    staged = stage_pixels(Piece(tasks, corner, boxes.input_sizes, steps * arithmetic.depth, wanted), conv.padded)
+    staged = stage_pixels(
+        Piece(tasks, corner, boxes.input_sizes, steps * arithmetic.depth, wanted), conv.padded
+    )
     k = reduction(taps=shape.kernel[:-1], step=steps, depth=arithmetic.depth)
 
     def sums(task: list[Expr], rows: list[Expr], source: Expr, share: Expr) -> Expr:

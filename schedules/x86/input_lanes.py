@@ -184,7 +184,9 @@ def _define(conv: Convolution, job: Job, boxes: Boxes, pixels: int) -> None:
     def corner(image: Expr, *task: Expr) -> Corner:
         return Corner(image, task[-1] * shape.inputs, boxes.corner(task[:-1]))
 
-    piece = Piece(tasks, corner, boxes.input_sizes, _steps(job) * width, lambda t, at: boxes.reads(t[1:-1], at, pixels))
+    piece = Piece(
+        tasks, corner, boxes.input_sizes, _steps(job) * width, lambda t, at: boxes.reads(t[1:-1], at, pixels)
+    )
     read = stage_pixels(piece, conv.padded) if _copies_input(job) else piece.in_place(conv.padded)
     k, (lane,) = reduction(summand=arithmetic.passes, **window, depth=arithmetic.depth), reduction(lane=lanes)
 
@@ -206,7 +208,9 @@ def _define(conv: Convolution, job: Job, boxes: Boxes, pixels: int) -> None:
     def element(task: list[Expr], rows: list[Expr], strip: Expr, place: Expr) -> Element:
         image, *box, group = task
         within, channel = [*rows, strip * pixels + place // shape.outputs], place % shape.outputs
-        return Element(image, group * shape.outputs + channel, boxes.outputs(box, within), boxes.exist(box, within))
+        return Element(
+            image, group * shape.outputs + channel, boxes.outputs(box, within), boxes.exist(box, within)
+        )
 
     axes = {**strips, "place": pixels * shape.outputs}
     conv.write(axes, stage("totals", axes, totals), element)

@@ -1,7 +1,7 @@
 """Bands for a grid whose sizes come with the call.
 
-Each keeps the room that it has at the typical size, so the workspace is fixed. The call decides how many there
-are, and shares the items out evenly, so that all may be shorter than their room.
+Each keeps the room that it has at the typical size, so the workspace is fixed. The call decides how many
+there are, and shares the items out evenly, so that all may be shorter than their room.
 """
 
 import math
@@ -51,7 +51,7 @@ class Runs(Bands):
 class Patches(Bands):
     """Boxes of the grid, whose input can be copied with a fixed pitch.
 
-    A register tile stays within a row, so that its pixels lie a constant apart; unless the items are `compact`,
+    A register tile stays within a row, so its pixels lie a constant apart; unless the items are `compact`,
     for an algorithm that reads each by itself.
     """
 
@@ -71,7 +71,10 @@ class Patches(Bands):
         cut = next(i for i in flat if math.prod(grid[i + 1 :]) <= bands.length)
         rows = min(ceil_div(bands.length, math.prod(grid[cut + 1 :])), grid[cut])
         room = list(map(round_up, [*[1] * cut, rows, *grid[cut + 1 :]], granules))
-        counts, steps = [ceil_div(reach.live, size) for reach, size in zip(reaches, room, strict=True)], room[:]
+        counts, steps = (
+            [ceil_div(reach.live, size) for reach, size in zip(reaches, room, strict=True)],
+            room[:],
+        )
         for i in range(cut, len(grid) if compact else cut + 1):
             if room[i] > granules[i] and is_open(reaches[i].live):
                 multiple = math.gcd(bands.shape[-1], threads) if i == cut else 1
@@ -119,7 +122,9 @@ class Patches(Bands):
         return axis < len(self.room) - 1
 
     def corner(self, band: Sequence[Expr]) -> list[Expr]:
-        return [reach.first_input(first) for reach, first in zip(self.reaches, self._firsts(band), strict=True)]
+        return [
+            reach.first_input(first) for reach, first in zip(self.reaches, self._firsts(band), strict=True)
+        ]
 
     def _firsts(self, band: Sequence[Expr]) -> list[Expr]:
         return [at * live(step) for at, step in zip(band, self.steps, strict=True)]

@@ -288,7 +288,9 @@ def _define(conv: Convolution, slide: Slide, copies_input: bool, strip: int) -> 
     def padded(image: Expr, channel: Expr, position: Sequence[Expr]) -> Expr:
         return conv.input(image, channel, position, conv.x.holds(position))
 
-    piece = Piece(tasks, corner, boxes.input_sizes, lanes.sweep_inputs, lambda t, at: boxes.reads(t[1:-1], at, strip))
+    piece = Piece(
+        tasks, corner, boxes.input_sizes, lanes.sweep_inputs, lambda t, at: boxes.reads(t[1:-1], at, strip)
+    )
     read = stage_pixels(piece, padded) if copies_input else piece.in_place(padded)
 
     def sums(task: list[Expr], rows: list[Expr], column: Expr, vector: Expr, lane: Expr) -> Expr:

@@ -107,7 +107,9 @@ class Chunking:
     @property
     def stores_tiles(self) -> bool:
         """Whether a register tile holds whole sums, which lie as the result does."""
-        is_one_chunk = self.geometry.taps == self.splits == self.chunks_each == 1 and not self.geometry.is_open
+        is_one_chunk = (
+            self.geometry.taps == self.splits == self.chunks_each == 1 and not self.geometry.is_open
+        )
         return self.channels.lanes_are_inputs and is_one_chunk
 
     @property
@@ -279,7 +281,11 @@ def _define(gradient: WeightGradient, chunking: Chunking, columns: int) -> None:
         (_, box), (x_channel, dy_channel) = locate(task), channels.factors(vector, input, lane)
         outputs = boxes.outputs(box, within)
         position = relative(gradient.input_position(outputs, taps), boxes.corner(box))
-        is_a_term = [task[0] * live(each) + task[-1] < chunks, taps[-1] < shape.kernel[-1], *boxes.exist(box, within)]
+        is_a_term = [
+            task[0] * live(each) + task[-1] < chunks,
+            taps[-1] < shape.kernel[-1],
+            *boxes.exist(box, within),
+        ]
         x = where([*is_a_term, x_channel < channels.spans[0]], read_x(task, x_channel, position))
         return total(
             x * where([*is_a_term, dy_channel < channels.spans[1]], read_dy(task, dy_channel, within)), within

@@ -227,7 +227,10 @@ def _define_partial(gradient: WeightGradient, cuts: TileSums) -> te.Tensor:
 
     def tile_sums(task: list[Expr], point: list[Expr], input: Expr, output: Expr) -> Expr:
         is_due = wanted(task, k.step)
-        exist = [input < min(cuts.inputs, shape.inputs), output // cuts.tile.lanes * cuts.tile.lanes < shape.outputs]
+        exist = [
+            input < min(cuts.inputs, shape.inputs),
+            output // cuts.tile.lanes * cuts.tile.lanes < shape.outputs,
+        ]
         first = where([*is_due, *exist], x(*task, *point, k.step, opaque(input)))
         return total(first * where(is_due, dy(*task, *point, k.step, output)), k)
 

@@ -87,7 +87,9 @@ class Tiling:
 
     def exist(self, outputs: Sequence[Expr]) -> list[Expr]:
         triples = zip(self.geometry.axes, self.out, outputs, strict=True)
-        ragged = ((at, a.live.out) for a, size, at in triples if size > 1 and a.live.out % (size * a.dilation))
+        ragged = (
+            (at, a.live.out) for a, size, at in triples if size > 1 and a.live.out % (size * a.dilation)
+        )
         return [at < live(out) for at, out in ragged]
 
     def inputs(self, tile: Sequence[Expr], points: Sequence[Expr]) -> list[Expr]:
@@ -141,7 +143,9 @@ def define_spectra(
     done = winograd.transform(patch, matrices, range(len(matrices))[::-1], name)
     axes = {"tasks": tasks, "points": points, "item": bands.length, "channel": channels}
     return stage(
-        name, axes, lambda task, point, item, lane: only_if(wanted(task, item), done(*task, item, *point, lane))
+        name,
+        axes,
+        lambda task, point, item, lane: only_if(wanted(task, item), done(*task, item, *point, lane)),
     )
 
 

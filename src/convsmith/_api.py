@@ -131,7 +131,10 @@ def export(
             recipe.choices.machine if each == "host" else machine_for(each) for each in str(target).split(",")
         ]
         return write_network(recipe, machines, as_path("folder", folder), name)
-    options, listed = (algorithm, workspace_limit, records, fast_math, reproducible, any_size), _listed(problems)
+    options, listed = (
+        (algorithm, workspace_limit, records, fast_math, reproducible, any_size),
+        _listed(problems),
+    )
     requests = [make_request(p, each, *options) for each in str(target).split(",") for p in listed]
     return write(requests, as_path("folder", folder), name, format)
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from tvm import tirx
 
-from convsmith.core.hardware import Target
-
 from convsmith.core import index as ix
+from convsmith.core.hardware import Target
 from convsmith.core.index import Atom, Index
+
 from ..nest import Memory, Tests
 from .scope import Lane, Mask
 from .vectors import Value, booleans, int64, integers, literal, named, shuffle, vector_type
@@ -48,7 +48,9 @@ class Accessor:
 
     def _computed(self, atom: Atom) -> Any:
         if atom.kind in ("minimum", "product"):
-            return functools.reduce(tirx.Min if atom.kind == "minimum" else tirx.Mul, map(self.index, atom.args))
+            return functools.reduce(
+                tirx.Min if atom.kind == "minimum" else tirx.Mul, map(self.index, atom.args)
+            )
         if atom.kind == "ratio":
             above, below = self.index(atom.args[0]), tirx.Max(self.index(atom.args[1]), int64(1))
             return tirx.Cast("int64", tirx.Div(tirx.Cast("uint64", above), tirx.Cast("uint64", below)))

@@ -7,6 +7,7 @@ from tvm import tirx
 
 from convsmith.core import index as ix
 from convsmith.core.index import Index
+
 from ..nest import Choice, Constant, Expression, Let, Load, Memory, Name, Operation
 from .access import Accessor
 from .intrinsics import apply_dot, dot_instruction, interleaved, multiply_add, multiply_add_widened, operate

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from .. import hints
 from convsmith.core import index as ix
+
+from .. import hints
 from ..nest import Loop, Memory, Statement, Store
 from .access import Accessor
 from .evaluate import CACHE_LINE, Evaluator

@@ -39,7 +39,9 @@ def _nested(items: Sequence[Any], known: tuple[Index, ...]) -> list[Any]:
             place += 1
             continue
         test = max(runs, key=lambda test: len(runs[test]))
-        done.append(tirx.IfThenElse(item.conditions[test], sequence(_nested(runs[test], (*known, test))), None))
+        done.append(
+            tirx.IfThenElse(item.conditions[test], sequence(_nested(runs[test], (*known, test))), None)
+        )
         place += len(runs[test])
     return done
 

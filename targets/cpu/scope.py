@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .. import hints
 from convsmith.core import index as ix
 from convsmith.core.index import Index, Terms
+
+from .. import hints
 from ..nest import Loop, Tests
 from .skipping import is_open
 

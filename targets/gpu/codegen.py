@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from convsmith.core import index as ix
 from convsmith.runtime.gpu.plan import Argument, Launch, Plan
 from convsmith.runtime.gpu.target import GpuTarget
 
 from .. import hints
-from convsmith.core import index as ix
 from ..nest import Memory, Nest, Statement
 from .accesses import GROUP_SCOPES, group_memories, loops_in, memories_of
 from .cuda import Cuda

@@ -5,9 +5,9 @@ from typing import ClassVar
 
 import numpy as np
 
+from convsmith.core.index import Index
 from convsmith.runtime.gpu.plan import Launch
 
-from convsmith.core.index import Index
 from ..nest import Memory
 from .dialect import Dialect, Value, is_aligned, parameter
 from .writer import THREAD_DEPTHS

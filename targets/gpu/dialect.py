@@ -4,10 +4,10 @@ import abc
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
-from convsmith.runtime.gpu.plan import Launch
-
 from convsmith.core import index as ix
 from convsmith.core.index import Index
+from convsmith.runtime.gpu.plan import Launch
+
 from ..nest import Memory
 from .writer import Writer
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from convsmith.core import index as ix
+
 from ..nest import Choice, Constant, Expression, Load, Loop, Operation, Store
 from .cuda import WIDEST_ACCESS
 from .dialect import is_aligned

@@ -7,10 +7,10 @@ to them in the wrong registers.
 from collections.abc import Sequence
 from typing import ClassVar
 
-from convsmith.runtime.gpu.plan import Launch
-
 from convsmith.core import index as ix
 from convsmith.core.index import Index
+from convsmith.runtime.gpu.plan import Launch
+
 from ..nest import Memory
 from .dialect import Dialect, Value, is_aligned, parameter
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from convsmith.core import index as ix
 from convsmith.core.index import Index
+
 from ..nest import Memory, Tests
 
 NEVER: Tests = (ix.constant(-1),)

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from tvm.tirx import ForKind
 
-from .. import hints
 from convsmith.core import index as ix
+
+from .. import hints
 from ..nest import Constant, Loop, Memory, Statement, Store, Tests
 from . import intrinsics
 from .accesses import group_memories, loads_in, stores_in

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 
 from convsmith.core import index as ix
 from convsmith.core.index import Atom, Index
+
 from ..nest import Memory, Tests
 
 # A thread's coordinates are variables outside every loop, wherever a schedule binds them.

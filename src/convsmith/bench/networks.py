@@ -22,7 +22,9 @@ class NetworkComparison:
     was_busy: bool
 
 
-def compare(recipe: Recipe, peers: Sequence[str], rounds: int, shapes: dict[str, tuple[int, ...]] | None = None) -> NetworkComparison:
+def compare(
+    recipe: Recipe, peers: Sequence[str], rounds: int, shapes: dict[str, tuple[int, ...]] | None = None
+) -> NetworkComparison:
     """`shapes` are other inputs' than the typical, for a network that takes any size."""
     with contextlib.ExitStack() as stack:
         workers = {

@@ -39,7 +39,9 @@ def prepare_peer(name: str, request: Request) -> None:
         _current[:] = [_current[times.min(axis=0).argmin()]]
 
 
-def prepare_our_network(recipe: Recipe, shapes: dict[str, tuple[int, ...]] | None) -> tuple[dict[str, np.ndarray], float]:
+def prepare_our_network(
+    recipe: Recipe, shapes: dict[str, tuple[int, ...]] | None
+) -> tuple[dict[str, np.ndarray], float]:
     """Returns its inputs and its error. The result is checked before it is timed."""
     network = recipe.network()
     inputs, bound = made_up_inputs(network._program, shapes), error_bound(recipe.model.read(1).graph)

@@ -165,7 +165,11 @@ def _library(add: Callable) -> None:
 
 def _choice(add: Callable) -> None:
     add("--network", action="store_true", help="take an ONNX model as a whole, instead of its convolutions")
-    add("--any-size", action="store_true", help="build for any spatial sizes; the sources' are the typical ones")
+    add(
+        "--any-size",
+        action="store_true",
+        help="build for any spatial sizes; the sources' are the typical ones",
+    )
     add("--algorithm", metavar="NAME", help="use only this one")
     add("--workspace-limit", type=int, metavar="BYTES", help="rule out kernels that need more")
     add("--no-fast-math", dest="fast_math", action="store_false", help="rule out floating-point Winograd")

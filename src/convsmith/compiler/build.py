@@ -55,7 +55,16 @@ def lower(job: Job, algorithm: Algorithm, config: Config) -> Lowered:
     target, backend = job.hardware.target, backend_for(job.hardware.target)
     cache_size = job.machine.l2 if target.is_cpu else 0
     identity = json.dumps(
-        [str(job.problem), job.problem._live, repr(job.fusion), target.name, cache_size, algorithm.name, config], sort_keys=True
+        [
+            str(job.problem),
+            job.problem._live,
+            repr(job.fusion),
+            target.name,
+            cache_size,
+            algorithm.name,
+            config,
+        ],
+        sort_keys=True,
     )
     prefix = f"convsmith_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
     nests, entries = {}, {}

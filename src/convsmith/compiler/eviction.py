@@ -19,7 +19,7 @@ _work = threading.local()
 def note_use(entry: Path) -> None:
     with contextlib.suppress(OSError):
         os.utime(entry)
-    getattr(_work, "used", set()).add(entry)
+    getattr(_work, "used", set[Path]()).add(entry)
 
 
 @contextlib.contextmanager

@@ -185,7 +185,7 @@ def with_rank(x: Node, rank: int) -> Node:
     return reshape(x, (1,) * (rank - x.rank) + x.shape)
 
 
-def reshape(x: Node, shape: Sequence[int]) -> Node:
+def reshape(x: Node, shape: Sequence[Dim]) -> Node:
     if not agree(math.prod(shape), x.size):
         raise ArgumentError(f"a tensor of shape {x.shape} can't take the shape {tuple(shape)}")
     if x.kind == "reshape":

@@ -212,7 +212,9 @@ def _factored(index: Index) -> tuple[int, list[Index]]:
     content = math.gcd(index.constant, *(weight for _, weight in index.terms))
     content *= 1 if index.terms[-1][1] > 0 else -1
     rest = ix.quotient(index, content)
-    return content, list(ix.factors(rest.terms[0][0]) if len(rest.terms) == 1 and not rest.constant else [rest])
+    return content, list(
+        ix.factors(rest.terms[0][0]) if len(rest.terms) == 1 and not rest.constant else [rest]
+    )
 
 
 def _divided(dividend: Index, divisor: Index) -> Index:

@@ -35,7 +35,7 @@ class Exported:
 
     @property
     def paddings(self) -> list[int]:
-        """Along each axis, before and after together; "same" gives as many outputs as a window less one would."""
+        """Along each axis, before and after together; "same" counts as a window less one."""
         problem = self.problem
         if isinstance(problem._rule, str):
             return [(axis.span - 1) * (problem._rule == "same") for axis in problem._axes]
@@ -58,7 +58,10 @@ class Exported:
     def sizes(self) -> dict[str, int]:
         """The header's macros."""
         problem, layout = self.problem, Layout.named(self.problem.layout)
-        x, y = (math.prod(shape[1:]) // math.prod(layout.sizes(shape)) for shape in (problem.x_shape, problem.y_shape))
+        x, y = (
+            math.prod(shape[1:]) // math.prod(layout.sizes(shape))
+            for shape in (problem.x_shape, problem.y_shape)
+        )
         return ({"X_CHANNELS": x, "Y_CHANNELS": y} if self.any_size else {}) | {
             "BATCH": self.problem.batch,
             "X_ELEMENTS": math.prod(self.problem.x_shape[1:]),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from convsmith.compiler import eviction, cache
+from convsmith.compiler import cache, eviction
 from convsmith.core.hardware import Machine
 from convsmith.network.building import Builders, Weights
 from convsmith.network.checking import error_bound, require_close

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from convsmith.compiler import eviction, cache, kernels
+from convsmith.compiler import cache, eviction, kernels
 from convsmith.compiler.checking import random_case
 from convsmith.compiler.request import Request
 from convsmith.core.elements import ELEMENTS
@@ -98,7 +98,9 @@ def _checked_builds(requests: Sequence[Request], name: str) -> list[tuple[Path, 
         problem, target = request.problem._closed(), request.machine.target
         if (problem, target.name) not in built:
             runnable = not target.missing()
-            other = [problem._resized([a.size + 3 for a in problem._axes], 1)] if request.problem._is_open else []
+            other = (
+                [problem._resized([a.size + 3 for a in problem._axes], 1)] if request.problem._is_open else []
+            )
             for each in [problem, *other] * runnable:
                 random_case(each).check(kernels.kernel_for(request), request.fast_math)
             entry, c_name = kernels.build(request), f"{name}_{c_names[problem]}"

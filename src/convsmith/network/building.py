@@ -142,7 +142,12 @@ def assemble(
             )
         )
     return dataclasses.replace(
-        outline, steps=done, arena_bytes=arena_bytes(offsets), packed_bytes=packed, weight_bytes=weights.bytes, sizing=calculator.finished() if calculator else None
+        outline,
+        steps=done,
+        arena_bytes=arena_bytes(offsets),
+        packed_bytes=packed,
+        weight_bytes=weights.bytes,
+        sizing=calculator.finished() if calculator else None,
     )
 
 

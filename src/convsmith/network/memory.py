@@ -49,11 +49,15 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def _lowest_gaps(buffers: Sequence[Buffer], rivals: dict[Buffer, list[Buffer]], sizes: dict[Buffer, int]) -> dict[Buffer, int]:
+def _lowest_gaps(
+    buffers: Sequence[Buffer], rivals: dict[Buffer, list[Buffer]], sizes: dict[Buffer, int]
+) -> dict[Buffer, int]:
     offsets: dict[Buffer, int] = {}
     for buffer in buffers:
         start = 0
-        for offset, size in sorted((offsets[each], sizes[each]) for each in rivals[buffer] if each in offsets):
+        for offset, size in sorted(
+            (offsets[each], sizes[each]) for each in rivals[buffer] if each in offsets
+        ):
             if start + sizes[buffer] <= offset:
                 break
             start = max(start, offset + aligned(size))

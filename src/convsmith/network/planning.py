@@ -107,10 +107,17 @@ class Planner:
         for request, code in codes.items():
             if isinstance(request, Request):
                 warn_of_last_resort(request, code.algorithm)
-        inputs = [Port(n["name"], typical_shape(n.shape), n.dtype, n["name"] in batched) for n in self._graph.inputs]
-        outputs = [Port(name, typical_shape(n.shape), n.dtype, bool(batch)) for name, n in self._graph.outputs.items()]
+        inputs = [
+            Port(n["name"], typical_shape(n.shape), n.dtype, n["name"] in batched) for n in self._graph.inputs
+        ]
+        outputs = [
+            Port(name, typical_shape(n.shape), n.dtype, bool(batch))
+            for name, n in self._graph.outputs.items()
+        ]
         outline = Program(choices.machine.target, inputs, outputs, batch)
-        return assemble(outline, steps, lambda step: (requests[id(step)], codes[requests[id(step)]]), weights, calculator)
+        return assemble(
+            outline, steps, lambda step: (requests[id(step)], codes[requests[id(step)]]), weights, calculator
+        )
 
     @functools.cached_property
     def _batch(self) -> tuple[int, list[str]]:

@@ -18,19 +18,25 @@ from .views import Buffer
 
 
 class Calculator:
-    """Each method returns the place of a value. The unknowns come first, since they are the steps' extents."""
+    """Each method returns the place of a value. The unknowns come first, as the steps' extents."""
 
     def __init__(self, graph: Graph, unknowns: Unknowns, batched: Sequence[str]) -> None:
         self._graph, self._places, self._faults = graph, dict[tuple[int, int, int], int](), [TOO_LARGE]
-        axes = [(i, axis, size) for i, node in enumerate(graph.inputs) for axis, size in enumerate(node.shape)]
+        axes = [
+            (i, axis, size) for i, node in enumerate(graph.inputs) for axis, size in enumerate(node.shape)
+        ]
         self.of(1)
         for number in range(1, len(unknowns.names)):
-            self._place(AXIS, *next(a[:2] for a in axes if isinstance(a[2], Size) and a[2].index.depth == number))
+            self._place(
+                AXIS, *next(a[:2] for a in axes if isinstance(a[2], Size) and a[2].index.depth == number)
+            )
         for number, axis, size in axes:
             name, given = graph.inputs[number]["name"], self._place(AXIS, number, axis)
             if axis or name not in batched:
                 gap = self.sum(self.of(-size), given)
-                self._require(self._place(MINIMUM, gap, self._negative(gap)), f"axis {axis} of {name} must be {size}")
+                self._require(
+                    self._place(MINIMUM, gap, self._negative(gap)), f"axis {axis} of {name} must be {size}"
+                )
             if axis:
                 self._require(self.sum(given, self.of(-1)), f"{name} is empty")
         for surplus, fault in unknowns.conditions.values():

@@ -14,7 +14,7 @@ from convsmith.core.sizes import Dim, Size, when_large
 
 @dataclass(eq=False)
 class Buffer:
-    """Part of the arena, unless it is the network's input or output of that number, constant data or a size."""
+    """Part of the arena, unless it is the network's port of that number, constant data or a size."""
 
     bytes: Dim
     port: int | None = None
@@ -53,7 +53,9 @@ class View(NamedTuple):
     @property
     def order(self) -> list[int]:
         """Axes that are broadcast, or of size 1, count as the slowest."""
-        return sorted(range(len(self.shape)), key=lambda axis: -abs(when_large(self.strides[axis])) or -math.inf)
+        return sorted(
+            range(len(self.shape)), key=lambda axis: -abs(when_large(self.strides[axis])) or -math.inf
+        )
 
     @property
     def is_row_major(self) -> bool:

@@ -50,7 +50,9 @@ class CpuModule(Module):
 
     def stopwatch(self, operands: Sequence[Any]) -> Callable[[], float]:
         addresses, count = [arrays.address(each) for each in operands], min(threads.count, self._most_threads)
-        run = functools.partial(self.shim.run, self.programs["run"], addresses, [len(operands[0]), *self._sizes], count)
+        run = functools.partial(
+            self.shim.run, self.programs["run"], addresses, [len(operands[0]), *self._sizes], count
+        )
 
         def timed(_alive: object = operands) -> float:
             start = time.perf_counter()

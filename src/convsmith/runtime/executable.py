@@ -64,7 +64,10 @@ class Executable:
             self._instructions, ctypes.c_int64(len(values)), (ctypes.c_void_p * len(given))(*pointers), values
         )
         if fault >= 0:
-            named = (f"{port.name} has shape {shape}" for port, shape in zip(self.program.inputs, shapes, strict=True))
+            named = (
+                f"{port.name} has shape {shape}"
+                for port, shape in zip(self.program.inputs, shapes, strict=True)
+            )
             raise ArgumentError(f"{', '.join(named)}, but {sizing.faults[fault]}")
         return values
 
@@ -73,7 +76,12 @@ class Executable:
         return self.program.sizing and _numbers(self.program.sizing.instructions)
 
     def _call(
-        self, steps: _Steps, ports: Sequence[np.ndarray], batch: int, spent: int | None = None, values: Any = None
+        self,
+        steps: _Steps,
+        ports: Sequence[np.ndarray],
+        batch: int,
+        spent: int | None = None,
+        values: Any = None,
     ) -> None:
         addresses = (ctypes.c_void_p * len(ports))(*map(arrays.address, ports))
         rest = *self._constants, addresses, ctypes.c_int64(batch), None, threads.count, ctypes.c_void_p(spent)

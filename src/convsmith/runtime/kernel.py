@@ -260,7 +260,7 @@ def _sizes(problem: Problem) -> list[int]:
 
 @functools.lru_cache(maxsize=4096)
 def _sized(problem: Problem, first: tuple[int, ...], result: tuple[int, ...]) -> Problem:
-    """Several sizes of x give the same dy. Unless `result` tells, x exceeds the least as the typical one does."""
+    """Several sizes of x give one dy. Without `result`, x exceeds the least as the typical one does."""
     layout = Layout.named(problem.layout)
     sizes = layout.sizes(result or first)
     if problem.direction == "backward_data" and not result:

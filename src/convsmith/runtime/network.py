@@ -38,7 +38,7 @@ class Network:
 
     @property
     def workspace_bytes(self) -> int:
-        """Temporary memory that a call uses at the current thread count, whatever its batch; at the typical size."""
+        """Temporary memory of a call at the typical size and the current thread count, for any batch."""
         shared, each = self._program.scratch_bytes("run")
         return self._program.arena_bytes + shared + threads.count * each
 
@@ -130,7 +130,9 @@ class Network:
         return np.asarray(arrays.plain(arrays.checked(port.name, view, view.shape, port.dtype)))
 
 
-def made_up_inputs(program: Program, shapes: Mapping[str, Sequence[int]] | None = None) -> dict[str, np.ndarray]:
+def made_up_inputs(
+    program: Program, shapes: Mapping[str, Sequence[int]] | None = None
+) -> dict[str, np.ndarray]:
     """Random ones. Integers wider than a byte are 0 or 1, as indices and masks can be."""
     rng, inputs = np.random.default_rng(0), {}
     for port in program.inputs:

@@ -35,7 +35,9 @@ class Port(NamedTuple):
 @dataclass(frozen=True)
 class Call:
     entry: Entry
-    operands: list[tuple[int, int]]  # a place, and a byte there; with a `Sizing`, a run's bytes are its values
+    operands: list[
+        tuple[int, int]
+    ]  # a place, and a byte there; with a `Sizing`, a run's bytes are its values
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,6 @@ class Program:
         ]
         target = stored_target(stored["target"], stored["architecture"])
         assert isinstance(target, Target)
-        sizes = (stored[f"{name}_bytes"] for name in ("arena", "packed", "weight"))
+        arena, packed, weights = (stored[f"{name}_bytes"] for name in ("arena", "packed", "weight"))
         sizing = Sizing(**stored["sizing"]) if "sizing" in stored else None
-        return Program(target, inputs, outputs, stored["batch"], steps, *sizes, sizing=sizing)
+        return Program(target, inputs, outputs, stored["batch"], steps, arena, packed, weights, sizing)

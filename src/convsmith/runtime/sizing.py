@@ -10,7 +10,7 @@ TOO_LARGE = "a tensor would have 2^31 elements or more"  # the fault of an overf
 class Sizing:
     """Instruction `i` gives value `i`; all other numbers here are the places of values.
 
-    NUMBER gives its first argument, and AXIS an axis of an input. REQUIRE names a fault if a value is negative.
+    NUMBER gives its first argument, and AXIS an axis of an input. REQUIRE faults on a negative value.
     """
 
     instructions: list[tuple[int, int, int]]

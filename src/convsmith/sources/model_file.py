@@ -26,13 +26,19 @@ class ModelFile:
     any_size: bool = False
 
     @staticmethod
-    def of(model: Any, shapes: Mapping[str, tuple[int, ...]], batch: int = 1, any_size: bool = False) -> "ModelFile":
+    def of(
+        model: Any, shapes: Mapping[str, tuple[int, ...]], batch: int = 1, any_size: bool = False
+    ) -> "ModelFile":
         content = (
             model.SerializeToString() if hasattr(model, "SerializeToString") else as_path("model", model)
         )
         data = _bytes_of(content)
         return ModelFile(
-            content if isinstance(content, bytes) else content.absolute(), _digest(data), shapes, batch, any_size
+            content if isinstance(content, bytes) else content.absolute(),
+            _digest(data),
+            shapes,
+            batch,
+            any_size,
         )
 
     @property
@@ -55,7 +61,11 @@ class ModelFile:
 
         model = Model(self._data(), self.name, self.folder, self.shapes, self.batch, scale, self.any_size)
         return Reading(
-            self.name, *translate(model), [each.name for each in model.batched], model.external_files(), model.unknowns if self.any_size else None
+            self.name,
+            *translate(model),
+            [each.name for each in model.batched],
+            model.external_files(),
+            model.unknowns if self.any_size else None,
         )
 
     def expected(self, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:

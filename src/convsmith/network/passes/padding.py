@@ -23,8 +23,12 @@ def _into_convolution(conv: Node, _: Node) -> Node | None:
         or any(is_open(before) and not is_bounded(before) for before, _ in pad["pairs"])
     ):
         return None
-    pairs = zip((axis.unsettled() for axis in conv["problem"]._axes), pad["pairs"][2:], x.shape[2:], strict=True)
-    axes = [axis._replace(size=size, before=axis.before + before).settled() for axis, (before, _), size in pairs]
+    pairs = zip(
+        (axis.unsettled() for axis in conv["problem"]._axes), pad["pairs"][2:], x.shape[2:], strict=True
+    )
+    axes = [
+        axis._replace(size=size, before=axis.before + before).settled() for axis, (before, _), size in pairs
+    ]
     return conv.changed([x], problem=conv["problem"]._with(axes=axes))
 
 
@@ -34,7 +38,9 @@ def _as_concats(pad: Node, _: Node) -> Node | None:
     (x, value), mode = pad.inputs, pad["mode"]
     for axis, (before, after) in reversed(list(enumerate(pad["pairs"]))):
         size = x.shape[axis]
-        if mode in ("reflect", "wrap") and not is_open(size, before, after) and max(before, after) >= size:  # it goes round more than once
+        if (
+            mode in ("reflect", "wrap") and not is_open(size, before, after) and max(before, after) >= size
+        ):  # it goes round more than once
             x = resample(x, axis, np.pad(np.arange(size), (before, after), mode)[:, None])
             continue
         sources = {
@@ -44,7 +50,10 @@ def _as_concats(pad: Node, _: Node) -> Node | None:
             "wrap": (Run(size - before, before), Run(0, after)),
         }[mode]
         left, right = (
-            expand(sliced(x, axis, kept) if kept.length else value, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+            expand(
+                sliced(x, axis, kept) if kept.length else value,
+                (*x.shape[:axis], count, *x.shape[axis + 1 :]),
+            )
             for kept, count in zip(sources, (before, after), strict=True)
         )
         x = concat([left, x, right], axis)

@@ -33,7 +33,9 @@ def translate(model: Model) -> tuple[Graph, list[str]]:
         reader.read(node)
     outputs = {value.name: reader.node_for(value) for value in model.graph.outputs}
     known = {name: node for name, node in outputs.items() if node}
-    reader.refusals += [f"the output {name!r} (it holds sizes)" for name, n in known.items() if n.dtype == "object"]
+    reader.refusals += [
+        f"the output {name!r} (it holds sizes)" for name, n in known.items() if n.dtype == "object"
+    ]
     return Graph(
         reader.inputs, known | {f"\0{i}": node for i, node in enumerate(reader.cut_off)}
     ), reader.refusals
@@ -44,7 +46,9 @@ class _Reader:
         self._model, self.refusals, self.cut_off = model, list[str](), list[Node]()
         self._nodes: dict[Any, Node | None] = {}
         try:
-            self.inputs = tuple(_typed(_stand_in(value, model.open_shapes.get(value))) for value in model.inputs)
+            self.inputs = tuple(
+                _typed(_stand_in(value, model.open_shapes.get(value))) for value in model.inputs
+            )
         except UnsupportedError as error:
             raise UnsupportedError(f"an input of {model.name} can't be taken: {error}") from error
         self._nodes.update(zip(model.inputs, self.inputs, strict=True))

@@ -49,7 +49,9 @@ class Model:
             self.batched = [each for each in self.inputs if each.shape and not _is_size(each.shape[0])]
             self._set_shapes(shapes, batch, scale)
             if any_size and not self.open_shapes:
-                raise ArgumentError(f"any_size needs symbolic axes, but {name}'s inputs have none but the batch")
+                raise ArgumentError(
+                    f"any_size needs symbolic axes, but {name}'s inputs have none but the batch"
+                )
             try:
                 self._simplify()
             except Exception as error:  # onnx raises errors of many types
@@ -74,7 +76,9 @@ class Model:
         tensors = {value.name: value for node in self.graph.all_nodes() for value in node.outputs}
         for value in tensors.values():
             is_only_source = (
-                value.producer().domain and not (shapes or self.batched or self._any_size) and _is_static(value.shape)
+                value.producer().domain
+                and not (shapes or self.batched or self._any_size)
+                and _is_static(value.shape)
             )
             value.shape = value.shape if is_only_source else None
         inputs = {value.name: value for value in self.inputs}

@@ -88,7 +88,9 @@ def _by_phases(x: Node, axis: int, table: np.ndarray, weights: np.ndarray) -> No
     reach, (head, tail) = max(map(abs, shifts)), (x.shape[:axis], x.shape[axis + 1 :])
     pairs = [(reach * (i == axis),) * 2 for i in range(x.rank)]
     operands = x, graph.constant(np.zeros((), x.dtype))
-    padded = Node("pad", operands, (*head, size + 2 * reach, *tail), x.dtype, {"pairs": pairs, "mode": "edge"})
+    padded = Node(
+        "pad", operands, (*head, size + 2 * reach, *tail), x.dtype, {"pairs": pairs, "mode": "edge"}
+    )
     terms = (
         graph.reshape(graph.sliced(padded, axis, Run(reach + shift, size)), (*head, size, 1, *tail))
         * own[:, middle + shift].astype("float32").reshape(factor, *[1] * len(tail))

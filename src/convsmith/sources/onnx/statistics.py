@@ -51,7 +51,9 @@ def _pool(call: Call) -> Node:
     window = windows.window(x.shape[2:], options["kernel_shape"], options)
     pairs = windows.padding(window, options)
     rounds_up = bool(options.get("ceil_mode")) and options.get("auto_pad", "NOTSET") == "NOTSET"
-    axes = tuple(_with_outputs(axis, *pair, options, rounds_up) for axis, pair in zip(window, pairs, strict=True))
+    axes = tuple(
+        _with_outputs(axis, *pair, options, rounds_up) for axis, pair in zip(window, pairs, strict=True)
+    )
     how = "max" if is_max else "sum"
     if all(a.out == a.dilation == 1 and a.kernel - a.before >= a.size for a in axes):
         pooled = reduce(how, x, range(2, x.rank))
@@ -59,7 +61,9 @@ def _pool(call: Call) -> Node:
         pooled = _pooled(how, x, axes)
     if is_max:
         return pooled
-    overhangs = any(a.dilation > 1 and bounds(a.after - after)[1] > 0 for a, (_, after) in zip(axes, pairs, strict=True))
+    overhangs = any(
+        a.dilation > 1 and bounds(a.after - after)[1] > 0 for a, (_, after) in zip(axes, pairs, strict=True)
+    )
     if overhangs and options.get("count_include_pad"):
         raise ArgumentError("ONNX and ONNX Runtime disagree on the mean of a dilated window past the padding")
     counted = pairs if options.get("count_include_pad") else [(0, 0)] * len(axes)
@@ -79,10 +83,13 @@ def _pooled(how: str, x: Node, axes: Sequence[Axis]) -> Node:
 
 def _averaged(sums: Node, axes: Sequence[Axis], counted: Sequence[tuple[Dim, Dim]]) -> Node:
     """Without the sizes there is no table of how many taps count, so a pool over ones finds that."""
-    axes = [a._replace(size=a.size + sum(pair), before=a.before - pair[0]) for a, pair in zip(axes, counted, strict=True)]
+    axes = [
+        a._replace(size=a.size + sum(pair), before=a.before - pair[0])
+        for a, pair in zip(axes, counted, strict=True)
+    ]
     if all(bounds(a.before)[1] <= 0 and bounds(a.after)[1] <= 0 for a in axes):
         return sums * (1 / math.prod(a.kernel for a in axes))
-    ones = graph.expand(graph.constant(np.float32(1)), (1, 1, *(a.size for a in axes)))
+    ones = graph.expand(graph.constant(np.ones((), "float32")), (1, 1, *(a.size for a in axes)))
     return sums / apply("at_least", _pooled("sum", ones, axes), 1.0)
 
 

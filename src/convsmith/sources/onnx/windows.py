@@ -27,7 +27,11 @@ def convolution(
         Layout.named(more["layout"]).shape(batch, channels, [axis.size for axis in axes]),
         w_shape,
         stride=[axis.stride for axis in axes],
-        padding="same" if is_same else [a.padding for a in axes] if is_transposed or is_open(*sizes) else pairs,
+        padding="same"
+        if is_same
+        else [a.padding for a in axes]
+        if is_transposed or is_open(*sizes)
+        else pairs,
         dilation=[axis.dilation for axis in axes],
         groups=groups,
         direction="backward_data" if is_transposed else "forward",
