@@ -34,7 +34,7 @@ def test_search_records_what_compile_then_uses(tmp_path):
     default = cs.compile(PROBLEM, records=False)
     assert (tuned.trials, tuned.failures) == (16, 0)
     assert (trials[0]["algorithm"], trials[0]["config"]) == (default.algorithm, default.config)
-    assert len({(t["algorithm"], str(t["config"])) for t in trials}) == 16
+    assert len({(t["algorithm"], str(t["config"])) for t in trials}) == len(trials) >= 16  # with twins
     assert tuned.seconds <= tuned.default_seconds
     kernel = cs.compile(PROBLEM, records=path)
     assert (kernel.algorithm, kernel.config) == (tuned.algorithm, tuned.config)

@@ -6,6 +6,7 @@ import functools
 import json
 import math
 import os
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields
@@ -18,6 +19,7 @@ from convsmith.core.storage import as_path, user_folder, writing
 from convsmith.runtime.targets import Hardware
 
 FORMAT = 1
+_SIZES = re.compile(r"(mb|[iop][dhw])-?\d+")
 MOST_FINALISTS = 7  # of one rematch
 Records = str | os.PathLike[str] | bool | None
 
@@ -65,6 +67,12 @@ def read(path: Path | None, problem: Problem | str, target: str) -> list[Record]
     """In the order they were written. A missing file holds none."""
     stamp = file_stamp(path)
     return _read_all(path, stamp).get((str(problem), target), []) if stamp else []
+
+
+def has_any_size_of(path: Path | None, problem: Problem) -> bool:
+    """Whether a record may be for the same layer, at whatever batch and sizes."""
+    stamp, own = file_stamp(path), _SIZES.sub("", str(problem))
+    return bool(stamp) and any(_SIZES.sub("", key) == own for key, _ in _read_all(path, stamp))
 
 
 def best(

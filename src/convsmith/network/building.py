@@ -8,6 +8,7 @@ import queue
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -61,12 +62,19 @@ class Weights:
         return whole
 
 
+def progress(text: str, total: int, items: Iterable[Any] | None = None) -> Any:
+    """It shows only after a second."""
+    layout, interval = f"convsmith: {text} |{{bar}}| {{elapsed}}", 0.2 if sys.stderr.isatty() else 5
+    return tqdm(items, total=total, delay=1, leave=False, bar_format=layout, mininterval=interval)
+
+
 class Builders(contextlib.AbstractContextManager["Builders"]):
     """Builds what the cache lacks: a few steps in this process, and more on workers, which stay for later."""
 
     def __init__(self) -> None:
-        self._workers = [Worker() for _ in range(min(usable_cpus(), MOST_BUILDERS))]
-        self._threads = ThreadPoolExecutor(len(self._workers))  # a worker ends with the thread that began it
+        self.count = min(usable_cpus(), MOST_BUILDERS)
+        self._workers = [Worker() for _ in range(self.count)]
+        self._threads = ThreadPoolExecutor(self.count)  # a worker ends with the thread that began it
 
     def __exit__(self, *exception: object) -> None:
         self._threads.shutdown(cancel_futures=True)
@@ -76,11 +84,9 @@ class Builders(contextlib.AbstractContextManager["Builders"]):
     def codes(self, requests: Iterable[StepRequest]) -> dict[StepRequest, StepCode]:
         found = {request: step_cache.find(request) for request in dict.fromkeys(requests)}
         missing = [request for request, code in found.items() if code is None]
-        count = min(len(self._workers), len(missing) // BUILDS_A_WORKER)
+        count = min(self.count, len(missing) // BUILDS_A_WORKER)
         built = self.each(missing, count) if count > 1 else map(step_cache.build, missing)
-        layout = "convsmith: building {n}/{total} kernels |{bar}| {elapsed}"
-        interval = 0.2 if sys.stderr.isatty() else 5
-        shown = tqdm(built, total=len(missing), delay=1, leave=False, bar_format=layout, mininterval=interval)
+        shown = progress("building {n}/{total} kernels", len(missing), built)
         for request, code in zip(missing, shown, strict=True):
             if isinstance(code, Error):
                 raise code

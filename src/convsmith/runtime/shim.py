@@ -11,7 +11,7 @@ from ..core.errors import Error
 from ..core.storage import cache_folder, draft_beside
 from .toolchain import link
 
-SOURCE = Path(__file__).with_name("c") / "runtime.c"
+SOURCE = Path(__file__).with_name("c") / "python.c"
 LINK_FLAGS = ("-Wl,-Bsymbolic", "-Wl,-z,noexecstack", "-pthread")
 OK, NEEDS_CONVERSION, NO_MEMORY = range(3)
 
@@ -90,7 +90,9 @@ def own_shim() -> Shim:
             (draft / checksum.name).write_text(file_digest(draft / path.name))
             for built in (path, checksum):
                 (draft / built.name).replace(built)
-    return Shim(path)
+    shim = Shim(path)
+    shim.library.convsmith_fingerprint.restype = ctypes.c_uint64
+    return shim
 
 
 def file_digest(path: Path) -> str:

@@ -1,4 +1,4 @@
-"""Converting a model, and telling what came of it."""
+"""Converting a model, and back."""
 
 from typing import Any, TypeVar
 
@@ -6,11 +6,12 @@ import torch
 from torch import nn
 
 from convsmith.core.errors import ArgumentTypeError
-from convsmith.core.text import printable
 
 from . import _kernels
-from ._folding import fold_all
-from ._layers import CONVERTED, Converted
+from ._ahead import Sketch
+from ._folding import FOLDABLE, NO_CHAIN, Chain, expected_chain
+from ._layers import Converted
+from ._standins import Folded, StandIn, plain_class, stand_in, step_down
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -21,34 +22,33 @@ def convert(model: Model, *, fold: bool = False) -> Model:
     With `fold`, a BatchNorm and an activation that follow a layer are done by its kernel, in eval mode and
     without gradients. Parameters and the `state_dict` stay as they are.
     """
-    for layer in convolutions(model).values():
-        if not isinstance(layer, Converted) and not refusal(layer):
-            layer.__class__ = CONVERTED[type(layer)]
-    if fold:
-        fold_all(model)
+    layers = [layer for layer in convolutions(model).values() if not refusal(layer)]
+    for layer in layers:
+        stand_in(layer, Converted)
+        layer._fold = layer._fold or bool(fold)
+    for parent in model.modules() if fold else ():
+        if any(isinstance(child, Converted) for child in parent.children()):
+            for child in (child for child in parent.children() if plain_class(child) in FOLDABLE):
+                stand_in(child, Folded)
+    chains = expected_chains(model)
+    sketches = [tuple(Sketch.of(layer, chains.get(layer, NO_CHAIN).finish.activation)) for layer in layers]
+    for place, layer in enumerate(layers):
+        layer._neighbours = sketches, place
+    return model
+
+
+def revert(model: Model) -> Model:
+    """Undo `convert`, in place, and return the model. It then holds nothing of convsmith's."""
+    refresh(model)
+    for module in model.modules():
+        if isinstance(module, StandIn):
+            step_down(module)
     return model
 
 
 def refresh(model: nn.Module) -> None:
-    """Pack the weights, and look up the tuning records, again. Needed after a change through `.data`."""
-    _kernels.forget([p for layer in convolutions(model).values() for p in layer.parameters()], kernels=True)
-
-
-def summary(model: nn.Module) -> str:
-    """Which layers run on convsmith, and why the others don't."""
-    layers = convolutions(model)
-    reasons = {
-        name: refusal(layer) or (None if isinstance(layer, Converted) else "it was not converted")
-        for name, layer in layers.items()
-    }
-    ours = [layers[name] for name, reason in reasons.items() if reason is None]
-    norms = sum(layer._fold is not None and layer._fold.norm is not None for layer in ours)
-    activations = sum(layer._fold is not None and layer._fold.activation is not None for layer in ours)
-    head = f"{len(ours)} of {len(layers)} convolutions run on convsmith"
-    head += f", with {norms} BatchNorms and {activations} activations folded in" * bool(norms + activations)
-    return "\n".join(
-        [head, *(printable(f"{name or 'the model'}: {why}") for name, why in reasons.items() if why)]
-    )
+    """Look up the tuning records again, and drop the packed weights."""
+    _kernels.forget([p for layer in convolutions(model).values() for p in layer.parameters()])
 
 
 def convolutions(model: nn.Module) -> dict[str, Any]:
@@ -57,9 +57,20 @@ def convolutions(model: nn.Module) -> dict[str, Any]:
     return {name: each for name, each in model.named_modules() if isinstance(each, nn.modules.conv._ConvNd)}
 
 
+def expected_chains(model: nn.Module) -> dict[Any, Chain]:
+    return {
+        child: expected_chain(child, parent)
+        for parent in model.modules()
+        for child in parent.children()
+        if isinstance(child, Converted) and child._fold
+    }
+
+
 def refusal(layer: Any) -> str | None:
-    if type(layer) not in (*CONVERTED, *CONVERTED.values()):
-        return f"it is a {type(layer).__name__}, which may compute something else"
-    if layer.weight.dtype != torch.float32 or not layer.weight.is_cpu:
-        return f"its weights are {layer.weight.dtype} on {layer.weight.device}; expected float32 on the CPU"
-    return None if layer.weight.numel() else "it has no weights"
+    """Without reading `weight`, which for a parametrized layer may change its state."""
+    for each in layer.parameters():
+        if nn.parameter.is_lazy(each):
+            return "it is lazy; convert it after its first call"
+        if each.dtype != torch.float32 or not each.is_cpu:
+            return f"its weights are {each.dtype} on {each.device}; expected float32 on the CPU"
+    return None

@@ -1,78 +1,132 @@
-"""Finds the BatchNorm and the activation that follow a convolution and nothing else."""
+"""Finds, at each call, the BatchNorm and the activation that alone will see a convolution's result."""
 
-import collections
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
-from torch import fx, nn
+import torch
+from torch import nn
+from torch.nn.modules import module as modules
 
-from ._layers import ACTIVATIONS, FOLDED, NORMS, Converted, Fold
+from . import _dataflow
+from ._calls import Call, refusal
+from ._kernels import NOTHING, Finish
+from ._standins import Folded, plain_class
 
-
-class _OneLevel(fx.Tracer):
-    """Many models can't be traced whole, but the small modules that hold their convolutions can."""
-
-    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        return True
-
-
-def fold_all(model: nn.Module) -> None:
-    holders = collections.Counter(child for parent in model.modules() for child in parent._modules.values())
-    for parent in list(model.modules()):
-        if any(isinstance(child, Converted) and child._fold is None for child in parent.children()):
-            for conv, *followers in list(_chains(parent)):
-                if conv._fold is None and all(holders[each] == 1 for each in (conv, *followers)):
-                    _join(conv, followers)
-
-
-def _chains(parent: nn.Module) -> Iterator[tuple[Any, ...]]:
-    before, attributes, parent.training = parent.training, set(vars(parent)), False
-    try:
-        graph = _OneLevel().trace(parent)
-    except Exception:  # its forward depends on the data, and may raise anything on a proxy
-        return
-    finally:
-        parent.training = before
-        for added in set(vars(parent)) - attributes:  # the tracer leaves constants there
-            delattr(parent, added)
-    modules = {node: parent.get_submodule(node.target) for node in graph.nodes if node.op == "call_module"}
-    calls = collections.Counter(modules.values())
-
-    def alone(node: fx.Node) -> Any:
-        """Its module, if nothing else calls that, and no hook would see a difference."""
-        module = modules.get(node)
-        return (
-            module
-            if module is not None
-            and calls[module] == 1
-            and not (module._forward_hooks or module._forward_pre_hooks)
-            else None
-        )
-
-    for node in modules:
-        if isinstance(conv := alone(node), Converted):
-            chain = [conv]
-            for accepts in (_is_plain_norm, _is_activation):
-                if len(node.users) == 1 and accepts(follower := alone(next(iter(node.users)))):
-                    chain.append(follower)
-                    node = next(iter(node.users))
-            if len(chain) > 1:
-                yield tuple(chain)
+NORMS = {nn.BatchNorm1d: 3, nn.BatchNorm2d: 4, nn.BatchNorm3d: 5}  # with the axes that each takes
+ACTIVATIONS = {
+    nn.ReLU: "relu",
+    nn.ReLU6: "relu6",
+    nn.LeakyReLU: "leaky_relu",
+    nn.Hardswish: "hardswish",
+    nn.Sigmoid: "sigmoid",
+    nn.SiLU: "silu",
+    nn.GELU: "gelu",
+}
+FOLDABLE = (*NORMS, *ACTIVATIONS)
+_PLAIN_CALL = (nn.Module._call_impl.__code__, nn.Module._wrapped_call_impl.__code__)
 
 
-def _is_plain_norm(module: Any) -> bool:
-    return type(module) in NORMS and module.running_mean is not None
+class Chain(NamedTuple):
+    modules: Sequence[Any] = ()
+    finish: Finish = NOTHING
+    obstacle: str | None = None  # why it is no longer
+
+    def fitting(self, call: Call) -> "Chain":
+        """What doesn't fit is left to PyTorch, with its errors."""
+        if not self.modules:
+            return self
+        tensors = [each for each in self.finish.norm if each is not None]
+        fits = all(each.shape == (call.shape[1],) for each in tensors) and not refusal(tensors)
+        fits = fits and call.has_batch and (not tensors or NORMS[self.modules[0]._plain] == call.x.dim())
+        return self if fits else Chain(obstacle="the input has no batch, or the BatchNorm doesn't fit it")
 
 
-def _is_activation(module: Any) -> bool:
-    is_usual = (
-        getattr(module, "negative_slope", 0.01) == 0.01 and getattr(module, "approximate", "none") == "none"
-    )
-    return type(module) in ACTIVATIONS and is_usual
+NO_CHAIN = Chain()
 
 
-def _join(conv: Any, followers: list[Any]) -> None:
-    norm = followers[0] if type(followers[0]) in NORMS else None
-    conv._fold = Fold(conv, norm, ACTIVATIONS.get(type(followers[-1])))
-    for follower in followers:
-        follower.__class__, follower._fold = FOLDED[type(follower)], conv._fold
+def chain_at(layer: nn.Module, frame: Any) -> Chain:
+    """`frame` called the layer's `forward`."""
+    if torch.is_grad_enabled():
+        return Chain(obstacle="gradients are on")
+    if obstacle := _sees_result(layer):
+        return Chain(obstacle=obstacle)
+    site: FrameType | None = frame
+    for code in _PLAIN_CALL:
+        site = site.f_back if site and site.f_code is code else None
+    parent = site.f_locals.get(site.f_code.co_varnames[0]) if site and site.f_code.co_argcount else None
+    if not (site and isinstance(parent, nn.Module)):
+        return Chain(obstacle="it was not called by a module that holds it")
+    return _chain(layer, parent, site.f_code, [_dataflow.site_at(site.f_code, site.f_lasti)])
+
+
+def expected_chain(layer: nn.Module, parent: nn.Module) -> Chain:
+    """If the parent's `forward` calls it, in eval mode."""
+    code = getattr(parent.forward, "__code__", None)
+    if (obstacle := _sees_result(layer)) or code is None:
+        return Chain(obstacle=obstacle)
+    return _chain(layer, parent, code, list((_dataflow.sites(code) or {}).values()))
+
+
+def _chain(layer: nn.Module, parent: Any, code: CodeType, sites: Sequence[_dataflow.Site | None]) -> Chain:
+    if code is nn.Sequential.forward.__code__:
+        children = list(parent._modules.values()) if type(parent).__iter__ is nn.Sequential.__iter__ else []
+        if children.count(layer) != 1:
+            return Chain(obstacle="its Sequential calls it more than once")
+        return _taken(iter(children[children.index(layer) + 1 :]))
+    site = next((site for site in sites if site and _child(parent, site.name) is layer), None)
+    if site and site.links:
+        absent = [link for link in site.links if link.is_optional and vars(parent).get(link.name, ...) is None]
+        return _taken(_child(parent, link.name) for link in site.links if link not in absent)
+    if not any(isinstance(child, FOLDABLE) for child in parent._modules.values()):
+        return NO_CHAIN
+    if _dataflow.sites(code) is None:
+        return Chain(obstacle=f"the source of {code.co_qualname} can't be read")
+    return Chain(obstacle=f"in {code.co_qualname}, its result doesn't go straight and only to another module")
+
+
+def _child(parent: nn.Module, name: str) -> Any:
+    return None if name in vars(parent) or hasattr(type(parent), name) else parent._modules.get(name)
+
+
+def _taken(followers: Iterator[Any]) -> Chain:
+    chain = NO_CHAIN
+    for module in followers:
+        if type(module) is nn.Identity and not _is_watched(module):
+            continue
+        if not isinstance(module, FOLDABLE) or (chain.modules and isinstance(module, tuple(NORMS))):
+            break
+        if obstacle := _obstacle(module):
+            return chain._replace(obstacle=f"the {type(module).__name__} after it {obstacle}")
+        if module._plain in ACTIVATIONS:
+            return Chain([*chain.modules, module], chain.finish._replace(activation=ACTIVATIONS[module._plain]))
+        statistics = module.running_mean, module.running_var, module.weight, module.bias
+        chain = Chain([module], Finish(statistics, module.eps))
+    return chain
+
+
+def _obstacle(module: Any) -> str | None:
+    if not isinstance(module, Folded):
+        return "came after convert" if plain_class(module) in FOLDABLE else "is a subclass"
+    if _is_watched(module):
+        return "has hooks or a forward of its own"
+    state = vars(module)
+    if module._plain in NORMS and (module.training or module.running_mean is None or module.running_var is None):
+        return "uses the batch's statistics"
+    is_usual = state.get("negative_slope", 0.01) == 0.01 and state.get("approximate", "none") == "none"
+    is_usual = is_usual and (state.get("min_val", 0), state.get("max_val", 6)) == (0, 6)
+    return None if is_usual else "has unusual parameters"
+
+
+def _sees_result(layer: nn.Module) -> str | None:
+    kind: Any = plain_class(layer)
+    if not all(m.__module__ == nn.Conv2d.__module__ for m in (kind.forward, kind._conv_forward)):
+        return "its class has a forward of its own"
+    # Hooks that run before it, as the older weight_norm's does, move its call to another frame too.
+    return "it has hooks or a forward of its own" if _is_watched(layer) else None
+
+
+def _is_watched(module: nn.Module) -> bool:
+    hooks = module._forward_hooks or module._forward_pre_hooks
+    hooks = hooks or modules._global_forward_hooks or modules._global_forward_pre_hooks
+    return bool(hooks or module._compiled_call_impl or not vars(module).keys().isdisjoint(("forward", "_conv_forward")))

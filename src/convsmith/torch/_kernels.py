@@ -1,9 +1,9 @@
-"""Tensors to kernels and back, and the packed weights that eval mode keeps."""
+"""Tensors to kernels and back, and the packed weights that are kept between calls."""
 
 import ctypes
 import functools
 import mmap
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,16 +11,19 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from convsmith.compiler.kernels import kernel_for_call
-from convsmith.compiler.request import make_request
+from convsmith.compiler import kernels, records
+from convsmith.compiler.request import Request, make_request
 from convsmith.core.layout import Layout
 from convsmith.core.problem import Problem
-from convsmith.runtime.kernel import BoundKernel, Kernel
+from convsmith.runtime.kernel import Kernel, checked_constants
 
-_packed: Any = WeakIdKeyDictionary()  # by weight: what it was packed from, and a BoundKernel for each Kernel
+from ._host import fingerprint, on_pytorchs_threads
+
+_packed: Any = WeakIdKeyDictionary()  # by weight: what it was packed from, and its packing for each Kernel
 _libc = ctypes.CDLL(None)
 HUGE_PAGE = 2 << 20
 MOST_PACKINGS = 4  # of one weight, when the size of its input keeps changing
+FIXED_SIZE, TRACED = 0, 1  # callers; a layer is its `id`
 
 
 class Settings(NamedTuple):
@@ -29,6 +32,18 @@ class Settings(NamedTuple):
     dilation: tuple[int, ...]
     groups: int
     channels_last: bool
+    caller: int  # one that meets a second size gets a kernel for any
+
+
+class Finish(NamedTuple):
+    """What follows a convolution, and is done by its kernel."""
+
+    norm: Sequence[Any] = ()  # a BatchNorm's mean, variance, weight and bias
+    eps: float = 0.0
+    activation: str | None = None
+
+
+NOTHING = Finish()
 
 
 def problem_of(
@@ -53,16 +68,36 @@ def problem_of(
     )
 
 
-@functools.lru_cache(maxsize=4096)
-def _kernel(*description: Any) -> Kernel:
-    return kernel_for_call(make_request(problem_of(*description), "host", records=None))
+def request_for(problem: Problem) -> Request:
+    return make_request(problem, "host", records=None)
 
 
-def forget(weights: Sequence[Tensor], *, kernels: bool) -> None:
+@functools.lru_cache(maxsize=8192)
+def _kernel(direction: str, image: Any, w_shape: Any, settings: Settings, activation: str | None) -> Kernel:
+    settled = _for_every_size(direction, w_shape, settings, activation)
+    if settled:
+        return settled[0]
+    request = request_for(problem_of(direction, image, w_shape, settings, activation))
+    if settings.caller == FIXED_SIZE:
+        return kernels.kernel_for(request)
+    kernel = kernels.kernel_for_call(request, settings.caller)
+    if kernel.any_size and not records.has_any_size_of(records.records_path(None), request.problem):
+        settled.append(kernel)
+    return kernel
+
+
+@functools.lru_cache(maxsize=8192)
+def _for_every_size(*key: Hashable) -> list[Kernel]:
+    """Making a problem and looking for its record would cost each new size as much as a small layer does."""
+    return []
+
+
+def forget(weights: Sequence[Tensor]) -> None:
     for weight in weights:
         _packed.pop(weight, None)
-    if kernels:
-        _kernel.cache_clear()
+    _kernel.cache_clear()
+    _for_every_size.cache_clear()
+    kernels.forget_sizes()
 
 
 def empty_image(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
@@ -74,35 +109,33 @@ def convolve(
     x: Tensor,
     w: Tensor,
     bias: Tensor | None,
-    norm: Sequence[Tensor | None],
-    eps: float,
     shape: Sequence[int],
-    settings: Settings,
     transposed: bool,
-    activation: str | None,
     keep: bool,
+    settings: Settings,
+    finish: Finish = NOTHING,
 ) -> Tensor:
-    """`norm` is empty, or a BatchNorm's mean, variance, weight and bias. `keep` keeps the packed weights."""
+    """`keep` keeps the packed weights."""
     direction, image = ("backward_data", tuple(shape)) if transposed else ("forward", tuple(x.shape))
-    kernel, out = (
-        _kernel(direction, image, tuple(w.shape), settings, activation),
-        empty_image(x, shape, settings.channels_last),
-    )
+    kernel = _kernel(direction, image, tuple(w.shape), settings, finish.activation)
+    source, out = _array(x, settings), empty_image(x, shape, settings.channels_last)
     _prefer_huge_pages(out)
-    kept = _kept(w, (bias, *norm), eps) if keep else {}
-    if kernel not in kept:
-        weight, shift = _folded(w, bias, norm, eps, settings.groups, transposed) if norm else (w, bias)
-        if len(kept) >= MOST_PACKINGS:
-            kept.clear()
-        kept[kernel] = kernel.bind(weight.detach().contiguous(), shift)
-    kept[kernel](_array(x, settings), out=_array(out, settings))
+    with on_pytorchs_threads:
+        kept = _kept(w, (bias, *finish.norm), finish.eps) if keep else {}
+        if kernel not in kept:
+            weight, shift = _folded(w, bias, finish, settings.groups, transposed) if finish.norm else (w, bias)
+            if len(kept) >= MOST_PACKINGS:
+                kept.clear()
+            kept[kernel] = kernel._pack(checked_constants(kernel.problem, weight, shift), None, keep=True)
+        kernel._module.run("run", (source, kept[kernel], _array(out, settings)), image[2:])
     return out
 
 
 def weight_gradient(x: Tensor, dy: Tensor, w_shape: Sequence[int], settings: Settings) -> Tensor:
     kernel: Any = _kernel("backward_weight", tuple(x.shape), tuple(w_shape), settings, None)
     out = x.new_empty(w_shape)
-    kernel(_array(x, settings), _array(dy, settings), out=out.numpy())
+    with on_pytorchs_threads:
+        kernel(_array(x, settings), _array(dy, settings), out=out.numpy())
     return out
 
 
@@ -119,21 +152,17 @@ def _array(image: Tensor, settings: Settings) -> np.ndarray:
     return (image.movedim(1, -1) if settings.channels_last else image).contiguous().resolve_neg().numpy()
 
 
-def _kept(w: Tensor, others: Sequence[Tensor | None], eps: float) -> dict[Kernel, BoundKernel]:
-    """Tensors made in inference mode have no version."""
-    stamp = [eps, *(t is not None and (t.data_ptr(), t.is_inference() or t._version) for t in (w, *others))]
-    known = _packed.get(w)
+def _kept(w: Tensor, others: Sequence[Tensor | None], eps: float) -> dict[Kernel, np.ndarray]:
+    stamp, known = (eps, fingerprint([w, *others])), _packed.get(w)
     if known is None or known[0] != stamp:
         known = _packed[w] = stamp, {}
     return known[1]
 
 
 @torch.no_grad()
-def _folded(
-    w: Tensor, bias: Tensor | None, norm: Sequence[Any], eps: float, groups: int, transposed: bool
-) -> tuple[Tensor, Tensor]:
-    mean, variance, gain, offset = norm
-    scale = (variance + eps).rsqrt() * (1 if gain is None else gain)
+def _folded(w: Tensor, bias: Any, finish: Finish, groups: int, transposed: bool) -> tuple[Tensor, Tensor]:
+    mean, variance, gain, offset = finish.norm
+    scale = (variance + finish.eps).rsqrt() * (1 if gain is None else gain)
     shift = ((0 if bias is None else bias) - mean) * scale + (0 if offset is None else offset)
     by_weight = scale.view(groups, 1, -1, 1) if transposed else scale.view(groups, -1, 1, 1)
     return (w.reshape(groups, len(w) // groups, w.shape[1], -1) * by_weight).reshape(w.shape), shift

@@ -9,17 +9,14 @@ from torch import Tensor
 from . import _kernels
 from ._kernels import Settings
 
-_SETTINGS = "int[] stride, int[] padding, int[] dilation, int groups, bool channels_last"
+_SETTINGS = "int[] stride, int[] padding, int[] dilation, int groups, bool channels_last, int caller"
 _library = torch.library.Library("convsmith", "DEF")
 _library.define(
     f"convolution(Tensor x, Tensor w, Tensor? bias, SymInt[] shape, bool transposed, bool keep, "
     f"{_SETTINGS}) -> Tensor"
 )
 _library.define(f"weight_gradient(Tensor x, Tensor dy, SymInt[] shape, {_SETTINGS}) -> Tensor")
-_library.define(
-    "fused(Tensor x, Tensor w, Tensor? bias, Tensor?[] norm, float eps, SymInt[] shape, bool transposed, "
-    f"str? activation, {_SETTINGS}) -> Tensor"
-)
+convolution, weight_gradient = torch.ops.convsmith.convolution.default, torch.ops.convsmith.weight_gradient.default
 
 
 def _settings(stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], *rest: Any) -> Settings:
@@ -29,44 +26,25 @@ def _settings(stride: Sequence[int], padding: Sequence[int], dilation: Sequence[
 def _convolution(
     x: Tensor, w: Tensor, bias: Any, shape: Any, transposed: bool, keep: bool, *settings: Any
 ) -> Tensor:
-    return _kernels.convolve(x, w, bias, (), 0, shape, _settings(*settings), transposed, None, keep)
+    return _kernels.convolve(x, w, bias, shape, transposed, keep, _settings(*settings))
 
 
 def _weight_gradient(x: Tensor, dy: Tensor, shape: Any, *settings: Any) -> Tensor:
     return _kernels.weight_gradient(x, dy, shape, _settings(*settings))
 
 
-def _fused(
-    x: Tensor,
-    w: Tensor,
-    bias: Any,
-    norm: Any,
-    eps: float,
-    shape: Any,
-    transposed: bool,
-    activation: Any,
-    *settings: Any,
-) -> Tensor:
-    return _kernels.convolve(x, w, bias, norm, eps, shape, _settings(*settings), transposed, activation, True)
-
-
 def _save_convolution(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:2])
-    ctx.transposed, ctx.keep, *ctx.settings = inputs[4:]
+    ctx.transposed, ctx.keep, ctx.settings = *inputs[4:6], Settings(*inputs[6:])
 
 
 def _convolution_gradients(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-    (x, w), needed, ops = ctx.saved_tensors, ctx.needs_input_grad, torch.ops.convsmith
-    dy = (
-        dy.movedim(1, -1).contiguous().movedim(-1, 1) if ctx.settings[-1] else dy.contiguous()
-    )  # once for both
+    (x, w), needed, settings = ctx.saved_tensors, ctx.needs_input_grad, ctx.settings
+    # Once for both.
+    dy = dy.movedim(1, -1).contiguous().movedim(-1, 1) if settings.channels_last else dy.contiguous()
     pair = (dy, x) if ctx.transposed else (x, dy)
-    dx = (
-        ops.convolution(dy, w, None, x.shape, not ctx.transposed, ctx.keep, *ctx.settings)
-        if needed[0]
-        else None
-    )
-    dw = ops.weight_gradient(*pair, w.shape, *ctx.settings) if needed[1] else None
+    dx = convolution(dy, w, None, x.shape, not ctx.transposed, ctx.keep, *settings) if needed[0] else None
+    dw = weight_gradient(*pair, w.shape, *settings) if needed[1] else None
     db = dy.sum([0, *range(2, dy.dim())]) if needed[2] else None
     return dx, dw, db, *[None] * (len(needed) - 3)
 
@@ -77,22 +55,20 @@ def _save_gradient(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
 
 
 def _gradient_gradients(ctx: Any, ddw: Tensor) -> tuple[Any, ...]:
-    (x, dy), needed, convolution = ctx.saved_tensors, ctx.needs_input_grad, torch.ops.convsmith.convolution
+    (x, dy), needed = ctx.saved_tensors, ctx.needs_input_grad
     dx = convolution(dy, ddw, None, x.shape, True, False, *ctx.settings) if needed[0] else None
     ddy = convolution(x, ddw, None, dy.shape, False, False, *ctx.settings) if needed[1] else None
     return dx, ddy, *[None] * (len(needed) - 2)
 
 
-for _name, _run, _fake in (
-    ("convolution", _convolution, lambda x, *rest: _kernels.empty_image(x, rest[2], rest[-1])),
-    ("weight_gradient", _weight_gradient, lambda x, dy, shape, *_: x.new_empty(shape)),
-    ("fused", _fused, lambda x, *rest: _kernels.empty_image(x, rest[4], rest[-1])),
+def _fake_convolution(x: Tensor, w: Tensor, bias: Any, shape: Any, *rest: Any) -> Tensor:
+    return _kernels.empty_image(x, shape, Settings(*rest[2:]).channels_last)
+
+
+for _operator, _run, _fake, _gradients, _save in (
+    (convolution, _convolution, _fake_convolution, _convolution_gradients, _save_convolution),
+    (weight_gradient, _weight_gradient, lambda x, dy, shape, *_: x.new_empty(shape), _gradient_gradients, _save_gradient),
 ):
-    _library.impl(_name, _run, "CPU")
-    torch.library.register_fake(f"convsmith::{_name}", _fake, lib=_library)
-torch.library.register_autograd(
-    "convsmith::convolution", _convolution_gradients, setup_context=_save_convolution, lib=_library
-)
-torch.library.register_autograd(
-    "convsmith::weight_gradient", _gradient_gradients, setup_context=_save_gradient, lib=_library
-)
+    _library.impl(_operator, _run, "CPU")
+    torch.library.register_fake(_operator, _fake, lib=_library)
+    torch.library.register_autograd(_operator, _gradients, setup_context=_save, lib=_library)

@@ -1,19 +1,23 @@
 """The problems that a model would run, found by running it once."""
 
+import contextlib
 import functools
 import warnings
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
-from convsmith.core.errors import UnsupportedError
 from convsmith.core.problem import Problem
 from convsmith.sources.workload import Workload
 
-from ._convert import convolutions, refusal
-from ._kernels import problem_of
-from ._layers import plan_call
+from ._calls import FUNCTIONS, read_call
+from ._convert import convolutions, expected_chains
+from ._folding import NO_CHAIN
+from ._kernels import FIXED_SIZE, problem_of
+from ._layers import IS_PAUSED
 
 
 class Problems(list[Problem]):
@@ -24,52 +28,51 @@ class Problems(list[Problem]):
         self.counts = counts
 
 
+class _Listing(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.workload, self._name, self._activation = Workload(), "", cast(str | None, None)
+
+    def enter(self, name: str, activation: str | None, *hook_arguments: Any) -> None:
+        self._name, self._activation = name, activation
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), named: Any = None) -> Any:
+        named = named or {}
+        if function in FUNCTIONS:
+            call = read_call(function, args, named, FIXED_SIZE)
+            name, activation = self._name, self._activation
+            if isinstance(call, str):
+                self.workload.skipped.append(f"{name or 'a convolution'}: {call}")
+            else:
+                way = ("backward_data", call.shape) if call.transposed else ("forward", call.x.shape)
+                problem = problem_of(*way, call.w.shape, call.settings, activation)
+                self.workload.add(problem._named(name or None), 1)
+        return function(*args, **named)
+
+
 def problems(model: nn.Module, example_input: Any, *, training: bool = False) -> Problems:
     """In the input's memory format, and with the activations that a converted model has folded in.
 
     `example_input` is a tensor, a tuple of arguments or a dict of keywords. `training` adds both gradients.
     """
-    workload, modes = (
-        Workload(),
-        {module: module.training for module in model.modules()} if convolutions(model) else {},
-    )
-
-    def note(name: str, layer: Any, args: tuple[Any, ...], named: dict[str, Any]) -> None:
-        x, *output_size = *args, *named.values()
-        try:
-            if reason := refusal(layer):
-                raise UnsupportedError(reason)
-            call = plan_call(layer, x if x.dim() == layer.weight.dim() else x[None], *output_size)
-            fold = None if training else getattr(layer, "_fold", None)
-            direction, image = (
-                ("backward_data", call.out_shape) if layer.transposed else ("forward", call.x_shape)
-            )
-            problem = problem_of(
-                direction, image, layer.weight.shape, call.settings, fold and fold.activation
-            )
-            workload.add(problem._named(name or None), 1)
-        except UnsupportedError as error:
-            workload.skipped.append(f"{name}: {error}")
-
-    hooks = [
-        layer.register_forward_pre_hook(functools.partial(note, name), with_kwargs=True)
-        for name, layer in convolutions(model).items()
-    ]
-    try:
-        for module in modes:  # so that no running statistic changes
+    layers, listing = convolutions(model), _Listing()
+    with contextlib.ExitStack() as undo:
+        for module in model.modules():  # so that no running statistic changes
+            undo.callback(setattr, module, "training", module.training)
             module.training = False
-        with torch.no_grad():
+        chains = {} if training else expected_chains(model)
+        for name, layer in layers.items():
+            enter = functools.partial(listing.enter, name, chains.get(layer, NO_CHAIN).finish.activation)
+            undo.enter_context(layer.register_forward_pre_hook(enter))
+            undo.enter_context(layer.register_forward_hook(functools.partial(listing.enter, "", None)))
+        undo.callback(IS_PAUSED.reset, IS_PAUSED.set(True))
+        with torch.no_grad(), listing:
             if isinstance(example_input, dict):
                 model(**example_input)
             else:
                 model(*example_input if isinstance(example_input, tuple) else [example_input])
-    finally:
-        for hook in hooks:
-            hook.remove()
-        for module, mode in modes.items():
-            module.training = mode
-    for reason in dict.fromkeys(workload.skipped):
+    for reason in dict.fromkeys(listing.workload.skipped):
         warnings.warn(f"skipped {reason}", stacklevel=2)
     if training:
-        workload.add_gradients()
-    return Problems(workload.counts)
+        listing.workload.add_gradients()
+    return Problems(listing.workload.counts)

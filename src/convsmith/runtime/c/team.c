@@ -43,6 +43,7 @@ struct Team {
     char *memory;
     size_t bytes;
     Member *members; /* the first is the caller */
+    const struct Lender *lender;
     int helpers;
     unsigned serial;
     _Alignas(APART) Phase phase; /* read only by a thread that holds a claim */
@@ -50,7 +51,19 @@ struct Team {
     _Alignas(APART) atomic_int unfinished; /* units */
 };
 
-static Team teams[TEAMS];
+static Team teams[2 * TEAMS]; /* the second half work with borrowed threads, and hire none */
+
+/* A host's OpenMP, whose threads one caller uses in place of helpers: GOMP_parallel and omp_get_thread_num. */
+typedef struct Lender {
+    void (*parallel)(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
+    int (*thread)(void);
+} Lender;
+
+#ifdef IN_PYTHON
+static _Thread_local const Lender *lender;
+#else
+static const Lender *const lender = NULL;
+#endif
 
 static int64_t nanoseconds(void) {
     struct timespec now;
@@ -128,10 +141,20 @@ static void *help(void *member) {
     return NULL;
 }
 
+static void lend_a_hand(void *argument) {
+    Team *team = argument;
+    int thread = team->lender->thread();
+    if (thread < team->threads) take_part(team, thread, team->serial);
+}
+
 /* Returns the threads that there are, which may be fewer than asked for. */
 static int hire(Team *team, int threads) {
     if (threads <= team->helpers + 1) return threads;
     if (!team->members && !(team->members = aligned_alloc(APART, MOST_THREADS * sizeof(Member)))) return 1;
+    if (team->lender) {
+        for (int i = 0; i < threads; i++) team->members[i].is_asleep = 0;
+        return threads;
+    }
     cpu_set_t cpus = allowed_cpus();
     sigset_t all, usual;
     sigfillset(&all);
@@ -163,7 +186,8 @@ static void share_out(Team *team, const Phase *phase, int threads) {
     for (Member *helper = team->members + 1; helper < team->members + threads; helper++)
         sleepers += helper->is_asleep && atomic_exchange(&helper->is_asleep, 0);
     if (sleepers) ring(team);
-    take_part(team, 0, serial);
+    if (team->lender) team->lender->parallel(lend_a_hand, team, 0, 0);
+    else take_part(team, 0, serial);
     for (int64_t start = team->unfinished ? nanoseconds() : 0; team->unfinished;) idle((nanoseconds() - start) / 10);
 }
 
@@ -192,9 +216,10 @@ static char *allocate(size_t bytes) {
 
 /* A free team whose own workspace holds `bytes`, or NULL for want of memory. */
 static Team *take_team(size_t bytes) {
-    Team *team = teams;
+    Team *first = teams + (lender ? TEAMS : 0), *team = first;
     while (atomic_exchange_explicit(&team->is_taken, 1, memory_order_acquire))
-        if (++team == teams + TEAMS) team = teams, sched_yield();
+        if (++team == first + TEAMS) team = first, sched_yield();
+    if (team->lender != lender) team->lender = lender;
     if (team->bytes >= bytes) return team;
     free(team->memory);
     team->memory = allocate(bytes);
@@ -206,7 +231,7 @@ static Team *take_team(size_t bytes) {
 
 /* A child has none of the helpers, nor the other callers, who may have been halfway through anything. */
 static void start_over(void) {
-    for (Team *team = teams; team < teams + TEAMS; team++)
+    for (Team *team = teams; team < teams + 2 * TEAMS; team++)
         if (team->is_taken) memset(team, 0, sizeof *team);
         else if (team->helpers) team->helpers = 0;
 }
@@ -215,7 +240,7 @@ __attribute__((constructor(101))) static void prepare_for_forks(void) { pthread_
 
 /* The helpers' code is about to be unloaded. At exit, a team that is still at work is left to it. */
 __attribute__((destructor(101))) static void dismiss_teams(void) {
-    for (Team *team = teams; team < teams + TEAMS; team++) {
+    for (Team *team = teams; team < teams + 2 * TEAMS; team++) {
         if (atomic_exchange(&team->is_taken, 1)) continue;
         team->is_dismissed = 1;
         if (team->helpers) ring(team);

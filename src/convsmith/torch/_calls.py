@@ -1,0 +1,121 @@
+"""A call of one of PyTorch's convolution functions: what it asks for, and whether our kernels can take it."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from convsmith.core.problem import MAX_ELEMENTS, MAX_OPEN_STEP
+
+from ._kernels import Settings
+
+_FORWARD = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+_TRANSPOSED = ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation")
+FUNCTIONS = {  # with their rank and their arguments
+    getattr(torch, f"{name}{rank}d"): (rank, arguments)
+    for name, arguments in (("conv", _FORWARD), ("conv_transpose", _TRANSPOSED))
+    for rank in (1, 2, 3)
+}
+UNUSUAL = "its arguments are unusual or wrong"
+
+
+class Call(NamedTuple):
+    x: Tensor  # with a batch
+    w: Tensor
+    bias: Tensor | None
+    shape: list[int]  # of the result
+    transposed: bool
+    settings: Settings
+    has_batch: bool
+
+
+def read_call(function: Any, args: Sequence[Any], named: dict[str, Any], caller: int) -> Call | str:
+    """Or why it is left to PyTorch, which also words the errors."""
+    rank, names = FUNCTIONS[function]
+    given = dict(zip(names, args, strict=False)) | named
+    x, w, bias = given.pop("input"), given.pop("weight"), given.pop("bias", None)
+    if reason := refusal([x, w] if bias is None else [x, w, bias]):
+        return reason
+    if w.dim() != rank + 2 or x.dim() not in (rank + 1, rank + 2):
+        return UNUSUAL
+    has_batch, transposed = x.dim() == w.dim(), names is _TRANSPOSED
+    x = x if has_batch else x.unsqueeze(0)
+    channels_last = is_channels_last(x) or is_channels_last(w)
+    found = geometry(x.shape, w.shape, transposed, channels_last, caller, **given)
+    if found is None or (bias is not None and tuple(bias.shape) != (found[0][1],)):
+        return UNUSUAL
+    return Call(x, w, bias, found[0], transposed, found[1], has_batch)
+
+
+def refusal(tensors: Sequence[Any]) -> str | None:
+    for each in tensors:
+        if type(each) not in (Tensor, nn.Parameter) or each.layout != torch.strided or each.is_nested:
+            return f"an operand is a special {type(each).__name__}"
+        if each.dtype != torch.float32 or not each.is_cpu:
+            return f"an operand is {each.dtype} on {each.device}; expected float32 on the CPU"
+    if torch.is_autocast_enabled("cpu"):
+        return "autocast is on"
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "a torch.func transform or forward-mode differentiation is on"
+    return None
+
+
+def geometry(
+    x: Sequence[int],
+    w: Sequence[int],
+    transposed: bool,
+    channels_last: bool,
+    caller: int,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+    output_padding: Any = 0,
+) -> tuple[list[int], Settings] | None:
+    """The result's shape and the settings, if PyTorch would take these arguments and we can."""
+    rank, named = len(w) - 2, padding if isinstance(padding, str) else None
+    steps, gaps, extras = _per_axis(stride, rank), _per_axis(dilation, rank), _per_axis(output_padding, rank)
+    pads = _per_axis(0 if named else padding, rank)
+    if not (steps and gaps and pads and extras and isinstance(groups, int)):
+        return None
+    if min(*steps, *gaps, groups, *w, *x[1:]) < 1 or min(*pads, *extras) < 0 or w[0] % groups:
+        return None
+    if named not in (None, "valid") and (named != "same" or max(steps) > 1):
+        return None
+    inputs, outputs = (w[0], w[1] * groups) if transposed else (w[1] * groups, w[0])
+    shape, pairs = [x[0], outputs], list[int]()
+    for size, taps, step, gap, pad, extra in zip(x[2:], w[2:], steps, gaps, pads, extras, strict=True):
+        reach = (taps - 1) * gap
+        before, after = (reach // 2, reach - reach // 2) if named == "same" else (pad, pad - extra)
+        if extra >= max(step, gap) or max(reach + 1, step, pad) > MAX_OPEN_STEP:
+            return None
+        room = before + after - reach
+        shape.append((size - 1) * step + 1 - room if transposed else (size + room - 1) // step + 1)
+        pairs += [before, after]
+    if x[1] != inputs or min(shape) < 1 or max(math.prod(x), math.prod(shape)) > MAX_ELEMENTS // 4:
+        return None
+    return shape, Settings(steps, tuple(pairs), gaps, groups, channels_last, caller)
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    """As PyTorch decides a result's format: by the order of the strides, and never in 1-D."""
+    shape, strides, least = tensor.shape, tensor.stride(), 0
+    if len(shape) < 4 or not strides[1]:
+        return False
+    for axis in (1, *range(len(shape) - 1, 1, -1), 0):
+        if strides[axis] < least or (axis == 0 and least == strides[1]):
+            return False
+        least = strides[axis] * shape[axis]
+    return True
+
+
+def _per_axis(value: Any, rank: int) -> tuple[int, ...] | None:
+    try:
+        numbers = tuple([operator.index(n) for n in (value if isinstance(value, tuple | list) else [value])])
+    except TypeError:
+        return None
+    return numbers * rank if len(numbers) == 1 else numbers if len(numbers) == rank else None

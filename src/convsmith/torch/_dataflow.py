@@ -1,0 +1,118 @@
+"""Reads from a `forward`'s source which submodules' results go straight, and only, into which others.
+
+Nothing is run or traced, so no branch is taken for granted, and no state is touched.
+"""
+
+import ast
+import functools
+import itertools
+import linecache
+import warnings
+from collections.abc import Iterator
+from types import CodeType
+from typing import NamedTuple
+
+
+class Link(NamedTuple):
+    name: str
+    is_optional: bool = False  # it stands under `if self.name is not None`
+
+
+class Site(NamedTuple):
+    """A call `self.name(...)`, and those that its result then passes through."""
+
+    name: str
+    links: tuple[Link, ...]
+
+
+def site_at(code: CodeType, instruction: int) -> Site | None:
+    return (sites(code) or {}).get(_end_of(code, instruction))
+
+
+@functools.lru_cache(maxsize=4096)
+def sites(code: CodeType) -> dict[object, Site] | None:
+    """By where each ends. None if the source is missing, or is no longer what the code was made from."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+            known = _with_inner(compile(tree, code.co_filename, "exec", dont_inherit=True))
+    except (SyntaxError, ValueError):
+        return None
+    functions = (each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef))
+    starting = (f for f in functions if min(n.lineno for n in (f, *f.decorator_list)) == code.co_firstlineno)
+    if code not in known or not code.co_argcount or not (function := next(starting, None)):
+        return None
+    reader = _Reader(function, code.co_varnames[0])
+    return {
+        (call.end_lineno, call.end_col_offset): Site(name, tuple(reader.links(call)))
+        for call in ast.walk(function)
+        if isinstance(call, ast.Call) and (name := reader.attribute(call.func))
+    }
+
+
+@functools.lru_cache(maxsize=4096)
+def _end_of(code: CodeType, instruction: int) -> object:
+    return next(itertools.islice(code.co_positions(), instruction // 2, None))[1::2]
+
+
+def _with_inner(code: CodeType) -> list[CodeType]:
+    return [code, *(inner for c in code.co_consts if isinstance(c, CodeType) for inner in _with_inner(c))]
+
+
+class _Reader:
+    def __init__(self, function: ast.FunctionDef, own: str) -> None:
+        nodes = list(ast.walk(function))
+        self._own, self._parents = own, {child: n for n in nodes for child in ast.iter_child_nodes(n)}
+        blocks = (block for n in nodes for _, block in ast.iter_fields(n) if isinstance(block, list))
+        self._next = {a: b for block in blocks for a, b in itertools.pairwise(block) if isinstance(a, ast.stmt)}
+        self._reads = [n for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)]
+        shared = (n.names for n in nodes if isinstance(n, ast.Global | ast.Nonlocal))
+        self._not_private = {own, *itertools.chain(*shared)}
+        self._added_to = {getattr(n.target, "id", None) for n in nodes if isinstance(n, ast.AugAssign)}
+
+    def attribute(self, node: ast.AST) -> str | None:
+        match node:
+            case ast.Attribute(value=ast.Name(id=owner), attr=name) if owner == self._own:
+                return name
+        return None
+
+    def links(self, call: ast.AST) -> Iterator[Link]:
+        match parent := self._parents[call]:
+            case ast.Call(func=callee, args=[only], keywords=[]) if only is call:
+                if name := self.attribute(callee):
+                    yield Link(name)
+                    yield from self.links(parent)
+            case ast.Assign(targets=[ast.Name(id=variable)]) if variable not in self._not_private:
+                yield from self._after(parent, variable)
+
+    def _after(self, statement: ast.stmt, variable: str) -> Iterator[Link]:
+        match following := self._next.get(statement):
+            case ast.If(
+                test=ast.Compare(left=tested, ops=[ast.IsNot()], comparators=[ast.Constant(value=None)]),
+                body=[ast.Assign(targets=[ast.Name(id=target)], value=ast.Call(func=callee) as call)],
+                orelse=[],
+            ) if target == variable and self._innermost(call, variable) is call:
+                if (name := self.attribute(callee)) and name == self.attribute(tested):
+                    yield Link(name, is_optional=True)
+                    yield from self._after(following, variable)
+            case ast.Assign(value=value) | ast.Return(value=ast.expr() as value):
+                inner = self._innermost(value, variable)
+                if inner and self._is_last_read(following, variable):
+                    yield from self.links(inner.args[0])
+
+    def _innermost(self, value: ast.AST, variable: str) -> ast.Call | None:
+        """In `self.a(self.b(variable))`, the call of b."""
+        match value:
+            case ast.Call(func=callee, args=[only], keywords=[]) if self.attribute(callee):
+                return value if getattr(only, "id", None) == variable else self._innermost(only, variable)
+        return None
+
+    def _is_last_read(self, statement: ast.stmt, variable: str) -> bool:
+        targets = [getattr(each, "id", None) for each in getattr(statement, "targets", ())]
+        is_only = sum(read.id == variable for read in self._reads) == 1 and variable not in self._added_to
+        return is_only or targets == [variable] or (isinstance(statement, ast.Return) and not self._is_guarded(statement))
+
+    def _is_guarded(self, node: ast.AST) -> bool:
+        """A `finally` runs even after a return."""
+        parent = self._parents.get(node)
+        return parent is not None and (isinstance(parent, ast.Try) or self._is_guarded(parent))
