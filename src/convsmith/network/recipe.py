@@ -14,8 +14,9 @@ from convsmith.core.errors import ArgumentError
 from convsmith.runtime.network import Network
 
 from . import cache
+from .building import Builders, Weights
 from .checking import require_right_definitions
-from .planning import Choices, Planner, Reading
+from .planning import Choices, Planner, Read, Reading
 
 
 class Model(Protocol):
@@ -63,3 +64,13 @@ class Recipe:
         if not program.target.missing():
             network._executable  # noqa: B018
         return network
+
+
+@eviction.afterwards()
+def in_memory(read: Read, choices: Choices) -> Network:
+    """For a model that has no file, and whose weights may soon change. Only its kernels are cached."""
+    planner, weights = Planner(read), Weights()
+    with Builders() as builders:
+        program = planner.program(choices, weights, builders)
+    loaded = cache.executable(program, weights.block())
+    return Network(program, lambda: loaded)

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from convsmith.core.problem import MAX_ELEMENTS, MAX_OPEN_STEP
 
-from ._kernels import Settings
+from ._kernels import Settings, result_shape
 
 _FORWARD = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _TRANSPOSED = ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation")
@@ -86,19 +86,16 @@ def geometry(
         return None
     if named not in (None, "valid") and (named != "same" or max(steps) > 1):
         return None
-    inputs, outputs = (w[0], w[1] * groups) if transposed else (w[1] * groups, w[0])
-    shape, pairs = [x[0], outputs], list[int]()
-    for size, taps, step, gap, pad, extra in zip(x[2:], w[2:], steps, gaps, pads, extras, strict=True):
+    pairs = list[int]()
+    for taps, step, gap, pad, extra in zip(w[2:], steps, gaps, pads, extras, strict=True):
         reach = (taps - 1) * gap
-        before, after = (reach // 2, reach - reach // 2) if named == "same" else (pad, pad - extra)
         if extra >= max(step, gap) or max(reach + 1, step, pad) > MAX_OPEN_STEP:
             return None
-        room = before + after - reach
-        shape.append((size - 1) * step + 1 - room if transposed else (size + room - 1) // step + 1)
-        pairs += [before, after]
-    if x[1] != inputs or min(shape) < 1 or max(math.prod(x), math.prod(shape)) > MAX_ELEMENTS // 4:
-        return None
-    return shape, Settings(steps, tuple(pairs), gaps, groups, channels_last, caller)
+        pairs += [reach // 2, reach - reach // 2] if named == "same" else [pad, pad - extra]
+    settings = Settings(steps, tuple(pairs), gaps, groups, channels_last, caller)
+    shape = result_shape(x, w, transposed, settings)
+    fits = x[1] == (w[0] if transposed else w[1] * groups) and min(shape) > 0
+    return (shape, settings) if fits and max(map(math.prod, (x, w, shape))) <= MAX_ELEMENTS else None
 
 
 def is_channels_last(tensor: Tensor) -> bool:

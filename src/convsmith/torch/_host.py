@@ -4,7 +4,7 @@ import array
 import ctypes
 import functools
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from convsmith.runtime import threads
 from convsmith.runtime.shim import own_shim
 
+Form = tuple[Sequence[int], Sequence[int], int]
 _PROCESS = os.getpid()
 
 
@@ -39,19 +40,33 @@ class _Borrowing:
 on_pytorchs_threads = _Borrowing()
 
 
-def fingerprint(tensors: Sequence[Tensor | None]) -> Hashable:
-    """Of their contents. Versions won't do: fused optimizers, `.data` and NumPy all write without raising one."""
-    forms = tuple([None if each is None else (each.shape, each.stride()) for each in tensors])
-    regions, sizes = array.array("q"), iter(_spans(forms))
-    for each in tensors:
-        if each is not None:
-            regions.extend((each.data_ptr(), next(sizes) * each.itemsize))
-    start, count = ctypes.c_void_p(regions.buffer_info()[0]), len(regions) // 2
-    return forms, own_shim().library.convsmith_fingerprint(start, count, threads.count)
+class Watch:
+    """Tells tensors of these shapes and strides apart by their contents.
+
+    Versions won't do: fused optimizers, `.data` and NumPy all write without raising one.
+    """
+
+    def __init__(self, forms: Sequence[Form]) -> None:
+        self._spans = array.array("q")
+        for shape, strides, itemsize in forms:
+            last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+            self._spans.extend((0, 0 if 0 in shape else (last + 1) * itemsize))
+
+    def fingerprint(self, tensors: Sequence[Tensor]) -> int:
+        regions = self._spans[:]
+        regions[::2] = array.array("q", map(Tensor.data_ptr, tensors))
+        start = ctypes.c_void_p(regions.buffer_info()[0])
+        return int(own_shim().library.convsmith_fingerprint(start, len(tensors), threads.count))
 
 
-@functools.lru_cache(maxsize=4096)
-def _spans(forms: tuple[Any, ...]) -> list[int]:
-    """Elements from each tensor's first to its last."""
-    known = (zip(*form, strict=True) if 0 not in form[0] else [(0, 1)] for form in forms if form)
-    return [1 + sum((size - 1) * stride for size, stride in axes) for axes in known]
+def form_of(tensor: Tensor) -> Form:
+    return tensor.shape, tensor.stride(), tensor.itemsize
+
+
+def fingerprint(tensors: Sequence[Tensor | None]) -> object:
+    present = [each for each in tensors if each is not None]
+    forms = tuple(map(form_of, present))
+    return [each is None for each in tensors], forms, _watch(forms).fingerprint(present)
+
+
+_watch = functools.lru_cache(maxsize=4096)(Watch)

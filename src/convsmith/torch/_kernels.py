@@ -68,6 +68,14 @@ def problem_of(
     )
 
 
+def result_shape(x: Sequence[int], w: Sequence[int], transposed: bool, settings: Settings) -> list[int]:
+    shape, pads = [x[0], w[1] * settings.groups if transposed else w[0]], settings.padding
+    for axis, (size, taps, step, gap) in enumerate(zip(x[2:], w[2:], settings.stride, settings.dilation, strict=True)):
+        room = pads[2 * axis] + pads[2 * axis + 1] - (taps - 1) * gap - 1
+        shape.append((size - 1) * step - room if transposed else (size + room) // step + 1)
+    return shape
+
+
 def request_for(problem: Problem) -> Request:
     return make_request(problem, "host", records=None)
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from . import _kernels
-from ._kernels import Settings
+from ._kernels import Settings, result_shape
 
 _SETTINGS = "int[] stride, int[] padding, int[] dilation, int groups, bool channels_last, int caller"
 _library = torch.library.Library("convsmith", "DEF")
 _library.define(
-    f"convolution(Tensor x, Tensor w, Tensor? bias, SymInt[] shape, bool transposed, bool keep, "
+    f"convolution(Tensor x, Tensor w, Tensor? bias, SymInt[]? shape, bool transposed, bool keep, "
     f"{_SETTINGS}) -> Tensor"
 )
 _library.define(f"weight_gradient(Tensor x, Tensor dy, SymInt[] shape, {_SETTINGS}) -> Tensor")
@@ -26,7 +26,8 @@ def _settings(stride: Sequence[int], padding: Sequence[int], dilation: Sequence[
 def _convolution(
     x: Tensor, w: Tensor, bias: Any, shape: Any, transposed: bool, keep: bool, *settings: Any
 ) -> Tensor:
-    return _kernels.convolve(x, w, bias, shape, transposed, keep, _settings(*settings))
+    own = _settings(*settings)
+    return _kernels.convolve(x, w, bias, shape or result_shape(x.shape, w.shape, transposed, own), transposed, keep, own)
 
 
 def _weight_gradient(x: Tensor, dy: Tensor, shape: Any, *settings: Any) -> Tensor:
@@ -61,9 +62,19 @@ def _gradient_gradients(ctx: Any, ddw: Tensor) -> tuple[Any, ...]:
     return dx, ddy, *[None] * (len(needed) - 2)
 
 
-def _fake_convolution(x: Tensor, w: Tensor, bias: Any, shape: Any, *rest: Any) -> Tensor:
-    return _kernels.empty_image(x, shape, Settings(*rest[2:]).channels_last)
+def _fake_convolution(x: Tensor, w: Tensor, bias: Any, shape: Any, transposed: bool, keep: bool, *settings: Any) -> Tensor:
+    own = _settings(*settings)
+    return _kernels.empty_image(x, shape or result_shape(x.shape, w.shape, transposed, own), own.channels_last)
 
+
+def _interpolate(x: Tensor, size: Any, scales: Any, mode: str, align_corners: bool | None) -> Tensor:
+    """PyTorch's own, under a name that tracing doesn't take apart into index arithmetic."""
+    return torch.nn.functional.interpolate(x, size, scales, mode, align_corners)
+
+
+_library.define("interpolate(Tensor x, SymInt[]? size, float[]? scales, str mode, bool? align_corners) -> Tensor")
+_library.impl("interpolate", _interpolate, "CPU")
+torch.library.register_fake("convsmith::interpolate", _interpolate, lib=_library)
 
 for _operator, _run, _fake, _gradients, _save in (
     (convolution, _convolution, _fake_convolution, _convolution_gradients, _save_convolution),
