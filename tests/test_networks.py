@@ -185,3 +185,10 @@ def test_tuning_keeps_it_right_and_its_records_serve_later(tmp_path):
     later = checked(model, records=tmp_path / "records.jsonl")
     assert [step.config for step in later._program.steps] == [step.config for step in network._program.steps]
     assert_close(network(**feeds_for(network)), expected(model, feeds_for(network)))
+
+
+def test_a_sum_of_results_under_different_views():
+    net = Builder()
+    a, b = (net.conv(x, 4, 4) for x in [net.input("x", [1, 4, 4, 4])] * 2)
+    flat = net.Reshape(net.Relu(net.Flatten(b)), [1, 4, 4, 4])
+    checked(net.model(net.Add(net.Transpose(a, perm=[0, 3, 1, 2]), b), net.Mul(flat, a)))

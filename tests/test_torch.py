@@ -2,12 +2,18 @@
 
 import copy
 import importlib
+import io
 import pickle
 
+import numpy as np
+import onnx
 import pytest
-from helpers import assert_close
+from helpers import ROOT, assert_close
+from onnx_models import expected
 
 import convsmith as cs
+from convsmith.core.storage import cache_folder
+from convsmith.network.building import Builders
 from convsmith.runtime.kernel import Kernel
 
 
@@ -35,8 +41,8 @@ def network(nn, torch):
 
 @pytest.fixture
 def packings(monkeypatch):
-    made, bind = [], Kernel.bind
-    monkeypatch.setattr(Kernel, "bind", lambda *args: made.append(1) or bind(*args))
+    made, pack = [], Kernel._pack
+    monkeypatch.setattr(Kernel, "_pack", lambda *args, **named: made.append(1) or pack(*args, **named))
     return made
 
 
@@ -48,8 +54,8 @@ def gradients(model, x, **options):
     return [y.detach(), x.grad, *(parameter.grad for parameter in model.parameters())]
 
 
-def assert_all_close(got, expected):
-    for a, b in zip(got, expected, strict=True):
+def assert_all_close(got, wanted):
+    for a, b in zip(got, wanted, strict=True):
         assert_close(a, b)
 
 
@@ -94,9 +100,9 @@ def test_training_with_a_changing_batch(torch, network, memory_format):
     optimizers = [torch.optim.SGD(model.parameters(), lr=1e-3) for model in models]
     for batch in (2, 3, 2):
         x = torch.randn(batch, 4, 6, 6).contiguous(memory_format=memory_format)
-        expected, got = (gradients(model, x) for model in models)
-        assert_all_close(got[:3], expected[:3])
-        assert got[0].stride() == expected[0].stride()
+        wanted, got = (gradients(model, x) for model in models)
+        assert_all_close(got[:3], wanted[:3])
+        assert got[0].stride() == wanted[0].stride()
         for optimizer in optimizers:
             optimizer.step()
 
@@ -127,7 +133,10 @@ def test_eval_packs_once_and_again_after_a_change(torch, network, packings):
     assert packed_by(lambda model: None) == packed_by(lambda model: None, batch=1) == 0
     assert packed_by(lambda model: model[0].weight.mul_(2)) == 1
     assert packed_by(lambda model: model[4].running_var.add_(1)) == 1
-    assert packed_by(lambda model: (model[0].weight.data.add_(1), cs.torch.refresh(model))) == 2
+    assert packed_by(lambda model: model[0].weight.data.add_(1)) == 1
+    assert packed_by(lambda model: model[3].weight.detach().numpy().put(-1, 7)) == 1
+    assert packed_by(lambda model: model[0].weight.data.copy_(model[0].weight.flip(0))) == 1
+    assert packed_by(cs.torch.refresh) == 2
     assert packed_by(lambda model: (model.train()(x), model.eval())) == 2
     assert_all_close(gradients(ours, x)[:3], gradients(network, x)[:3])
 
@@ -146,34 +155,124 @@ def test_state_dict_copies_and_other_types(torch, network):
         assert_close(ours.double()(x.double()), network(x))
 
 
-def test_only_what_a_convolution_alone_feeds_is_folded(torch, nn):
-    class Block(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.a, self.b, self.relu = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1), nn.ReLU()
-            self.norm_a, self.norm_b = nn.BatchNorm2d(4), nn.BatchNorm2d(4, eps=1)
-
-        def forward(self, x):
-            tapped = self.a(x)
-            return self.relu(self.relu(self.norm_b(self.b(self.norm_a(tapped)))) + tapped)
-
-    block, x = Block().eval(), torch.randn(1, 4, 3, 3)
-    ours = cs.torch.convert(copy.deepcopy(block), fold=True)
-    assert "1 BatchNorms and 0 activations" in cs.torch.summary(ours)
-    with torch.no_grad():
-        assert_close(ours(x), block(x))
-
-
 def test_layers_that_stay_are_listed(torch, nn):
-    class Standardized(nn.Conv2d):
-        pass
-
     model = cs.torch.convert(
-        nn.Sequential(Standardized(2, 2, 1), nn.Conv2d(2, 2, 1).bfloat16(), nn.Conv1d(2, 2, 1))
+        nn.Sequential(nn.Conv2d(2, 2, 1), nn.Conv2d(2, 2, 1).bfloat16(), nn.LazyConv1d(2, 1))
     )
     head, first, second = cs.torch.summary(model).splitlines()
-    assert (head[:6], "Standardized" in first, "bfloat16" in second) == ("1 of 3", True, True)
-    assert [type(layer) for layer in model[:2]] == [Standardized, nn.Conv2d]
+    assert head == "1 of 3 convolutions run on convsmith; 1 of them have not run yet"
+    assert ("bfloat16" in first, "lazy" in second, type(model[1])) == (True, True, nn.Conv2d)
+    model[0].double()(torch.ones(1, 2, 3, 3).double())
+    assert cs.torch.summary(model[0]).splitlines()[1].startswith("the model: an operand is torch.float64")
+
+
+def test_subclasses_and_parametrizations(torch, nn):
+    from torch.nn.utils import parametrizations, parametrize
+    from torch_models import Standardized
+
+    layers = Standardized(4, 4, 3), parametrizations.weight_norm(nn.Conv2d(4, 4, 3))
+    plain = nn.Sequential(*layers, parametrizations.spectral_norm(nn.Conv2d(4, 4, 3)), nn.ReLU())
+    ours, x = cs.torch.convert(copy.deepcopy(plain), fold=True), torch.randn(1, 4, 9, 9)
+    assert_all_close(gradients(ours, x), gradients(plain, x))
+    assert cs.torch.summary(ours).startswith("3 of 3 convolutions run on convsmith\n")
+    assert cs.torch.summary(plain).startswith("0 of 3") and isinstance(ours[0], Standardized)
+    parametrize.remove_parametrizations(ours[1], "weight")
+    with torch.no_grad():
+        assert_close(copy.deepcopy(ours).eval()(x), plain.eval()(x))
+        assert_close(pickle.loads(pickle.dumps(ours[0]))(x), plain[0](x))
+        assert_close(cs.torch.revert(ours).eval()(x), plain(x))
+    assert [type(layer) for layer in ours[:2]] == [Standardized, nn.Conv2d]
+    assert b"convsmith" not in pickle.dumps(ours[0]) and cs.torch.summary(ours).startswith("0 of 3")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"padding": 2, "dilation": [2]},
+        {"stride": (np.int64(2), 1), "padding": "valid"},
+        {"padding": -1},
+        {"padding": "same", "stride": 2},
+        {"groups": 2},
+        {"dilation": (9, 9)},
+    ],
+    ids=str,
+)
+def test_attributes_set_later_mean_what_they_do_to_pytorch(torch, nn, changes):
+    plain, x, results = nn.Conv2d(4, 6, 3), torch.randn(1, 4, 6, 6), []
+    for layer in (cs.torch.convert(copy.deepcopy(plain)), plain):
+        vars(layer).update(changes)
+        try:
+            results.append(layer(input=x).detach())
+        except RuntimeError as error:
+            results.append(str(error))
+    assert results[0] == results[1] if isinstance(results[1], str) else torch.allclose(*results, atol=1e-5)
+
+
+def test_transforms_go_back_to_pytorch(torch, nn):
+    plain, x = nn.Conv1d(2, 3, 3), torch.randn(2, 2, 9)
+    dual = torch.autograd.forward_ad
+
+    def of(layer):
+        with dual.dual_level():
+            tangent = dual.unpack_dual(layer(dual.make_dual(x, x.cos()))).tangent
+        jacobian = torch.autograd.functional.jacobian(layer, x, vectorize=True)
+        found = torch.func.jvp(layer, (x,), (x.sin(),))[1], torch.vmap(layer)(x), torch.func.jacrev(layer)(x)
+        return [each.detach() for each in (tangent, jacobian, *found)]
+
+    assert_all_close(of(cs.torch.convert(copy.deepcopy(plain))), of(plain))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("how", ["trace", "script", "fx", "export", "legacy onnx"])
+def test_recorded_models_are_plain(torch, network, how):
+    ours, x = cs.torch.convert(copy.deepcopy(network.eval()), fold=True), torch.randn(1, 4, 6, 6)
+    with torch.no_grad():
+        if how == "legacy onnx":
+            torch.onnx.export(ours, (x,), file := io.BytesIO(), input_names=["x"], dynamo=False)
+            found = expected(onnx.load_from_string(file.getvalue()), {"x": x.numpy()})[0]
+        else:
+            record = {
+                "trace": lambda: torch.jit.trace(ours, x),
+                "script": lambda: torch.jit.script(ours),
+                "fx": lambda: torch.fx.symbolic_trace(ours),
+                "export": lambda: torch.export.export(ours, (x,)).module(),
+            }
+            recorded = record[how]()
+            assert "convsmith::" not in str(recorded.graph) and "ops.convsmith" not in str(recorded.graph)
+            found = recorded(x)
+        assert_close(found, network(x))
+
+
+def test_a_model_that_the_first_release_pickled(torch):
+    stored = torch.load(ROOT / "tests/stored/converted-1.pt", weights_only=False)
+    for model in (stored["model"], pickle.loads(pickle.dumps(stored["model"]))):
+        with torch.no_grad():
+            assert_close(model(stored["x"]), stored["y"])
+        assert cs.torch.summary(model).endswith("with 1 BatchNorms and 2 activations folded in")
+
+
+def test_new_sizes_build_nothing_after_the_second(torch, nn):
+    plain = nn.Sequential(nn.Conv1d(3, 5, 3, 2), nn.ConvTranspose1d(5, 2, 4, 2))
+    ours, counts = cs.torch.convert(copy.deepcopy(plain)), []
+    for size in (20, 31, 3, 200):
+        x = torch.randn(1, 3, size)
+        assert_all_close(gradients(ours, x), gradients(plain, x))
+        counts.append(len(list(cache_folder().glob("kernels/*"))))
+    assert counts[0] < counts[1] == counts[3]
+
+
+@pytest.mark.long
+def test_first_builds_go_to_workers(torch, nn, monkeypatch):
+    plain = nn.Sequential(*(nn.Conv1d(n, n + 1, 3, 1 + (n == 5)) for n in range(1, 19)))
+    batches, each = [], Builders.each
+    monkeypatch.setattr("convsmith.network.building.usable_cpus", lambda: 3)
+    monkeypatch.setattr(
+        Builders, "each", lambda self, requests: batches.append(len(requests)) or each(self, requests)
+    )
+    with torch.no_grad():
+        x = torch.randn(1, 1, 99)
+        assert_close(cs.torch.convert(copy.deepcopy(plain))(x), plain(x))
+    assert batches == [3] * 6
 
 
 @pytest.mark.long

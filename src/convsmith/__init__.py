@@ -1,7 +1,10 @@
 """convsmith compiles convolutions, and networks made of them, for one machine.
 
-The names below are the public interface. So is `convsmith.torch`; every other submodule is private.
+The names below are the public interface. So are `convsmith.torch` and `convsmith.relax`; every other
+submodule is private.
 """
+
+import importlib
 
 from ._api import algorithms, compile, export, load, tune
 from ._functions import conv, conv_backward_data, conv_backward_weight, conv_transpose
@@ -36,7 +39,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """`convsmith.torch` imports PyTorch, so it waits until it is asked for."""
-    if name != "torch":
+    """These import PyTorch or TVM, so they wait until they are asked for."""
+    if name not in ("relax", "torch"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return __import__("convsmith.torch", fromlist=["convert"])
+    return importlib.import_module(f"convsmith.{name}")

@@ -42,5 +42,7 @@ def compile_network(
 def machine_for(target: str) -> Machine:
     machine = hardware_for(find_target(target), threads.count)
     if not isinstance(machine, Machine):
-        raise UnsupportedError(f"target is {target!r}, but networks run only on CPU targets, such as host")
+        raise UnsupportedError(
+            f"target is {target!r}, but whole models run only on CPU targets, such as host"
+        )
     return machine

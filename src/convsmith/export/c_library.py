@@ -31,28 +31,41 @@ class CLibrary:
         """The source names the files that it embeds as they are in the folder `embedded`."""
         name, libraries = self._name, ["-pthread" if self._on_cpu else "-ldl"]
         libraries += ["-lm"] * (self._kind == "network")  # for TVM's own operators
-        (folder / f"{name}.h").write_text(header := self._text(f"{self._kind}.h"))
+        (folder / f"{name}.h").write_text(self._text(f"{self._kind}.h"))
         (folder / "example.c").write_text(self._text(f"{self._kind}_example.c"))
         (folder / f"{name}Config.cmake").write_text(self._text("config.cmake", libraries=libraries))
         with tempfile.TemporaryDirectory(prefix="convsmith-") as scratch:
-            source, own, whole = (Path(scratch, each) for each in ("library.c", "library.o", f"{name}.o"))
-            source.with_suffix(".h").write_text(header)  # under the user's name it could hide a system header
-            source.write_text(self._text(f"{self._kind}.c", header="library.h", for_tvm=False))
-            toolchain.compile_to(own, "-c", source, *_INCLUDES, folder=embedded)
-            flags = (*shim.LINK_FLAGS, *libraries)
+            whole, flags = Path(scratch, f"{name}.o"), (*shim.LINK_FLAGS, *libraries)
+            own = self._compiled(Path(scratch), embedded, for_tvm=False)
             toolchain.link([own, *objects], folder / f"lib{name}.so", f"-Wl,-soname,lib{name}.so", *flags)
-            # One object whose other symbols are local, so that two exports can be linked into one program.
-            toolchain.compile_to(whole, "-r", "-nostdlib", "-Wl,-z,noexecstack", own, *objects)
-            toolchain.binutil("objcopy", "--wildcard", f"--keep-global-symbol={name}_*", whole)
+            _join([own, *objects], whole, f"{name}_*")
             toolchain.binutil("ar", "rcsD", folder / f"lib{name}.a", whole)
             if for_tvm:
-                source.write_text(self._text(f"{self._kind}.c", header="library.h", for_tvm=True))
-                toolchain.link(
-                    [source, *objects], folder / f"{name}.tvm.so", *_INCLUDES, _tvm_headers(), *flags
-                )
+                own = self._compiled(Path(scratch), embedded, for_tvm=True)
+                toolchain.link([own, *objects], folder / f"{name}.tvm.so", *flags)
+
+    def write_tvm_object(self, path: Path, objects: Sequence[Path]) -> None:
+        """For TVM to link into a module of its own. It uses the path's folder as scratch."""
+        _join([self._compiled(path.parent, path.parent, for_tvm=True), *objects], path, "__tvm_ffi_*")
+
+    def _compiled(self, scratch: Path, embedded: Path, *, for_tvm: bool) -> Path:
+        source, own = scratch / "library.c", scratch / "library.o"
+        # Under the user's name, the header could hide a system one.
+        source.with_suffix(".h").write_text(self._text(f"{self._kind}.h"))
+        source.write_text(self._text(f"{self._kind}.c", header="library.h", for_tvm=for_tvm))
+        toolchain.compile_to(
+            own, "-c", source, *_INCLUDES, *[_tvm_headers()] if for_tvm else [], folder=embedded
+        )
+        return own
 
     def _text(self, template: str, **more: Any) -> str:
         return render("convsmith.export", template, **self._values, **more)
+
+
+def _join(objects: Sequence[Path], whole: Path, public: str) -> None:
+    """One object whose other symbols are local, so that two exports can be linked into one program."""
+    toolchain.compile_to(whole, "-r", "-nostdlib", "-Wl,-z,noexecstack", *objects)
+    toolchain.binutil("objcopy", "--wildcard", f"--keep-global-symbol={public}", whole)
 
 
 def _tvm_headers() -> str:

@@ -54,19 +54,30 @@ def write(
     if format == "tvm" and requests[0].problem._is_open:
         raise ArgumentError("the format tvm is for fixed sizes, and doesn't go with any_size")
     require_usable(folder)
-    on_cpu, targets = targets[0].is_cpu, best_first(targets)
-    built = _checked_builds(sorted(requests, key=lambda r: targets.index(r.machine.target)), name)
-    builds = [exported for _, exported in built]
-    own = [each for each in builds if each.artefact.target.name == targets[0].name]
-    values = {"builds": builds, "kernels": own, "elements": ELEMENTS, "seeds": c_example.SEEDS}
-    library = CLibrary("kernels", name, targets, **values, trials=[(k, c_example.trial(k)) for k in own])
+    on_cpu, (library, built) = targets[0].is_cpu, _library(requests, name)
     with replacing(folder) as draft:
         for code, exported in () if on_cpu else built:
             shutil.copyfile(code, draft / exported.code)
         library.write(draft, [code for code, _ in built] * on_cpu, draft, for_tvm=format == "tvm")
         python_loader.write(draft, name, not on_cpu)
-        Manifest(checksums(draft), builds).write(draft)
+        Manifest(checksums(draft), [exported for _, exported in built]).write(draft)
     return folder
+
+
+@eviction.afterwards()
+def write_tvm_object(requests: Sequence[Request], path: Path) -> None:
+    """Its functions are named after the problems."""
+    library, built = _library(requests, USUAL_NAME)
+    library.write_tvm_object(path, [code for code, _ in built])
+
+
+def _library(requests: Sequence[Request], name: str) -> tuple[CLibrary, list[tuple[Path, Exported]]]:
+    targets = best_first(request.machine.target for request in requests)
+    built = _checked_builds(sorted(requests, key=lambda r: targets.index(r.machine.target)), name)
+    builds = [exported for _, exported in built]
+    own = [each for each in builds if each.artefact.target.name == targets[0].name]
+    values = {"builds": builds, "kernels": own, "elements": ELEMENTS, "seeds": c_example.SEEDS}
+    return CLibrary("kernels", name, targets, **values, trials=[(k, c_example.trial(k)) for k in own]), built
 
 
 def best_first(targets: Iterable[AnyTarget]) -> list[AnyTarget]:

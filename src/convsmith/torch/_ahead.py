@@ -33,10 +33,14 @@ class Sketch(NamedTuple):
 
     @staticmethod
     def of(layer: Any, activation: str | None) -> "Sketch":
-        options = {n: getattr(layer, n) for n in ("stride", "padding", "dilation", "groups", "output_padding")}
+        options = {
+            n: getattr(layer, n) for n in ("stride", "padding", "dilation", "groups", "output_padding")
+        }
         options |= {"padding": 0} if layer.padding_mode != "zeros" else {}
         ends = (layer.in_channels, layer.out_channels)[:: 1 if layer.transposed else -1]
-        return Sketch((ends[0], ends[1] // layer.groups, *layer.kernel_size), layer.transposed, activation, options)
+        return Sketch(
+            (ends[0], ends[1] // layer.groups, *layer.kernel_size), layer.transposed, activation, options
+        )
 
 
 class _Crew:
@@ -74,10 +78,14 @@ class _Crew:
 _crews: dict[int, _Crew] = {}  # by process, since a fork leaves the workers behind
 
 
-def build_ahead(call: Call, activation: str | None, is_training: bool, sketches: Sequence[Any], place: int) -> None:
+def build_ahead(
+    call: Call, activation: str | None, is_training: bool, sketches: Sequence[Any], place: int
+) -> None:
     learns = is_training and torch.is_grad_enabled() and call.w.requires_grad
     ends = tuple(call.x.shape), tuple(call.shape)
-    own = _requests(*ends, Sketch(tuple(call.w.shape), call.transposed, activation, {}), call.settings, learns)
+    own = _requests(
+        *ends, Sketch(tuple(call.w.shape), call.transposed, activation, {}), call.settings, learns
+    )
     crew = _crews.setdefault(os.getpid(), _Crew())
     if missing := [each for each in own[: None if call.x.requires_grad else 2] if not steps.find(each)]:
         with crew.lock, eviction.afterwards():
@@ -87,7 +95,9 @@ def build_ahead(call: Call, activation: str | None, is_training: bool, sketches:
         crew.dismiss()
 
 
-def _guesses(ends: Sequence[Any], later: Sequence[Any], channels_last: bool, learns: bool) -> Iterator[Request]:
+def _guesses(
+    ends: Sequence[Any], later: Sequence[Any], channels_last: bool, learns: bool
+) -> Iterator[Request]:
     """Each layer takes the latest tensor that has its channels."""
     shapes, seen = list(ends), set[Request]()
     for sketch in itertools.starmap(Sketch, later):
@@ -95,7 +105,9 @@ def _guesses(ends: Sequence[Any], later: Sequence[Any], channels_last: bool, lea
         for x in (shape for shape in reversed(shapes) if len(shape) == len(sketch.w_shape)):
             if found := geometry(x, sketch.w_shape, sketch.transposed, channels_last, 0, **sketch.options):
                 shapes.append(found[0])
-                requests = [each for each in _requests(x, found[0], sketch, found[1], learns) if each not in seen]
+                requests = [
+                    each for each in _requests(x, found[0], sketch, found[1], learns) if each not in seen
+                ]
                 seen.update(requests)
                 yield from requests
                 break

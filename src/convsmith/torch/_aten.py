@@ -43,11 +43,24 @@ def _each(values: Any, rank: int) -> list[Any]:
 
 
 def _convolution(
-    x: Node, w: Node, bias: Any, stride: Any, padding: Any, dilation: Any, transposed: bool, extra: Any, groups: int
+    x: Node,
+    w: Node,
+    bias: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    extra: Any,
+    groups: int,
 ) -> Any:
     _require(not is_open(*stride, *padding, *dilation, *extra, groups))
     strides, pads, gaps, extras = (_each(each, x.rank - 2) for each in (stride, padding, dilation, extra))
-    options = {"strides": strides, "pads": pads * 2, "dilations": gaps, "output_padding": extras}
+    options: dict[str, Any] = {
+        "strides": strides,
+        "pads": pads * 2,
+        "dilations": gaps,
+        "output_padding": extras,
+    }
     return onnx("ConvTranspose" if transposed else "Conv", x, w, bias, group=groups, **options)
 
 
@@ -56,20 +69,26 @@ def _arithmetic(operator: str) -> Callable[..., Any]:
         _require(alpha == 1)
         if isinstance(a, Node) and isinstance(b, Node):
             return onnx(operator, a, b)
-        return graph.apply(operator.lower(), *(each if isinstance(each, Node) else float(each) for each in (a, b)))
+        return graph.apply(
+            operator.lower(), *(each if isinstance(each, Node) else float(each) for each in (a, b))
+        )
 
     return translate
 
 
 def _clamp(x: Node, least: Any = None, most: Any = None) -> Node:
-    return arithmetic.clip(x, -math.inf if least is None else float(least), math.inf if most is None else float(most))
+    return arithmetic.clip(
+        x, -math.inf if least is None else float(least), math.inf if most is None else float(most)
+    )
 
 
 def _or_filled(node: Node | None, value: float, shape: Sequence[int]) -> Node:
     return node or graph.constant(np.full(shape, value, "float32"))
 
 
-def _batch_norm(x: Node, gain: Any, shift: Any, mean: Node, variance: Node, momentum: float, eps: float) -> Any:
+def _batch_norm(
+    x: Node, gain: Any, shift: Any, mean: Node, variance: Node, momentum: float, eps: float
+) -> Any:
     affine = _or_filled(gain, 1, mean.shape), _or_filled(shift, 0, mean.shape)
     return [onnx("BatchNormalization", x, *affine, mean, variance, epsilon=float(eps))]
 
@@ -86,20 +105,30 @@ def _instance_norm(x: Node, gain: Any, shift: Any, training: bool, momentum: flo
 
 
 def _layer_norm(x: Node, shape: Sequence[int], gain: Any, shift: Any, eps: float) -> Any:
-    return onnx("LayerNormalization", x, _or_filled(gain, 1, ()), shift, axis=-len(shape), epsilon=float(eps))[:1]
+    return onnx(
+        "LayerNormalization", x, _or_filled(gain, 1, ()), shift, axis=-len(shape), epsilon=float(eps)
+    )[:1]
 
 
 def _pool(operator: str, rank: int, x: Node, kernel: Any, stride: Any, padding: Any, **options: Any) -> Any:
     _require(x.rank == rank + 2)
-    window = {"kernel_shape": _each(kernel, rank), "strides": _each(stride or kernel, rank)}
+    window: dict[str, Any] = {"kernel_shape": _each(kernel, rank), "strides": _each(stride or kernel, rank)}
     return onnx(operator, x, pads=_each(padding, rank) * 2, **window, **options)
 
 
-def _max_pool(rank: int, x: Node, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Any:
-    return [_pool("MaxPool", rank, x, kernel, stride, padding, dilations=_each(dilation, rank), ceil_mode=ceil_mode)]
+def _max_pool(
+    rank: int, x: Node, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+) -> Any:
+    return [
+        _pool(
+            "MaxPool", rank, x, kernel, stride, padding, dilations=_each(dilation, rank), ceil_mode=ceil_mode
+        )
+    ]
 
 
-def _average_pool(rank: int, x: Node, kernel: Any, stride: Any, padding: Any, ceil: bool, pads: bool, by: Any) -> Any:
+def _average_pool(
+    rank: int, x: Node, kernel: Any, stride: Any, padding: Any, ceil: bool, pads: bool, by: Any
+) -> Any:
     _require(by is None)
     return _pool("AveragePool", rank, x, kernel, stride, padding, ceil_mode=ceil, count_include_pad=pads)
 
@@ -117,16 +146,27 @@ def _reduction(operator: str) -> Callable[..., Any]:
 def _pad(mode: str, x: Node, pads: Sequence[Any], value: Any = 0) -> Any:
     _require(mode == "constant" or all(pad >= 0 for pad in pads))
     axes = [-1 - i for i in range(len(pads) // 2)]
-    return onnx("Pad", x, [*pads[::2], *pads[1::2]], graph.constant(np.array(float(value), "float32")), axes, mode=mode)
+    return onnx(
+        "Pad",
+        x,
+        [*pads[::2], *pads[1::2]],
+        graph.constant(np.array(float(value), "float32")),
+        axes,
+        mode=mode,
+    )
 
 
 def _interpolate(x: Node, size: Any, scales: Any, mode: str, align_corners: bool | None) -> Any:
     if mode == "nearest":
-        factors = scales or [out // own if out % own == 0 else 0 for own, out in zip(x.shape[2:], size, strict=True)]
+        factors = scales or [
+            out // own if out % own == 0 else 0 for own, out in zip(x.shape[2:], size, strict=True)
+        ]
         _require(all(int(factor) == factor and 1 <= factor <= MOST_NEAREST for factor in factors))
         return shapes.repeated(x, [1, 1, *map(int, factors)], each_element=True)
     _require(mode.endswith("linear") and all(float(np.float32(each)) == each for each in scales or ()))
-    wanted = [graph.constant(np.array([1, 1, *scales], "float32"))] if scales else [None, [*x.shape[:2], *size]]
+    wanted = (
+        [graph.constant(np.array([1, 1, *scales], "float32"))] if scales else [None, [*x.shape[:2], *size]]
+    )
     coordinates = "align_corners" if align_corners else "half_pixel"
     return onnx("Resize", x, None, *wanted, mode="linear", coordinate_transformation_mode=coordinates)
 
@@ -174,7 +214,11 @@ def _pixel_shuffle(x: Node, factor: int) -> Any:
 _UNARY = "Abs Erf Exp HardSwish Mish Neg Reciprocal Relu Sigmoid Sqrt Tanh"
 _BY_NAME: dict[str, Callable[..., Any]] = {
     **{f"{name.lower()}.default": functools.partial(onnx, name) for name in _UNARY.split()},
-    **{f"{n.lower()}.{form}": _arithmetic(n) for n in ("Add", "Sub", "Mul", "Div") for form in ("Tensor", "Scalar")},
+    **{
+        f"{n.lower()}.{form}": _arithmetic(n)
+        for n in ("Add", "Sub", "Mul", "Div")
+        for form in ("Tensor", "Scalar")
+    },
     **{f"max_pool{n}d_with_indices.default": functools.partial(_max_pool, n) for n in (2, 3)},
     **{f"avg_pool{n}d.default": functools.partial(_average_pool, n) for n in (2, 3)},
     **{f"_adaptive_avg_pool{n}d.default": _adaptive_pool for n in (2, 3)},

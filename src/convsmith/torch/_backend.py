@@ -20,7 +20,7 @@ from ._rerouting import reroute
 
 
 def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
-    """Inference goes to networks. With gradients, convolutions go to our kernels, and the rest to Inductor."""
+    """Inference goes to networks. With gradients, convolutions go to our kernels and the rest to Inductor."""
     values = [node.meta.get("example_value") for node in module.graph.nodes]
     if any(isinstance(each, Tensor) and each.grad_fn is not None for each in values):
         return compile_fx(module, example_inputs, config_patches={"post_grad_custom_pre_pass": _Rerouting()})
@@ -50,8 +50,14 @@ def _keep_interpolation_whole(module: fx.GraphModule) -> None:
         sizes = [given.get(name) for name in ("size", "scale_factor")]
         is_plain = is_float32(result) and not torch._C._functorch.is_functorch_wrapped_tensor(result)
         is_plain = is_plain and not (given.get("recompute_scale_factor") or given.get("antialias"))
-        numbers = [each if isinstance(each, list | tuple | None) else [each] * (result.dim() - 2) for each in sizes]
-        if is_plain and not isinstance(sizes[0], fx.Node) and all(type(n) in (int, float) for n in numbers[1] or ()):
+        numbers = [
+            each if isinstance(each, list | tuple | None) else [each] * (result.dim() - 2) for each in sizes
+        ]
+        if (
+            is_plain
+            and not isinstance(sizes[0], fx.Node)
+            and all(type(n) in (int, float) for n in numbers[1] or ())
+        ):
             node.target, node.kwargs = torch.ops.convsmith.interpolate.default, {}
             node.args = x, *numbers, given.get("mode", "nearest"), given.get("align_corners")
     module.recompile()

@@ -86,7 +86,7 @@ def geometry(
         return None
     if named not in (None, "valid") and (named != "same" or max(steps) > 1):
         return None
-    pairs = list[int]()
+    pairs: list[int] = []
     for taps, step, gap, pad, extra in zip(w[2:], steps, gaps, pads, extras, strict=True):
         reach = (taps - 1) * gap
         if extra >= max(step, gap) or max(reach + 1, step, pad) > MAX_OPEN_STEP:

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
+_DEFERRED = (ast.FunctionDef, ast.Lambda, ast.GeneratorExp)  # these may read a variable at any later time
+
 
 class Link(NamedTuple):
     name: str
@@ -39,7 +41,7 @@ def sites(code: CodeType) -> dict[object, Site] | None:
     except (SyntaxError, ValueError):
         return None
     functions = (each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef))
-    starting = (f for f in functions if min(n.lineno for n in (f, *f.decorator_list)) == code.co_firstlineno)
+    starting = (f for f in functions if (f.decorator_list or [f])[0].lineno == code.co_firstlineno)
     if code not in known or not code.co_argcount or not (function := next(starting, None)):
         return None
     reader = _Reader(function, code.co_varnames[0])
@@ -64,11 +66,12 @@ class _Reader:
         nodes = list(ast.walk(function))
         self._own, self._parents = own, {child: n for n in nodes for child in ast.iter_child_nodes(n)}
         blocks = (block for n in nodes for _, block in ast.iter_fields(n) if isinstance(block, list))
-        self._next = {a: b for block in blocks for a, b in itertools.pairwise(block) if isinstance(a, ast.stmt)}
-        self._reads = [n for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)]
+        self._next = {
+            a: b for block in blocks for a, b in itertools.pairwise(block) if isinstance(a, ast.stmt)
+        }
+        self._names = [node for node in nodes if isinstance(node, ast.Name)]
         shared = (n.names for n in nodes if isinstance(n, ast.Global | ast.Nonlocal))
         self._not_private = {own, *itertools.chain(*shared)}
-        self._added_to = {getattr(n.target, "id", None) for n in nodes if isinstance(n, ast.AugAssign)}
 
     def attribute(self, node: ast.AST) -> str | None:
         match node:
@@ -108,11 +111,23 @@ class _Reader:
         return None
 
     def _is_last_read(self, statement: ast.stmt, variable: str) -> bool:
-        targets = [getattr(each, "id", None) for each in getattr(statement, "targets", ())]
-        is_only = sum(read.id == variable for read in self._reads) == 1 and variable not in self._added_to
-        return is_only or targets == [variable] or (isinstance(statement, ast.Return) and not self._is_guarded(statement))
+        """Of the value that the variable has."""
+        if [getattr(each, "id", None) for each in getattr(statement, "targets", ())] == [variable]:
+            return True
+        end = statement.end_lineno, statement.end_col_offset
+        mentions = [each for each in self._names if each.id == variable]
+        if any(isinstance(outer, _DEFERRED) for each in mentions for outer in self._around(each)):
+            return False
+        if any(
+            isinstance(outer, ast.For | ast.While | ast.Try | ast.TryStar)
+            for outer in self._around(statement)
+        ):
+            return False
+        return isinstance(statement, ast.Return) or all(
+            (each.lineno, each.col_offset) < end for each in mentions
+        )
 
-    def _is_guarded(self, node: ast.AST) -> bool:
-        """A `finally` runs even after a return."""
-        parent = self._parents.get(node)
-        return parent is not None and (isinstance(parent, ast.Try) or self._is_guarded(parent))
+    def _around(self, node: ast.AST) -> Iterator[ast.AST]:
+        """Within the function."""
+        while (node := self._parents[node]) in self._parents:
+            yield node

@@ -76,7 +76,9 @@ def _chain(layer: nn.Module, parent: Any, code: CodeType, sites: Sequence[_dataf
         return _taken(iter(children[children.index(layer) + 1 :]))
     site = next((site for site in sites if site and _child(parent, site.name) is layer), None)
     if site and site.links:
-        absent = [link for link in site.links if link.is_optional and vars(parent).get(link.name, ...) is None]
+        absent = [
+            link for link in site.links if link.is_optional and vars(parent).get(link.name, ...) is None
+        ]
         return _taken(_child(parent, link.name) for link in site.links if link not in absent)
     if not any(isinstance(child, FOLDABLE) for child in parent._modules.values()):
         return NO_CHAIN
@@ -99,7 +101,9 @@ def _taken(followers: Iterator[Any]) -> Chain:
         if obstacle := _obstacle(module):
             return chain._replace(obstacle=f"the {type(module).__name__} after it {obstacle}")
         if module._plain in ACTIVATIONS:
-            return Chain([*chain.modules, module], chain.finish._replace(activation=ACTIVATIONS[module._plain]))
+            return Chain(
+                [*chain.modules, module], chain.finish._replace(activation=ACTIVATIONS[module._plain])
+            )
         statistics = module.running_mean, module.running_var, module.weight, module.bias
         chain = Chain([module], Finish(statistics, module.eps))
     return chain
@@ -111,7 +115,9 @@ def _obstacle(module: Any) -> str | None:
     if _is_watched(module):
         return "has hooks or a forward of its own"
     state = vars(module)
-    if module._plain in NORMS and (module.training or module.running_mean is None or module.running_var is None):
+    if module._plain in NORMS and (
+        module.training or module.running_mean is None or module.running_var is None
+    ):
         return "uses the batch's statistics"
     is_usual = state.get("negative_slope", 0.01) == 0.01 and state.get("approximate", "none") == "none"
     is_usual = is_usual and (state.get("min_val", 0), state.get("max_val", 6)) == (0, 6)
@@ -129,4 +135,8 @@ def _sees_result(layer: nn.Module) -> str | None:
 def _is_watched(module: nn.Module) -> bool:
     hooks = module._forward_hooks or module._forward_pre_hooks
     hooks = hooks or modules._global_forward_hooks or modules._global_forward_pre_hooks
-    return bool(hooks or module._compiled_call_impl or not vars(module).keys().isdisjoint(("forward", "_conv_forward")))
+    return bool(
+        hooks
+        or module._compiled_call_impl
+        or not vars(module).keys().isdisjoint(("forward", "_conv_forward"))
+    )

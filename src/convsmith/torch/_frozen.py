@@ -23,7 +23,10 @@ from ._host import Watch, form_of, on_pytorchs_threads
 from ._reading import memory_order, read, value_of
 from ._rerouting import reroute
 
-FREE_PLANS, PATIENCE = 3, 2.0  # after those, weights must last for that many seconds of calls to be planned for
+FREE_PLANS, PATIENCE = (
+    3,
+    2.0,
+)  # after those, weights must last for that many seconds of calls to be planned for
 
 
 @dataclass
@@ -39,7 +42,9 @@ class Frozen:
         given = list(enumerate(piece.find_nodes(op="placeholder")))
         self._weights = [place for place, node in given if node in constants]
         self._watch = Watch([form_of(value_of(node)) for _, node in given if node in constants])
-        tensors = [(i, value_of(n)) for i, n in given if n not in constants and isinstance(value_of(n), Tensor)]
+        tensors = [
+            (i, value_of(n)) for i, n in given if n not in constants and isinstance(value_of(n), Tensor)
+        ]
         self._inputs = [(place, memory_order(value)) for place, value in tensors]
         self._outputs = [inverse(memory_order(value_of(node))) for node in piece.output_node().args[0]]
         self._known: Any = WeakIdKeyDictionary()  # modules of one class share a graph, each with its weights
@@ -83,7 +88,9 @@ class Frozen:
             choices = Choices(machine_for("host"), records_path(None))
             return in_memory(functools.partial(read, self._piece, values), choices)
         except Error as error:
-            warnings.warn(f"part of the graph runs layer by layer, and not as a network: {error}", stacklevel=2)
+            warnings.warn(
+                f"part of the graph runs layer by layer, and not as a network: {error}", stacklevel=2
+            )
             self._is_refused = True
             return None
 

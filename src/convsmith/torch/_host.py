@@ -27,7 +27,7 @@ def _openmp() -> Any:
 
 
 class _Borrowing:
-    """After each of its operators, PyTorch's threads spin for milliseconds, on the cores that ours would need."""
+    """After each of its operators, PyTorch's threads spin for milliseconds, on cores that ours would need."""
 
     def __enter__(self) -> None:
         if torch.get_num_threads() >= threads.count and os.getpid() == _PROCESS:  # OpenMP hangs after fork()

@@ -70,7 +70,9 @@ def problem_of(
 
 def result_shape(x: Sequence[int], w: Sequence[int], transposed: bool, settings: Settings) -> list[int]:
     shape, pads = [x[0], w[1] * settings.groups if transposed else w[0]], settings.padding
-    for axis, (size, taps, step, gap) in enumerate(zip(x[2:], w[2:], settings.stride, settings.dilation, strict=True)):
+    for axis, (size, taps, step, gap) in enumerate(
+        zip(x[2:], w[2:], settings.stride, settings.dilation, strict=True)
+    ):
         room = pads[2 * axis] + pads[2 * axis + 1] - (taps - 1) * gap - 1
         shape.append((size - 1) * step - room if transposed else (size + room) // step + 1)
     return shape
@@ -131,7 +133,9 @@ def convolve(
     with on_pytorchs_threads:
         kept = _kept(w, (bias, *finish.norm), finish.eps) if keep else {}
         if kernel not in kept:
-            weight, shift = _folded(w, bias, finish, settings.groups, transposed) if finish.norm else (w, bias)
+            weight, shift = (
+                _folded(w, bias, finish, settings.groups, transposed) if finish.norm else (w, bias)
+            )
             if len(kept) >= MOST_PACKINGS:
                 kept.clear()
             kept[kernel] = kernel._pack(checked_constants(kernel.problem, weight, shift), None, keep=True)

@@ -43,7 +43,7 @@ class Converted(StandIn):
         mode = _Rerouting(self, chain_at(self, sys._getframe(1)) if self._fold else NO_CHAIN)
         with mode:
             y = super().forward(*args, **named)
-        vars(self)["_outcome"] = mode.outcome
+        object.__setattr__(self, "_outcome", mode.outcome)  # a module's own is slow
         return y
 
 
@@ -55,7 +55,9 @@ class _Rerouting(TorchFunctionMode):
         self._layer, self._chain = layer, chain
         self.outcome: tuple[Any, ...] = ("it calls none of PyTorch's convolution functions",)
 
-    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), named: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), named: Any = None
+    ) -> Any:
         layer, named = self._layer, named or {}
         if function not in FUNCTIONS:
             return function(*args, **named)

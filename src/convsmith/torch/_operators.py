@@ -16,7 +16,10 @@ _library.define(
     f"{_SETTINGS}) -> Tensor"
 )
 _library.define(f"weight_gradient(Tensor x, Tensor dy, SymInt[] shape, {_SETTINGS}) -> Tensor")
-convolution, weight_gradient = torch.ops.convsmith.convolution.default, torch.ops.convsmith.weight_gradient.default
+convolution, weight_gradient = (
+    torch.ops.convsmith.convolution.default,
+    torch.ops.convsmith.weight_gradient.default,
+)
 
 
 def _settings(stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], *rest: Any) -> Settings:
@@ -27,7 +30,9 @@ def _convolution(
     x: Tensor, w: Tensor, bias: Any, shape: Any, transposed: bool, keep: bool, *settings: Any
 ) -> Tensor:
     own = _settings(*settings)
-    return _kernels.convolve(x, w, bias, shape or result_shape(x.shape, w.shape, transposed, own), transposed, keep, own)
+    return _kernels.convolve(
+        x, w, bias, shape or result_shape(x.shape, w.shape, transposed, own), transposed, keep, own
+    )
 
 
 def _weight_gradient(x: Tensor, dy: Tensor, shape: Any, *settings: Any) -> Tensor:
@@ -62,9 +67,13 @@ def _gradient_gradients(ctx: Any, ddw: Tensor) -> tuple[Any, ...]:
     return dx, ddy, *[None] * (len(needed) - 2)
 
 
-def _fake_convolution(x: Tensor, w: Tensor, bias: Any, shape: Any, transposed: bool, keep: bool, *settings: Any) -> Tensor:
+def _fake_convolution(
+    x: Tensor, w: Tensor, bias: Any, shape: Any, transposed: bool, keep: bool, *settings: Any
+) -> Tensor:
     own = _settings(*settings)
-    return _kernels.empty_image(x, shape or result_shape(x.shape, w.shape, transposed, own), own.channels_last)
+    return _kernels.empty_image(
+        x, shape or result_shape(x.shape, w.shape, transposed, own), own.channels_last
+    )
 
 
 def _interpolate(x: Tensor, size: Any, scales: Any, mode: str, align_corners: bool | None) -> Tensor:
@@ -72,13 +81,21 @@ def _interpolate(x: Tensor, size: Any, scales: Any, mode: str, align_corners: bo
     return torch.nn.functional.interpolate(x, size, scales, mode, align_corners)
 
 
-_library.define("interpolate(Tensor x, SymInt[]? size, float[]? scales, str mode, bool? align_corners) -> Tensor")
+_library.define(
+    "interpolate(Tensor x, SymInt[]? size, float[]? scales, str mode, bool? align_corners) -> Tensor"
+)
 _library.impl("interpolate", _interpolate, "CPU")
 torch.library.register_fake("convsmith::interpolate", _interpolate, lib=_library)
 
 for _operator, _run, _fake, _gradients, _save in (
     (convolution, _convolution, _fake_convolution, _convolution_gradients, _save_convolution),
-    (weight_gradient, _weight_gradient, lambda x, dy, shape, *_: x.new_empty(shape), _gradient_gradients, _save_gradient),
+    (
+        weight_gradient,
+        _weight_gradient,
+        lambda x, dy, shape, *_: x.new_empty(shape),
+        _gradient_gradients,
+        _save_gradient,
+    ),
 ):
     _library.impl(_operator, _run, "CPU")
     torch.library.register_fake(_operator, _fake, lib=_library)

@@ -16,13 +16,19 @@ from ._rerouting import reroute
 def with_networks(module: fx.GraphModule, weights: Collection[int]) -> fx.GraphModule:
     """`weights` are the places of the inputs that are likely to stay the same."""
     nodes = list(module.graph.nodes)
-    constants = {node for place, node in enumerate(nodes) if (place in weights or node.op == "get_attr") and _has_fixed_shape(node)}
+    constants = {
+        node
+        for place, node in enumerate(nodes)
+        if (place in weights or node.op == "get_attr") and _has_fixed_shape(node)
+    }
     for node in nodes:
         if _is_repeatable(node) and all(each in constants for each in node.all_input_nodes):
             constants.add(node)
     anchored = (n for n in nodes if n.op in ("placeholder", "output") or not (n in constants or _is_size(n)))
     writer = _Writer()
-    for is_ours, group in itertools.groupby(anchored, lambda n: n.op == "call_function" and is_taken(n, constants)):
+    for is_ours, group in itertools.groupby(
+        anchored, lambda n: n.op == "call_function" and is_taken(n, constants)
+    ):
         run = list(group)
         if is_ours and any(node.target is torch.ops.aten.convolution.default for node in run):
             writer.network(run, constants)

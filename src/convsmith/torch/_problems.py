@@ -36,7 +36,9 @@ class _Listing(TorchFunctionMode):
     def enter(self, name: str, activation: str | None, *hook_arguments: Any) -> None:
         self._name, self._activation = name, activation
 
-    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), named: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), named: Any = None
+    ) -> Any:
         named = named or {}
         if function in FUNCTIONS:
             call = read_call(function, args, named, FIXED_SIZE)
@@ -44,8 +46,10 @@ class _Listing(TorchFunctionMode):
             if isinstance(call, str):
                 self.workload.skipped.append(f"{name or 'a convolution'}: {call}")
             else:
-                way = ("backward_data", call.shape) if call.transposed else ("forward", call.x.shape)
-                problem = problem_of(*way, call.w.shape, call.settings, activation)
+                direction, image = (
+                    ("backward_data", call.shape) if call.transposed else ("forward", call.x.shape)
+                )
+                problem = problem_of(direction, image, call.w.shape, call.settings, activation)
                 self.workload.add(problem._named(name or None), 1)
         return function(*args, **named)
 

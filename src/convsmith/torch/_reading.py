@@ -13,7 +13,16 @@ from torch import Tensor, fx
 from convsmith.core import graph
 from convsmith.core.errors import Error, UnsupportedError
 from convsmith.core.graph import Graph, Node
-from convsmith.core.sizes import Dim, NeedsNumberError, Unknowns, is_open, larger, require, smaller, typical_shape
+from convsmith.core.sizes import (
+    Dim,
+    NeedsNumberError,
+    Unknowns,
+    is_open,
+    larger,
+    require,
+    smaller,
+    typical_shape,
+)
 from convsmith.network.planning import Reading
 
 from ._aten import BY_OPERATOR
@@ -121,9 +130,14 @@ class _Reader:
     def _check(self, result: Node, value: Tensor) -> None:
         _require_float32(value)
         formulas = [_formula(size) for size in value.shape]
-        fixed = all(f is not None or own == size for f, own, size in zip(formulas, result.shape, value.shape, strict=True))
+        fixed = all(
+            f is not None or own == size
+            for f, own, size in zip(formulas, result.shape, value.shape, strict=True)
+        )
         sizes = zip(result.shape, typical_shape(result.shape), value.shape, strict=True)
-        follows = all(usual == hint(size) for own, usual, size in sizes if is_open(own) and self._batch is None)
+        follows = all(
+            usual == hint(size) for own, usual, size in sizes if is_open(own) and self._batch is None
+        )
         is_filled = all(require(size - 1, "would have no output") for size in result.shape)
         if not (fixed and follows and is_filled and math.prod(typical_shape(result.shape)) < 2**31):
             raise UnsupportedError("PyTorch gives it another shape")

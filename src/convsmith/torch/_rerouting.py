@@ -34,9 +34,13 @@ def reroute(graph: fx.Graph, *, keeps: bool) -> None:
             graph.erase_node(node)
 
 
-def _gradient(graph: fx.Graph, which: int, dy: Any, x: Any, w: Any, transposed: bool, settings: Settings) -> Any:
+def _gradient(
+    graph: fx.Graph, which: int, dy: Any, x: Any, w: Any, transposed: bool, settings: Settings
+) -> Any:
     if which == 0:
-        return _added(graph, _operators.convolution, dy, w, None, _shape(graph, x), not transposed, False, *settings)
+        return _added(
+            graph, _operators.convolution, dy, w, None, _shape(graph, x), not transposed, False, *settings
+        )
     if which == 1:
         pair = (dy, x) if transposed else (x, dy)
         return _added(graph, _operators.weight_gradient, *pair, _shape(graph, w), *settings)
@@ -44,7 +48,14 @@ def _gradient(graph: fx.Graph, which: int, dy: Any, x: Any, w: Any, transposed: 
 
 
 def _settings(
-    result: Tensor, operands: Any, stride: Any, padding: Any, dilation: Any, transposed: bool, extra: Any, groups: Any
+    result: Tensor,
+    operands: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    extra: Any,
+    groups: Any,
 ) -> Settings | None:
     """In the format that the graph expects of `result`."""
     tensors, rank = [value_of(each) for each in operands], result.dim() - 2
@@ -57,12 +68,16 @@ def _settings(
     pairs = tuple(n for pad, more in zip(pads, extras, strict=True) for n in (pad, pad - more * transposed))
     is_fixed = not any(each._has_symbolic_sizes_strides for each in tensors)
     channels_last = memory_order(result)[-1] == 1
-    return Settings(tuple(steps), pairs, tuple(gaps), groups, channels_last, FIXED_SIZE if is_fixed else TRACED)
+    return Settings(
+        tuple(steps), pairs, tuple(gaps), groups, channels_last, FIXED_SIZE if is_fixed else TRACED
+    )
 
 
 def _shape(graph: fx.Graph, node: fx.Node) -> list[Any]:
     sizes = enumerate(value_of(node).shape)
-    return [size if type(size) is int else _added(graph, _aten.sym_size.int, node, axis) for axis, size in sizes]
+    return [
+        size if type(size) is int else _added(graph, _aten.sym_size.int, node, axis) for axis, size in sizes
+    ]
 
 
 def _added(graph: fx.Graph, operator: Any, *args: Any) -> fx.Node:

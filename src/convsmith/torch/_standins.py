@@ -1,4 +1,4 @@
-"""Modules that stand in for plain ones: of a subclass with the same state, and a mixin's `forward` in front."""
+"""Modules that stand in for plain ones: a subclass with the same state, and a mixin's `forward` in front."""
 
 import copy
 import functools
@@ -43,7 +43,8 @@ class Folded(StandIn):
 
 @functools.cache
 def class_for(plain: type, mixin: type) -> type:
-    return type(plain)(plain.__name__, (mixin, plain), {"__module__": __name__, "_plain": plain})
+    home = plain.__module__ if mixin is Folded else __name__  # torch.fx traces into all but PyTorch's own
+    return type(plain)(plain.__name__, (mixin, plain), {"__module__": home, "_plain": plain})
 
 
 def plain_class(module: nn.Module) -> type:
@@ -57,14 +58,16 @@ def stand_in(module: nn.Module, mixin: type) -> None:
 
 def step_down(module: StandIn) -> None:
     for name in module._own_state:
-        vars(module).pop(name, None)
+        module.__dict__.pop(name, None)
     _rebase(module, module._plain)
 
 
 def _rebase(module: nn.Module, base: type) -> None:
     """A parametrized module's own class must stay on top. Its copies share that, so it is made anew."""
     top = type(module)
-    module.__class__ = type(top.__name__, (base,), dict(vars(top))) if parametrize.is_parametrized(module) else base
+    module.__class__ = (
+        type(top.__name__, (base,), dict(vars(top))) if parametrize.is_parametrized(module) else base
+    )
 
 
 def _blank(plain: type, mixin: type) -> Any:

@@ -22,8 +22,12 @@ def summary(model: nn.Module) -> str:
     head = f"{len(ours)} of {len(layers)} convolutions run on convsmith"
     head += f", with {norms} BatchNorms and {activations} activations folded in" * bool(norms + activations)
     head += f"; {idle} of them have not run yet" * bool(idle)
-    notes = {name: o.refusal or (o.not_folded and f"not folded: {o.not_folded}") for name, o in outcomes.items()}
-    return "\n".join([head, *(printable(f"{name or 'the model'}: {why}") for name, why in notes.items() if why)])
+    notes = {
+        name: o.refusal or (o.not_folded and f"not folded: {o.not_folded}") for name, o in outcomes.items()
+    }
+    return "\n".join(
+        [head, *(printable(f"{name or 'the model'}: {why}") for name, why in notes.items() if why)]
+    )
 
 
 def _outcome(layer: Any, expected: Chain) -> Outcome:

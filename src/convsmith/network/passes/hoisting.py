@@ -7,22 +7,25 @@ def hoist_maps(graph: Graph) -> Graph:
     return graph.rewritten(lambda node, _: _hoisted(node))
 
 
-def _hoisted(node: Node) -> Node:
+def _hoisted(node: Node, followed: int | None = None) -> Node:
+    """It follows one input only, since each move puts a view on the others."""
     if node.kind == "transpose":  # two that now follow each other may cancel
         return transpose(node.inputs[0], node["order"])
     if node.kind == "reshape":
         return reshape(node.inputs[0], node.shape)
-    for view in node.inputs if node.kind == "map" else ():
+    for place, view in enumerate(node.inputs if node.kind == "map" else ()):
+        if followed not in (None, place):
+            continue
         if view.shape != node.shape or view.kind not in ("transpose", "reshape") or not _is_computed(view):
             continue
         shape = view.inputs[0].shape
         if view.kind == "transpose":
             inputs = [transpose(each, inverse(view["order"])) for each in node.inputs]
-            return transpose(_hoisted(node.changed(inputs, shape)), view["order"])
+            return transpose(_hoisted(node.changed(inputs, shape), place), view["order"])
         shapes = [_before_reshape(each.shape, node.shape, shape) for each in node.inputs]
         if None not in shapes:
             inputs = [reshape(each, sizes or ()) for each, sizes in zip(node.inputs, shapes, strict=True)]
-            return reshape(_hoisted(node.changed(inputs, shape)), node.shape)
+            return reshape(_hoisted(node.changed(inputs, shape), place), node.shape)
     return node
 
 
