@@ -14,7 +14,6 @@ from onnx_models import expected
 import convsmith as cs
 from convsmith.core.storage import cache_folder
 from convsmith.network.building import Builders
-from convsmith.runtime.kernel import Kernel
 
 
 @pytest.fixture
@@ -41,8 +40,9 @@ def network(nn, torch):
 
 @pytest.fixture
 def packings(monkeypatch):
-    made, pack = [], Kernel._pack
-    monkeypatch.setattr(Kernel, "_pack", lambda *args, **named: made.append(1) or pack(*args, **named))
+    kernels = importlib.import_module("convsmith.torch._kernels")
+    made, pack = [], kernels._pack
+    monkeypatch.setattr(kernels, "_pack", lambda *args: made.append(1) or pack(*args))
     return made
 
 

@@ -49,7 +49,7 @@ class OldModule(CpuModule):
         super().__init__(artefact, library, runner)
         self._entries: dict[str, Any] = artefact.entries
 
-    def _call(self, role: str, addresses: list[int], extents: Sequence[int]) -> None:
+    def run_at(self, role: str, addresses: list[int], extents: Sequence[int]) -> None:
         entry, function, batch = self._entries[role], self.programs[role].function, extents[0]
         sizes = (entry.phases, entry.shared_bytes, entry.thread_bytes, batch, entry.x_step, entry.out_step)
         slots = addresses if len(addresses) == 4 else [*addresses[:2], 0, addresses[2]]

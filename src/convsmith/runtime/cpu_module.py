@@ -41,11 +41,11 @@ class CpuModule(Module):
         if not all(isinstance(each, np.ndarray) for each in operands):
             raise ArgumentTypeError("an array is on a GPU, but the target is a CPU; pass a GPU's as target=")
         plain = [arrays.plain(each) for each in operands]
-        self._call(role, [arrays.address(each) for each in plain], [len(plain[0]), *sizes])
+        self.run_at(role, [arrays.address(each) for each in plain], [len(plain[0]), *sizes])
         if plain[-1] is not operands[-1]:
             operands[-1][...] = plain[-1]
 
-    def _call(self, role: str, addresses: list[int], extents: Sequence[int]) -> None:
+    def run_at(self, role: str, addresses: list[int], extents: Sequence[int]) -> None:
         self.shim.run(self.programs[role], addresses, extents, threads.count)
 
     def stopwatch(self, operands: Sequence[Any]) -> Callable[[], float]:

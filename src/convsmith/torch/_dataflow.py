@@ -41,7 +41,9 @@ def sites(code: CodeType) -> dict[object, Site] | None:
     except (SyntaxError, ValueError):
         return None
     functions = (each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef))
-    starting = (f for f in functions if (f.decorator_list or [f])[0].lineno == code.co_firstlineno)
+    starting = (
+        f for f in functions if min([f.lineno, *(d.lineno for d in f.decorator_list)]) == code.co_firstlineno
+    )
     if code not in known or not code.co_argcount or not (function := next(starting, None)):
         return None
     reader = _Reader(function, code.co_varnames[0])

@@ -6,7 +6,6 @@ import mmap
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -15,7 +14,7 @@ from convsmith.compiler import kernels, records
 from convsmith.compiler.request import Request, make_request
 from convsmith.core.layout import Layout
 from convsmith.core.problem import Problem
-from convsmith.runtime.kernel import Kernel, checked_constants
+from convsmith.runtime.kernel import Kernel
 
 from ._host import fingerprint, on_pytorchs_threads
 
@@ -23,6 +22,8 @@ _packed: Any = WeakIdKeyDictionary()  # by weight: what it was packed from, and 
 _libc = ctypes.CDLL(None)
 HUGE_PAGE = 2 << 20
 MOST_PACKINGS = 4  # of one weight, when the size of its input keeps changing
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_ALPHA_AND_BETA = torch.tensor([1, 0], dtype=torch.float32, device="cpu")
 FIXED_SIZE, TRACED = 0, 1  # callers; a layer is its `id`
 
 
@@ -128,27 +129,47 @@ def convolve(
     """`keep` keeps the packed weights."""
     direction, image = ("backward_data", tuple(shape)) if transposed else ("forward", tuple(x.shape))
     kernel = _kernel(direction, image, tuple(w.shape), settings, finish.activation)
-    source, out = _array(x, settings), empty_image(x, shape, settings.channels_last)
+    x, out = in_format(x, settings), empty_image(x, shape, settings.channels_last)
     _prefer_huge_pages(out)
     with on_pytorchs_threads:
         kept = _kept(w, (bias, *finish.norm), finish.eps) if keep else {}
-        if kernel not in kept:
-            weight, shift = (
-                _folded(w, bias, finish, settings.groups, transposed) if finish.norm else (w, bias)
-            )
+        if (packed := kept.get(kernel)) is None:
             if len(kept) >= MOST_PACKINGS:
                 kept.clear()
-            kept[kernel] = kernel._pack(checked_constants(kernel.problem, weight, shift), None, keep=True)
-        kernel._module.run("run", (source, kept[kernel], _array(out, settings)), image[2:])
+            w, bias = _folded(w, bias, finish, settings.groups, transposed) if finish.norm else (w, bias)
+            packed = kept[kernel] = _pack(kernel, w, w.new_zeros(shape[1]) if bias is None else bias)
+        _launch(kernel, "run", (x, packed, out), image)
     return out
 
 
 def weight_gradient(x: Tensor, dy: Tensor, w_shape: Sequence[int], settings: Settings) -> Tensor:
-    kernel: Any = _kernel("backward_weight", tuple(x.shape), tuple(w_shape), settings, None)
-    out = x.new_empty(w_shape)
+    kernel, out = (
+        _kernel("backward_weight", tuple(x.shape), tuple(w_shape), settings, None),
+        x.new_empty(w_shape),
+    )
     with on_pytorchs_threads:
-        kernel(_array(x, settings), _array(dy, settings), out=out.numpy())
+        _launch(
+            kernel, "run", (in_format(x, settings), in_format(dy, settings), _ALPHA_AND_BETA, out), x.shape
+        )
     return out
+
+
+def in_format(image: Tensor, settings: Settings) -> Tensor:
+    form = _CHANNELS_LAST.get(image.dim()) if settings.channels_last else torch.contiguous_format
+    if form is None:
+        return image.movedim(1, -1).contiguous().movedim(-1, 1).resolve_neg()
+    return image.contiguous(memory_format=form).resolve_neg()
+
+
+def _pack(kernel: Kernel, w: Tensor, bias: Tensor) -> Tensor:
+    packed = w.new_empty(kernel._artefact.packed_bytes, dtype=torch.uint8)
+    _launch(kernel, "pack", (w.contiguous().resolve_neg(), bias.contiguous().resolve_neg(), packed), (1,))
+    return packed
+
+
+def _launch(kernel: Any, role: str, operands: Sequence[Tensor], image: Sequence[int]) -> None:
+    """By address: NumPy views and their checks would take as long as a small layer."""
+    kernel._module.run_at(role, [each.data_ptr() for each in operands], [image[0], *image[2:]])
 
 
 def _prefer_huge_pages(fresh: Tensor) -> None:
@@ -159,12 +180,7 @@ def _prefer_huge_pages(fresh: Tensor) -> None:
         _libc.madvise(start, size, mmap.MADV_HUGEPAGE)
 
 
-def _array(image: Tensor, settings: Settings) -> np.ndarray:
-    image = image.detach()
-    return (image.movedim(1, -1) if settings.channels_last else image).contiguous().resolve_neg().numpy()
-
-
-def _kept(w: Tensor, others: Sequence[Tensor | None], eps: float) -> dict[Kernel, np.ndarray]:
+def _kept(w: Tensor, others: Sequence[Tensor | None], eps: float) -> dict[Kernel, Tensor]:
     stamp, known = (eps, fingerprint([w, *others])), _packed.get(w)
     if known is None or known[0] != stamp:
         known = _packed[w] = stamp, {}

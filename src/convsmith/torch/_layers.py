@@ -82,7 +82,7 @@ class _Rerouting(TorchFunctionMode):
 
 
 def _through_operator(call: Call) -> Tensor:
-    return _operators.convolution(*call[:5], _keeps(call.w), *call.settings)
+    return _operators.convolution.default(*call[:5], _keeps(call.w), *call.settings)
 
 
 def _keeps(w: Tensor) -> bool:

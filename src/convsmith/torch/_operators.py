@@ -1,4 +1,7 @@
-"""The `torch.library` operators. Their gradients are each other, so they can be differentiated again."""
+"""The `torch.library` operators. Their gradients are each other, so they can be differentiated again.
+
+Each has an overload `bare`, which skips autograd's Python, for graphs whose gradients are written out.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,15 +14,12 @@ from ._kernels import Settings, result_shape
 
 _SETTINGS = "int[] stride, int[] padding, int[] dilation, int groups, bool channels_last, int caller"
 _library = torch.library.Library("convsmith", "DEF")
-_library.define(
-    f"convolution(Tensor x, Tensor w, Tensor? bias, SymInt[]? shape, bool transposed, bool keep, "
-    f"{_SETTINGS}) -> Tensor"
-)
-_library.define(f"weight_gradient(Tensor x, Tensor dy, SymInt[] shape, {_SETTINGS}) -> Tensor")
-convolution, weight_gradient = (
-    torch.ops.convsmith.convolution.default,
-    torch.ops.convsmith.weight_gradient.default,
-)
+
+
+def _define(name: str, arguments: str, run: Any, fake: Any) -> None:
+    _library.define(f"{name}({arguments}) -> Tensor")
+    _library.impl(name, run, "CPU")
+    torch.library.register_fake(f"convsmith::{name}", fake, lib=_library)
 
 
 def _settings(stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], *rest: Any) -> Settings:
@@ -27,16 +27,50 @@ def _settings(stride: Sequence[int], padding: Sequence[int], dilation: Sequence[
 
 
 def _convolution(
-    x: Tensor, w: Tensor, bias: Any, shape: Any, transposed: bool, keep: bool, *settings: Any
+    x: Tensor, w: Tensor, bias: Any, shape: Any, transposed: bool, keep: bool, *rest: Any
 ) -> Tensor:
-    own = _settings(*settings)
-    return _kernels.convolve(
-        x, w, bias, shape or result_shape(x.shape, w.shape, transposed, own), transposed, keep, own
+    settings = _settings(*rest)
+    shape = shape or result_shape(x.shape, w.shape, transposed, settings)
+    return _kernels.convolve(x, w, bias, shape, transposed, keep, settings)
+
+
+def _fake_convolution(
+    x: Tensor, w: Tensor, bias: Any, shape: Any, transposed: bool, keep: bool, *rest: Any
+) -> Tensor:
+    settings = _settings(*rest)
+    shape = shape or result_shape(x.shape, w.shape, transposed, settings)
+    return _kernels.empty_image(x, shape, settings.channels_last)
+
+
+def _weight_gradient(x: Tensor, dy: Tensor, shape: Any, *rest: Any) -> Tensor:
+    return _kernels.weight_gradient(x, dy, shape, _settings(*rest))
+
+
+def _interpolate(x: Tensor, size: Any, scales: Any, mode: str, align_corners: bool | None) -> Tensor:
+    """PyTorch's own, under a name that tracing doesn't take apart into index arithmetic."""
+    return torch.nn.functional.interpolate(x, size, scales, mode, align_corners)
+
+
+for _overload in ("", ".bare"):
+    _define(
+        f"convolution{_overload}",
+        f"Tensor x, Tensor w, Tensor? bias, SymInt[]? shape, bool transposed, bool keep, {_SETTINGS}",
+        _convolution,
+        _fake_convolution,
     )
-
-
-def _weight_gradient(x: Tensor, dy: Tensor, shape: Any, *settings: Any) -> Tensor:
-    return _kernels.weight_gradient(x, dy, shape, _settings(*settings))
+    _define(
+        f"weight_gradient{_overload}",
+        f"Tensor x, Tensor dy, SymInt[] shape, {_SETTINGS}",
+        _weight_gradient,
+        lambda x, dy, shape, *_: x.new_empty(shape),
+    )
+_define(
+    "interpolate",
+    "Tensor x, SymInt[]? size, float[]? scales, str mode, bool? align_corners",
+    _interpolate,
+    _interpolate,
+)
+convolution, weight_gradient = torch.ops.convsmith.convolution, torch.ops.convsmith.weight_gradient
 
 
 def _save_convolution(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
@@ -46,11 +80,12 @@ def _save_convolution(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
 
 def _convolution_gradients(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
     (x, w), needed, settings = ctx.saved_tensors, ctx.needs_input_grad, ctx.settings
-    # Once for both.
+    # Once for both, and in a way that vmap can follow.
     dy = dy.movedim(1, -1).contiguous().movedim(-1, 1) if settings.channels_last else dy.contiguous()
-    pair = (dy, x) if ctx.transposed else (x, dy)
-    dx = convolution(dy, w, None, x.shape, not ctx.transposed, ctx.keep, *settings) if needed[0] else None
-    dw = weight_gradient(*pair, w.shape, *settings) if needed[1] else None
+    pair, overload = (dy, x) if ctx.transposed else (x, dy), "default" if torch.is_grad_enabled() else "bare"
+    back, for_weights = getattr(convolution, overload), getattr(weight_gradient, overload)
+    dx = back(dy, w, None, x.shape, not ctx.transposed, ctx.keep, *settings) if needed[0] else None
+    dw = for_weights(*pair, w.shape, *settings) if needed[1] else None
     db = dy.sum([0, *range(2, dy.dim())]) if needed[2] else None
     return dx, dw, db, *[None] * (len(needed) - 3)
 
@@ -62,41 +97,14 @@ def _save_gradient(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
 
 def _gradient_gradients(ctx: Any, ddw: Tensor) -> tuple[Any, ...]:
     (x, dy), needed = ctx.saved_tensors, ctx.needs_input_grad
-    dx = convolution(dy, ddw, None, x.shape, True, False, *ctx.settings) if needed[0] else None
-    ddy = convolution(x, ddw, None, dy.shape, False, False, *ctx.settings) if needed[1] else None
+    dx = convolution.default(dy, ddw, None, x.shape, True, False, *ctx.settings) if needed[0] else None
+    ddy = convolution.default(x, ddw, None, dy.shape, False, False, *ctx.settings) if needed[1] else None
     return dx, ddy, *[None] * (len(needed) - 2)
 
 
-def _fake_convolution(
-    x: Tensor, w: Tensor, bias: Any, shape: Any, transposed: bool, keep: bool, *settings: Any
-) -> Tensor:
-    own = _settings(*settings)
-    return _kernels.empty_image(
-        x, shape or result_shape(x.shape, w.shape, transposed, own), own.channels_last
-    )
-
-
-def _interpolate(x: Tensor, size: Any, scales: Any, mode: str, align_corners: bool | None) -> Tensor:
-    """PyTorch's own, under a name that tracing doesn't take apart into index arithmetic."""
-    return torch.nn.functional.interpolate(x, size, scales, mode, align_corners)
-
-
-_library.define(
-    "interpolate(Tensor x, SymInt[]? size, float[]? scales, str mode, bool? align_corners) -> Tensor"
+torch.library.register_autograd(
+    convolution.default, _convolution_gradients, setup_context=_save_convolution, lib=_library
 )
-_library.impl("interpolate", _interpolate, "CPU")
-torch.library.register_fake("convsmith::interpolate", _interpolate, lib=_library)
-
-for _operator, _run, _fake, _gradients, _save in (
-    (convolution, _convolution, _fake_convolution, _convolution_gradients, _save_convolution),
-    (
-        weight_gradient,
-        _weight_gradient,
-        lambda x, dy, shape, *_: x.new_empty(shape),
-        _gradient_gradients,
-        _save_gradient,
-    ),
-):
-    _library.impl(_operator, _run, "CPU")
-    torch.library.register_fake(_operator, _fake, lib=_library)
-    torch.library.register_autograd(_operator, _gradients, setup_context=_save, lib=_library)
+torch.library.register_autograd(
+    weight_gradient.default, _gradient_gradients, setup_context=_save_gradient, lib=_library
+)

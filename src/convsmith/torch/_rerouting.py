@@ -23,7 +23,7 @@ def reroute(graph: fx.Graph, *, keeps: bool) -> None:
             with graph.inserting_before(node):
                 keep = keeps and w.op == "placeholder"
                 given = x, w, bias, None, options[3], keep, *settings
-                _replace(node, _added(graph, _operators.convolution, *given))
+                _replace(node, _added(graph, _operators.convolution.bare, *given))
     for node in graph.find_nodes(op="call_function", target=_aten.convolution_backward.default):
         dy, x, w, _, *options, _ = node.args
         dx = value_of(node)[0]
@@ -39,11 +39,19 @@ def _gradient(
 ) -> Any:
     if which == 0:
         return _added(
-            graph, _operators.convolution, dy, w, None, _shape(graph, x), not transposed, False, *settings
+            graph,
+            _operators.convolution.bare,
+            dy,
+            w,
+            None,
+            _shape(graph, x),
+            not transposed,
+            False,
+            *settings,
         )
     if which == 1:
         pair = (dy, x) if transposed else (x, dy)
-        return _added(graph, _operators.weight_gradient, *pair, _shape(graph, w), *settings)
+        return _added(graph, _operators.weight_gradient.bare, *pair, _shape(graph, w), *settings)
     return _added(graph, _aten.sum.dim_IntList, dy, [0, *range(2, value_of(dy).dim())])
 
 
