@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test install
+.PHONY: demo test install gpu-kit
 
 demo: install
 	$(BIN)/python examples/make_model.py build/model.onnx
@@ -16,6 +16,12 @@ demo: install
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+
+# For a machine with a GPU and no TVM. Building it needs nvcc, or the cuda extra.
+GPU ?= cuda:sm_90
+gpu-kit: install
+	rm -rf build/gpu-kit
+	$(BIN)/convsmith tune benchmarks/workloads/gpu.txt --target $(GPU) --trials 16 --kit build/gpu-kit
 
 install: $(VENV)/.installed
 

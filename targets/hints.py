@@ -44,10 +44,11 @@ TRIPS = "convsmith.trips"
 # What `nest` calls the axis that a loop is bound to, such as "threadIdx.x".
 THREAD = "convsmith.thread"
 
-# On a loop that fills tiles in local memory and then uses them: fill the next while these are used.
-DOUBLE_BUFFER = "convsmith.double_buffer"
+# On a loop that fills tiles in local memory and then uses them: keep so many, and fill later ones meanwhile.
+BUFFERS = "convsmith.buffers"
 
-# On the outermost of the loops over one 16x16 fragment: a warp clears, multiplies or stores it at once.
+# On the outermost of the loops piece, half, pair and term, in which thread t adds to its sums for row
+# `8 * half + t // 4` and column `8 * piece + 2 * (t % 4) + pair`: the warp does it on tensor cores.
 FRAGMENT = "convsmith.fragment"
 
 # On a nest of unrolled loops: iterations are emitted by the address of their first factor, so that each input
@@ -57,3 +58,9 @@ INPUT_ORDER = "convsmith.input_order"
 # On any unbound loop of a kernel; the value names the operand to read as an image, or from constant memory.
 IMAGE = "convsmith.image"
 CONSTANT = "convsmith.constant"
+
+# Likewise, followed by an operand's name: each element is taken from a load of so many aligned neighbours.
+WHOLE_VECTORS = "convsmith.whole_vectors."
+
+# Likewise: CUDA's compiler must leave registers for so many work-groups on a multiprocessor.
+RESIDENT_GROUPS = "convsmith.resident_groups"

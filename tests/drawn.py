@@ -24,7 +24,7 @@ GPU_KINDS = [
     for algorithm in gpu.ALGORITHMS
     for direction in algorithm.directions
     for dtype in ["float32", "float16", "int8"][: 3 if direction == "forward" else 2]
-    if dtype == "float16" or "tensor_cores" not in algorithm.name
+    if dtype != "float32" or "tensor_cores" not in algorithm.name
 ]
 OPENCL_KINDS = [kind for kind in GPU_KINDS if "tensor_cores" not in kind[0].name]
 

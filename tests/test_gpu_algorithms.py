@@ -2,12 +2,12 @@
 
 import dataclasses
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from cuda_tools import code_of, disassembled, joined, ptxas_report
 from drawn import GPU_KINDS, OPENCL_KINDS, SEEDS, check_gpu_kernel, draw_gpu_trial, kind_name
 from helpers import ROOT, kernel_of, kernel_with, lowered, python, random, reworded, workload
 
@@ -47,12 +47,12 @@ def test_drawn_case_on_emulated_cuda(double, algorithm, direction, dtype, seed):
     "flags", ["--dt=f16", "--dt=f16 --dir=BWD_W", "--dt=f32 --dir=BWD_W", "--dt=u8:s8:s32"]
 )
 @pytest.mark.long
-def test_emulated_double_buffers_with_whole_vectors(double, flags, sm):
-    problem = cs.Problem.parse(f"{flags} mb3ic32ih9oc48kh3ph1")
+def test_emulated_pipelines_with_whole_vectors(double, flags, sm):
+    problem = cs.Problem.parse(f"--layout=channels_last {flags} mb3ic32ih9oc48kh3ph1")
     kernel = cs.compile(problem, target=f"cuda:sm_{sm}")
-    assert kernel.config["buffers"] == 2
-    assert (kernel.algorithm == "tensor_cores") == ("f16" in flags)
-    assert ("__pipeline_memcpy_async" in kernel.source()) == (sm == 80)
+    assert kernel.config["buffers"] == (3 if sm == 80 else 2)
+    assert (kernel.algorithm == "tensor_cores") == ("f32" not in flags)
+    assert ("    commit_copies();" in kernel.source()) == (sm == 80)
     for double["backwards"] in (0, 1):
         check_gpu_kernel(kernel, random_case(problem))
 
@@ -78,7 +78,7 @@ def test_double_buffers_on_opencl_with_partial_tiles(opencl, descriptor, knobs, 
     random_case(job.problem).check(make_kernel(low.artefact, lambda: module, str))
 
 
-@pytest.mark.parametrize("needed", ["__syncthreads();", "__syncwarp();", "__pipeline_wait_prior(0);"])
+@pytest.mark.parametrize("needed", ["__syncthreads();", "await_copies<1>();"])
 def test_emulator_notices_a_missing_wait(double, needed):
     problem = cs.Problem.parse("--dt=f16 mb1ic32ih9oc48kh3ph1")
     low = lowered(problem, "tensor_cores", "cuda:sm_80")
@@ -174,20 +174,6 @@ def test_half4_and_images_on_a_runtime_with_fp16(opencl, missing, tmp_path):
     python(program, OCL_ICD_VENDORS=str(tmp_path), LD_LIBRARY_PATH=str(library.parent), **TESTS)
 
 
-def ptxas_report(nvcc, source, sm, folder):
-    (folder / "kernels.cu").write_text(source)
-    command = [nvcc, "--cubin", f"-arch=sm_{sm}", "-Xptxas", "-v", "-w", "kernels.cu"]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    return done.stderr
-
-
-def joined(sources):
-    """One file compiles much faster than many."""
-    distinct = list(dict.fromkeys(sources))
-    return distinct[0] + "".join(each[each.index('extern "C"') :] for each in distinct[1:])
-
-
 @pytest.mark.parametrize(
     ("suite", "dtype", "sm"),
     [("depthwise", "f32", 75), ("dense", "f32", 80), ("dense", "f16", 75), ("conv3d", "f32", 90),
@@ -207,25 +193,21 @@ def test_cuda_defaults_spill_nothing(nvcc, tmp_path, suite, dtype, sm):
 
 @pytest.mark.long
 def test_each_cuda_schedule_compiles_to_the_instructions_it_is_for(nvcc, missing, tmp_path):
-    folders = [Path(nvcc).parent, *Path(sys.prefix).glob("lib/*/site-packages/nvidia/cu*/bin")]
-    reader = next((f / "nvdisasm" for f in folders if (f / "nvdisasm").exists()), None) or missing("nvdisasm")
     built = {}
     for algorithm, direction, dtype in GPU_KINDS:
         shape = "g32mb8ic32ih20oc32kh3" if "depthwise" in algorithm.name else "mb8ic64ih20oc32kh1"
+        shape = "g8mb8ic32ih20oc32kh3" if "narrow" in algorithm.name else shape
         flags = {"float32": "f32", "float16": "f16", "int8": "u8:s8:u8"}[dtype]
         if direction != "backward_data":
-            problem = cs.Problem.parse(
-                f"--dt={flags} --dir={'FWD_I' if direction == 'forward' else 'BWD_W'} {shape}"
-            )
+            flags += " --dir=BWD_W" * (direction != "forward")
+            problem = cs.Problem.parse(f"--layout=channels_last --dt={flags} {shape}")
             built[algorithm.name, direction, dtype] = lowered(problem, algorithm.name, "cuda:sm_80")
     ptxas_report(nvcc, joined(low.source() for low in built.values()), 80, tmp_path)
-    sass = subprocess.run(
-        [reader, "-c", tmp_path / "kernels.cubin"], capture_output=True, text=True, check=True
-    ).stdout
+    sass = disassembled(nvcc, missing, tmp_path)
     for (name, _, dtype), low in built.items():
-        code = "".join(part for part in sass.split("\t.section") if f".text.{next(iter(low.nests))}" in part)
+        code = code_of(sass, next(iter(low.nests)))
         assert "EXIT" in code
-        assert ("HMMA" in code) == ("tensor_cores" in name)
+        assert (("IMMA" if dtype == "int8" else "HMMA") in code) == ("tensor_cores" in name)
         assert ("IDP.4A" in code) == (dtype == "int8" and name in ("gemm", "pointwise"))
         assert ("RED.E.ADD.F32" in code) == ("atomic" in name)
         assert "LDGSTS" in code or "tensor_cores" not in name

@@ -1,6 +1,5 @@
 """GPU targets through the public calls: on an OpenCL device, and CUDA's against a double of the driver."""
 
-import gc
 import importlib
 import json
 import subprocess
@@ -132,8 +131,9 @@ def test_cuda_launch_follows_the_plan_and_frees_its_memory(double):
     assert_close(kernel(X, W), EXPECTED)
     (launch,) = kernel._artefact.entries["run"].launches
     assert double.last_launch().sizes == (launch.grid, 1, 1, *launch.block)
-    gc.collect()
-    assert double["live_allocations"] == before
+    assert double["live_allocations"] == before + 1  # the packed weights, until a later call waits
+    assert_close(kernel(X, W), EXPECTED)
+    assert double["live_allocations"] == before + 1
 
 
 def test_cupy_arrays_run_in_place_on_the_current_stream(double, monkeypatch):
@@ -174,7 +174,7 @@ def test_cuda_errors_are_named(double):
     with pytest.raises(cs.Error, match="cuLaunchKernel failed with CUDA_ERROR_LAUNCH_FAILED"):
         kernel(X, W)
     assert_close(kernel(X, W), EXPECTED)
-    with pytest.raises(cs.Error, match="this GPU is sm_90, and can't run target cuda:sm_100"):
+    with pytest.raises(cs.Error, match="GPU 0 is sm_90, and can't run target cuda:sm_100"):
         cs.conv(X, W, target="cuda:sm_100", **SETTINGS)
     with pytest.raises(ValueError, match="sm_75 or later"):
         cs.compile(PROBLEM, target="cuda:sm_60")

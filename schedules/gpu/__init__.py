@@ -3,8 +3,13 @@
 from convsmith.schedules.algorithm import Algorithm
 
 from .auto import Auto
-from .depthwise import Depthwise, LocalDepthwise
-from .depthwise_gradient import AtomicDepthwiseGradient, DepthwiseGradient
+from .depthwise import Depthwise, LocalDepthwise, NarrowGroups
+from .depthwise_gradient import (
+    AtomicDepthwiseGradient,
+    AtomicNarrowGradient,
+    DepthwiseGradient,
+    NarrowGradient,
+)
 from .gemm import Gemm, Pointwise, TensorCoreGemm
 from .gemm_gradient import AtomicGemmGradient, AtomicTensorCoreGradient, GemmGradient, TensorCoreGradient
 from .general import General, GeneralGradient
@@ -14,12 +19,15 @@ ALGORITHMS: tuple[Algorithm, ...] = (
     Auto(),  # never preferred
     Depthwise(),
     LocalDepthwise(),
+    NarrowGroups(),
     TensorCoreGemm(),
     Pointwise(),
     Gemm(),
     General(),
     AtomicDepthwiseGradient(),
     DepthwiseGradient(),
+    AtomicNarrowGradient(),
+    NarrowGradient(),
     AtomicTensorCoreGradient(),
     TensorCoreGradient(),
     AtomicGemmGradient(),

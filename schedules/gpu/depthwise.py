@@ -1,10 +1,10 @@
-"""Depthwise: an item computes a few rows and columns of one vector of channels.
+"""Depthwise and narrow groups: an item computes a few rows and columns of one vector of channels.
 
 work-group: image, phase, box of outputs, set of channels
     patch = x or padding    in local memory, for `depthwise_local`
     item: rows, columns, vector
-        for tap:    unrolled, by the address of the input
-            sums[rows, columns] += x[position + tap] * w[tap]
+        for tap, input of the group:    unrolled; for depthwise, by the address of x
+            sums[rows, columns] += x[position + tap, input] * w[tap, input]
         finish and store
 """
 
@@ -16,23 +16,26 @@ from tvm import te
 from tvm.s_tir import Schedule
 
 from convsmith.ops.phases import Phases
-from convsmith.ops.stages import Expr, opaque, reduction, stage, total, unravel, where
+from convsmith.ops.stages import Expr, Named, opaque, reduction, stage, total, unravel, where
 from convsmith.schedules.algorithm import Algorithm, Config, Features, Job, Knobs, Scheduled
 from convsmith.schedules.loops import Loop, loops_of, unroll
 from convsmith.schedules.sizes import ceil_div, power_of_two_at_least
 from convsmith.targets import hints
 
 from . import rewrites
-from .windows import Windows, plain_arithmetic
+from .rewrites import MOST_INPUTS
+from .windows import Windows, sliding_arithmetic
 
 MOST_UNROLLED = 400  # products; beyond that, the outer taps stay loops
 MOST_GPU_SUMS, MOST_CPU_VECTORS = 64, 16
+MOST_ROW_WEIGHTS, NARROW_SUMS = 28, 32  # of a default, in registers
 
 
 class Depthwise(Algorithm):
     """Reads straight from global memory; what an item's outputs share is loaded once."""
 
     name = "depthwise"
+    later_knobs = rewrites.EARLIER_RESIDENCY
 
     def refusal(self, job: Job) -> str | None:
         return super().refusal(job) if job.geometry.inputs == 1 else "each output reads more than one channel"
@@ -48,25 +51,34 @@ class Depthwise(Algorithm):
             "items_channels": items,
             "input": ("buffer", "image")[: 1 + is_opencl],
             "filter": ("global", "constant")[: 1 + is_opencl],
-        }
+        } | rewrites.residency_knob(job)
 
     def default(self, job: Job) -> Config:
         shape, out = job.geometry, Phases(job.geometry).out
         by_columns = shape.layout.channels_first
-        lanes = 1 if by_columns else rewrites.usual_lanes(job, shape.groups * shape.outputs)
+        lanes = (
+            1
+            if by_columns
+            else rewrites.usual_lanes(job, shape.groups * shape.outputs, rewrites.float_lanes(job))
+        )
         vectors = shape.groups * shape.outputs // lanes
-        channels = 1 if by_columns else max(math.gcd(vectors, 32), min(power_of_two_at_least(vectors), 4))
+        channels = 1 if by_columns else rewrites.items_across(job, vectors, lanes, 32)
         height = out[-2] if shape.rank > 1 else 1
         plain = {name: values[0] for name, values in self.knobs(job).items()}
-        for each, items in ((2, rewrites.usual_items(job)), (1, 32), (1, 8)):
-            columns = min(1 if by_columns else each, out[-1])
+        for (rows, columns), items in (
+            (self._usual_tile(job, lanes), rewrites.usual_items(job)),
+            ((1, 1), 32),
+            ((1, 1), 8),
+        ):
+            most = min(1 if by_columns else columns, out[-1])
+            columns = max(count for count in self.knobs(job)["columns"] if count <= most)
             across = min(
                 max(items // channels, 1),
                 32 if by_columns else 8,
                 power_of_two_at_least(ceil_div(out[-1], columns)),
             )
-            down = min(max(items // channels // across, 1), 16, power_of_two_at_least(ceil_div(height, each)))
-            config = plain | {"rows": min(each, height), "columns": columns, "lanes": lanes}
+            down = min(max(items // channels // across, 1), 16, power_of_two_at_least(ceil_div(height, rows)))
+            config = plain | {"rows": min(rows, height), "columns": columns, "lanes": lanes}
             config |= {"items_rows": down, "items_columns": across, "items_channels": channels}
             if not self.conflict(job, config):
                 return config
@@ -79,13 +91,15 @@ class Depthwise(Algorithm):
             return f"{vectors * config['lanes']} sums don't fit an item's registers"
         if config["input"] == "image":
             whole = config["lanes"] % 4 == 0 and shape.groups % config["lanes"] == 0 and shape.outputs == 1
+            whole = whole and shape.inputs == 1
             if shape.element.is_integer or not shape.layout.channels_last or not whole:
                 return "an image needs floating-point channels-last vectors of whole four-channel pixels"
             if max(math.prod(job.problem.x_shape), math.prod(job.problem.y_shape)) > 4 * limits.image_pixels:
                 return f"the input is over the device's limit of {limits.image_pixels} pixels for an image"
         if config["filter"] == "constant" and tiles.most_packed_bytes > limits.constant_bytes:
             return f"the filter is over the device's {limits.constant_bytes} bytes of constant memory"
-        return rewrites.over_limits(job, tiles.block, self._local_bytes(tiles))
+        crowding = rewrites.residency_conflict(config, tiles.block, vectors * config["lanes"])
+        return rewrites.over_limits(job, tiles.block, self._local_bytes(tiles)) or crowding
 
     def features(self, job: Job, config: Config) -> Features:
         tiles = _Tiles(job, config)
@@ -100,24 +114,25 @@ class Depthwise(Algorithm):
         }
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
-        tiles, windows = _Tiles(job, config), Windows(job, plain_arithmetic(job))
-        conv, phases, multiplier = windows.conv, windows.phases, job.geometry.outputs
+        tiles, windows = _Tiles(job, config), Windows(job, sliding_arithmetic(job))
+        conv, phases, outputs = windows.conv, windows.phases, job.geometry.outputs
 
-        def pack(phase: Expr, *index: Expr) -> Expr:
-            *taps, channel = index
-            exists = channel < conv.y.channels
-            weight = windows.weight(channel // multiplier, channel % multiplier, 0, phase, taps, exists)
+        def pack(phase: Expr, piece: Expr, *index: Expr) -> Expr:
+            *taps, step, channel = index
+            input, exists = tiles.input(channel, piece, step), channel < conv.y.channels
+            weight = windows.weight(channel // outputs, channel % outputs, input, phase, taps, exists)
             return conv.arithmetic.stored_weight(weight)
 
-        packed = (phases.count, *phases.kernel, tiles.grid[-1] * tiles.channels)
+        k = reduction(piece=job.geometry.inputs // tiles.piece, taps=phases.kernel, step=tiles.piece)
+        packed = (phases.count, *(int(axis.dom.extent) for axis in k), tiles.grid[-1] * tiles.channels)
         weights = conv.packed(te.compute(packed, lambda *i: pack(*i), "weights"))
-        taps, read = list(reduction(taps=phases.kernel)), self._reader(tiles, windows)
+        read = self._reader(tiles, windows)
 
         def add_up(group: Expr, *index: Expr) -> Expr:
             within, channel = tiles.within(*index)
             _, phase, _, first = tiles.corner(group)
-            x = read(group, within, taps, channel)
-            return total(conv.arithmetic.product(x, weights(phase, *taps, first + channel)), taps)
+            x = read(group, within, k, channel)
+            return total(conv.arithmetic.product(x, weights(phase, *k, first + channel)), k)
 
         def element(group: Expr, *index: Expr) -> Expr:
             image, phase, at, channel = tiles.locate(group, *tiles.within(*index))
@@ -128,18 +143,46 @@ class Depthwise(Algorithm):
         self._stage(sch, tiles, _slide(sch, tiles))
         return rewrites.scheduled(job, conv, sch)
 
+    def _usual_tile(self, job: Job, lanes: int) -> tuple[int, int]:
+        """Two rows of outputs keep two rows of weights in registers, which long or wide ones overfill."""
+        is_heavy = Phases(job.geometry).kernel[-1] * lanes > MOST_ROW_WEIGHTS
+        return (1, 4) if is_heavy and not job.device.limits.cpu_lanes else (2, 2)
+
     def _local_bytes(self, tiles: "_Tiles") -> int:
         return 0
 
     def _reader(self, tiles: "_Tiles", windows: Windows) -> Expr:
-        def read(group: Expr, within: Sequence[Expr], taps: Sequence[Expr], channel: Expr) -> Expr:
+        shape = tiles.job.geometry
+
+        def read(group: Expr, within: Sequence[Expr], k: Named, channel: Expr) -> Expr:
             image, phase, at, channel = tiles.locate(group, within, channel)
-            return windows.input(image, channel // tiles.job.geometry.outputs, phase, at, taps)
+            input = channel // shape.outputs * shape.inputs + tiles.input(channel, k.piece, k.step)
+            return windows.input(image, input, phase, at, k.taps)
 
         return read
 
     def _stage(self, sch: Schedule, tiles: "_Tiles", item: Loop) -> None:
         pass
+
+
+class NarrowGroups(Depthwise):
+    """A group's few inputs are loaded as a vector, and each is multiplied with a vector of weights."""
+
+    name = "narrow_groups"
+
+    def refusal(self, job: Job) -> str | None:
+        if not 1 < job.geometry.inputs <= MOST_INPUTS:
+            return f"it is for 2 to {MOST_INPUTS} inputs a group"
+        return Algorithm.refusal(self, job)
+
+    def is_preferred(self, job: Job) -> bool:
+        return rewrites.has_narrow_groups(job)
+
+    def _usual_tile(self, job: Job, lanes: int) -> tuple[int, int]:
+        """Along a row, neighbours share both their inputs and their weights."""
+        width, most = Phases(job.geometry).out[-1], min(NARROW_SUMS // lanes, 8)
+        fitting = [count for count in self.knobs(job)["columns"] if count <= max(most, 2)]
+        return 1, min(fitting[-2:], key=lambda count: (ceil_div(width, count) * count, -count))
 
 
 class LocalDepthwise(Depthwise):
@@ -151,7 +194,7 @@ class LocalDepthwise(Depthwise):
         return super().refusal(job) or self.conflict(job, self.default(job))
 
     def _local_bytes(self, tiles: "_Tiles") -> int:
-        return math.prod(tiles.patch) * tiles.channels * plain_arithmetic(tiles.job).x_bytes
+        return math.prod(tiles.patch) * tiles.channels * sliding_arithmetic(tiles.job).x_bytes
 
     def _reader(self, tiles: "_Tiles", windows: Windows) -> Expr:
         phases = windows.phases
@@ -168,9 +211,9 @@ class LocalDepthwise(Depthwise):
             copy,
         )
 
-        def read(group: Expr, within: Sequence[Expr], taps: Sequence[Expr], channel: Expr) -> Expr:
-            value = patch(group, *map(opaque, (*phases.reach(within, taps), channel)))
-            return where(phases.has_taps(tiles.corner(group)[1], taps), value)
+        def read(group: Expr, within: Sequence[Expr], k: Named, channel: Expr) -> Expr:
+            value = patch(group, *map(opaque, (*phases.reach(within, k.taps), channel)))
+            return where(phases.has_taps(tiles.corner(group)[1], k.taps), value)
 
         return read
 
@@ -236,9 +279,19 @@ class _Tiles:
 
     @property
     def most_packed_bytes(self) -> int:
-        return (
-            4 * (self.phases.count * math.prod(self.phases.kernel) + 2) * self.grid[-1] * self.channels + 256
-        )
+        terms = self.phases.count * math.prod(self.phases.kernel) * self.job.geometry.inputs
+        return 4 * (terms + 2) * self.grid[-1] * self.channels + 256
+
+    @property
+    def piece(self) -> int:
+        """How many of a group's inputs one load can take."""
+        return math.gcd(self.job.geometry.inputs, rewrites.widest_lanes(self.job))
+
+    def input(self, channel: Expr, piece: Expr, step: Expr) -> Expr:
+        """The items of a group each begin with another piece, so that together they read whole lines."""
+        return (piece + channel // self.config["lanes"]) % (
+            self.job.geometry.inputs // self.piece
+        ) * self.piece + step
 
     def corner(self, group: Expr) -> tuple[Expr, Expr, list[Expr], Expr]:
         image, phase, *tiles, channels = unravel(group, self.grid)
@@ -270,12 +323,22 @@ def _slide(sch: Schedule, tiles: _Tiles) -> Loop:
     unroll(sch, result.row, result.column)
     sch.vectorize(result.lane)
     sums = rewrites.compute_at(sch, "sums", result.x)
-    rewrites.in_registers(sch, "sums", sums.taps, [sums.row, sums.column], sums.lane)
-    kernel, outputs = tiles.phases.kernel, tiles.config["rows"] * tiles.config["columns"]
-    short = [loop for i, loop in enumerate(sums.taps) if outputs * math.prod(kernel[i:]) <= MOST_UNROLLED]
-    unroll(sch, *short)
-    if short:
+    rewrites.in_registers(
+        sch, "sums", [sums.piece, *sums.taps, sums.step], [sums.row, sums.column], sums.lane
+    )
+    shape, kernel, knobs = tiles.job.geometry, tiles.phases.kernel, tiles.config
+    products = knobs["rows"] * knobs["columns"] * tiles.piece
+    short = [loop for i, loop in enumerate(sums.taps) if products * math.prod(kernel[i:]) <= MOST_UNROLLED]
+    if shape.inputs > 1:
+        short = short[-1:]
+        groups = max(knobs["lanes"] // shape.outputs, 1)
+        rewrites.load_whole_vectors(
+            sch, sums.row, tiles.job, "x", groups * shape.inputs, shape.groups * shape.inputs
+        )
+    elif short:
         sch.annotate(short[0], hints.INPUT_ORDER, 1)
+    unroll(sch, *short, sums.step)
+    rewrites.bound_registers(sch, sums.row, knobs)
     if tiles.config["input"] == "image":
         sch.annotate(sums.row, hints.IMAGE, "x")
     if tiles.config["filter"] == "constant":

@@ -37,6 +37,7 @@ GROUPS_A_UNIT = 2
 class Gemm(Algorithm):
     name = "gemm"
     engine: ClassVar[type[Engine]] = RegisterTiles
+    later_knobs = rewrites.EARLIER_RESIDENCY
 
     def arithmetic(self, job: Job) -> Arithmetic:
         return (
@@ -98,7 +99,8 @@ class Gemm(Algorithm):
     def _product(self, job: Job) -> Product:
         shape, phases, order = job.geometry, Phases(job.geometry), _order(job)
         rows, columns = (rewrites.images(job) * math.prod(phases.out), shape.outputs)[::order]
-        left, right = (not shape.layout.channels_first, self.arithmetic(job).depth > 1)[::order]
+        packs_along_depth = self.arithmetic(job) in (BYTE_QUADS, HALVES)
+        left, right = (not shape.layout.channels_first, packs_along_depth)[::order]
         depth = math.prod(phases.kernel) * shape.inputs
         return Product(shape.groups * phases.count, rows, columns, depth, (left, right))
 
@@ -127,7 +129,7 @@ class TensorCoreGemm(Gemm):
         return tensor_cores.refusal(job) or super().refusal(job)
 
     def arithmetic(self, job: Job) -> Arithmetic:
-        return HALVES
+        return BYTE_QUADS if job.geometry.element.is_integer else HALVES
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
         return super().schedule(_with_one_axis(job) if is_plain_product(job.problem) else job, config)

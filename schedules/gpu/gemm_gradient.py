@@ -22,7 +22,7 @@ from convsmith.ops.weight_gradient import WeightGradient, gradient_geometry, gra
 from convsmith.schedules.algorithm import Algorithm, Config, Features, Job, Knobs, Scheduled
 from convsmith.schedules.sizes import ceil_div
 
-from . import split_k, tensor_cores
+from . import rewrites, split_k, tensor_cores
 from .pooled_sums import bias_gradient
 from .product import Engine, Locate, Product, default_config
 from .register_tiles import RegisterTiles
@@ -36,6 +36,7 @@ class GemmGradient(Algorithm):
     directions = ("backward_weight",)
     engine: ClassVar[type[Engine]] = RegisterTiles
     arithmetic: ClassVar[Arithmetic] = FLOAT
+    later_knobs = rewrites.EARLIER_RESIDENCY
     is_atomic = False
 
     def refusal(self, job: Job) -> str | None:
@@ -52,7 +53,9 @@ class GemmGradient(Algorithm):
         )
         config = default_config(self.engine, job, self.arithmetic, _whole_product(job, merge), 1)
         unsplit = self.engine(job, self.arithmetic, _whole_product(job, merge), config)
-        splits = split_k.usual_splits(job, math.prod(unsplit.grid), unsplit.steps // LEAST_STEPS)
+        splits = split_k.usual_splits(
+            job, math.prod(unsplit.grid), math.prod(unsplit.block), unsplit.steps // LEAST_STEPS
+        )
         return config | {"merge": merge, "splits": splits}
 
     def conflict(self, job: Job, config: Config) -> str | None:

@@ -1,4 +1,4 @@
-"""Gradients that sum each channel on its own: a depthwise filter's, and the bias's.
+"""Gradients that sum each channel on its own: a depthwise or narrow group's filter's, and the bias's.
 
 An item sums strips of positions for one vector of channels and a few taps. A work-group then pools its
 items' sums in local memory, and `split_k` joins the groups'.
@@ -14,12 +14,14 @@ from convsmith.ops.signature import Place
 from convsmith.ops.stages import Expr, opaque, reduction, stage, total, unravel, where
 from convsmith.ops.weight_gradient import BiasGradient, Gradient
 from convsmith.schedules.algorithm import Config, Job, Knobs
-from convsmith.schedules.loops import loops_of
-from convsmith.schedules.sizes import ceil_div, power_of_two_at_least
+from convsmith.schedules.loops import loops_of, unroll
+from convsmith.schedules.sizes import ceil_div
 
 from . import rewrites, split_k
 
 MOST_TAPS = 9  # that an item holds sums for
+BANKS = 32
+MOST_GPU_SUMS = 64  # of a default; with more, it takes over 128 registers
 LEAST_STEPS = 4  # for each split
 
 Term = Callable[[Expr, Expr, Sequence[Expr], Sequence[Expr]], Expr]  # (image, channel, position, taps)
@@ -33,7 +35,7 @@ def knobs(job: Job) -> Knobs:
         "items_channels": items,
         "items_strips": items,
         "splits": split_k.SPLITS,
-    }
+    } | rewrites.residency_knob(job)
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,11 @@ class PooledSums:
     job: Job
     positions: tuple[int, ...]  # images, and outputs along each axis
     kernel: tuple[int, ...]
+    inputs: int = 1  # each output channel counts as so many here
 
     @property
     def channels(self) -> int:
-        return self.job.problem.w_shape[0]
+        return self.job.problem.w_shape[0] * self.inputs
 
     @property
     def held_taps(self) -> int:
@@ -57,14 +60,17 @@ class PooledSums:
 
     def default(self) -> Config:
         job, by_strips = self.job, self.job.geometry.layout.channels_first
-        lanes = 1 if by_strips else rewrites.usual_lanes(job, self.channels)
+        lanes = 1 if by_strips else rewrites.usual_lanes(job, self.channels, rewrites.float_lanes(job))
+        lanes //= 1 + (self.held_taps * lanes > MOST_GPU_SUMS and not job.device.limits.cpu_lanes)
         vectors = self.channels // lanes
-        channels = 1 if by_strips else max(math.gcd(vectors, 16), min(power_of_two_at_least(vectors), 4))
+        channels = (
+            1 if by_strips else rewrites.items_across(job, vectors, lanes, 16 if self.inputs == 1 else 64)
+        )
         config = {
             "columns": 1 if by_strips or self.positions[-1] < 4 else 4,
             "lanes": lanes,
             "items_channels": channels,
-        }
+        } | rewrites.residency(job)
         config |= {
             "items_strips": 2
             if job.device.limits.cpu_lanes
@@ -73,13 +79,14 @@ class PooledSums:
         if self.conflict(config):
             config |= {"items_strips": 1, "items_channels": 1}
         steps = ceil_div(math.prod(self._strips(config)), config["items_strips"])
-        return config | {
-            "splits": split_k.usual_splits(job, math.prod(self._grid(config)), steps // LEAST_STEPS)
-        }
+        groups, items = math.prod(self._grid(config)), math.prod(self._block(config))
+        return config | {"splits": split_k.usual_splits(job, groups, items, steps // LEAST_STEPS)}
 
     def conflict(self, config: Config) -> str | None:
-        local_bytes = 4 * math.prod(self._block(config)) * self.held_taps * config["lanes"]
-        return rewrites.over_limits(self.job, self._block(config), local_bytes)
+        row = config["items_channels"] * self.held_taps * config["lanes"]
+        local_bytes = 4 * config["items_strips"] * (row + BANKS)
+        crowding = rewrites.residency_conflict(config, self._block(config), self.held_taps * config["lanes"])
+        return rewrites.over_limits(self.job, self._block(config), local_bytes) or crowding
 
     def schedule(self, gradient: Gradient, term: Term, config: Config, is_atomic: bool) -> PrimFunc:
         down, across, lanes = config["items_strips"], config["items_channels"], config["lanes"]
@@ -96,14 +103,20 @@ class PooledSums:
 
         sizes = {"group": math.prod(grid), "y": down, "x": across, "tap": held, "lane": lanes}
         own_sums = stage("sums", sizes, add_up)
-        by_tap = {name: sizes[name] for name in ("group", "y", "tap", "x", "lane")}
-        pool = stage("pool", by_tap, lambda group, y, tap, x, lane: own_sums[group, y, x, tap, lane])
+        # Neighbouring items store neighbouring 16 bytes, or their banks would clash.
+        quad = lanes if self.job.device.limits.cpu_lanes else min(lanes, 4)
+        by_tap = {"tap": held, "piece": lanes // quad, "x": across, "lane": quad}
+        pool = stage(
+            "pool",
+            {"group": math.prod(grid), "y": down, **by_tap},
+            lambda group, y, tap, piece, x, lane: own_sums[group, y, x, tap, piece * quad + lane],
+        )
         # The items then take one tap of one channel each, for as many turns as that needs.
         turns = {"group": math.prod(grid), "turn": ceil_div(held * lanes, down), "y": down, "x": across}
         (row,) = reduction(row=down)
 
         def own(turn: Expr, y: Expr, x: Expr) -> list[Expr]:
-            return unravel((turn * down + y) * across + x, (held, across, lanes))
+            return unravel((turn * down + y) * across + x, list(by_tap.values()))
 
         def pooled(group: Expr, *index: Expr) -> Expr:
             return total(
@@ -111,8 +124,8 @@ class PooledSums:
             )
 
         def locate(group: Expr, *index: Expr) -> Place:
-            (split, chunk, tile), (tap, x, lane) = unravel(group, grid), own(*index)
-            channel = (tile * across + x) * lanes + lane
+            (split, chunk, tile), (tap, piece, x, lane) = unravel(group, grid), own(*index)
+            channel = (tile * across + x) * lanes + piece * quad + lane
             return (split, chunk * held + tap, channel), [
                 tap < held,
                 chunk * held + tap < taps,
@@ -124,7 +137,7 @@ class PooledSums:
             self.job,
             gradient,
             (taps, self.channels),
-            lambda tap, channel: (channel, tap)[:rank],
+            lambda tap, channel: (channel // self.inputs, channel % self.inputs * taps + tap)[:rank],
             splits,
             is_atomic,
         )
@@ -137,14 +150,24 @@ class PooledSums:
         rewrites.launch(sch, result.group, **dict(zip(axes, (result.y, result.x), strict=True)))
         rewrites.compute_at(sch, "pooled", result.turn)
         copy = rewrites.compute_at(sch, "pool", result.x, "shared")
-        sch.reorder(copy.y, copy.x, copy.tap, copy.lane)
+        if (
+            across * quad < BANKS and not self.job.device.limits.cpu_lanes
+        ):  # the next row takes the next banks
+            sch.storage_align(sch.get_sblock("pool"), 0, 1, BANKS, across * quad)
+        sch.reorder(copy.y, copy.x, copy.tap, copy.piece, copy.lane)
         for axis, loop in zip(axes, (copy.y, copy.x), strict=True):
             sch.bind(loop, f"threadIdx.{axis}")
-        sch.unroll(copy.tap)
+        unroll(sch, copy.tap, copy.piece)
         sch.vectorize(copy.lane)
         sums = rewrites.compute_at(sch, "sums", copy.x)
         sch.unroll(sums.column)
         rewrites.in_registers(sch, "sums", [sums.step, sums.column], [sums.tap], sums.lane)
+        rewrites.bound_registers(sch, sums.step, config)
+        if self.inputs > 1:
+            rewrites.load_whole_vectors(sch, sums.step, self.job, "x", lanes, self.inputs)
+            rewrites.load_whole_vectors(
+                sch, sums.step, self.job, "dy", ceil_div(lanes, self.inputs), gradient.dy.channels
+            )
         return gradient.run.finish(sch)
 
     def _strips(self, config: Config) -> tuple[int, ...]:

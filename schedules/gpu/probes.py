@@ -54,7 +54,7 @@ class MemoryProbe(Probe):
 
     def configs(self, job: Job) -> list[Config]:
         """Some runtimes vectorize across items, and are slowed down by items that are vectors."""
-        return [{"lanes": lanes} for lanes in (1, 4, 16) if lanes in rewrites.lane_counts(job)]
+        return [{"lanes": lanes} for lanes in (1, 4, 16) if lanes <= 4 or job.device.target.api == "opencl"]
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
         signature, lanes = Signature("source", "unused", "out"), config["lanes"]

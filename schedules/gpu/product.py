@@ -16,12 +16,14 @@ from tvm.s_tir import Schedule
 from convsmith.ops.arithmetic import Arithmetic
 from convsmith.ops.stages import Axes, Expr, opaque, stage, unravel
 from convsmith.schedules.algorithm import Config, Features, Job, Knobs
-from convsmith.schedules.loops import Loop
+from convsmith.schedules.loops import Loop, split
 from convsmith.schedules.sizes import ceil_div
 from convsmith.targets import hints
+from convsmith.targets.gpu.codegen import FIRST_ASYNCHRONOUS_SM
 
 from . import rewrites
 
+BANK_BYTES = 128  # of all banks together
 MOST_COPY_ROUNDS = 32  # they are unrolled, and a double buffer holds them in registers
 
 Factor = Callable[[Expr, Expr, Expr, Expr], Expr]  # (product, row or column, depth, pass of the weights)
@@ -49,6 +51,7 @@ class Tile(NamedTuple):
     is_transposed: bool  # on its way from global memory
     lanes: int  # of the copy
     padding: int  # after each inner run, against bank conflicts
+    element_bytes: int
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -70,6 +73,11 @@ class Tile(NamedTuple):
         if self.padding:
             sch.storage_align(sch.get_sblock(self.name), 0, len(copy.places), self.shape[1] + self.padding, 0)
         loops = [copy.fast, copy.slow] if self.is_transposed else [copy.slow, copy.fast]
+        # Padded runs that fill only part of the banks are copied in an order in which they add up to all.
+        run = self.shape[1] * self.element_bytes
+        if self.padding and not self.is_transposed and run in (32, 64) and self.shape[0] % 8 == 0:
+            eights, apart, neighbours = split(sch, copy.slow, BANK_BYTES // run, run // 16)
+            loops = [eights, neighbours, apart, copy.fast]
         sch.reorder(*loops)
         sch.unroll(rewrites.share_out(sch, loops, block, self.lanes))
 
@@ -88,7 +96,7 @@ class Engine(abc.ABC):
     @staticmethod
     @abc.abstractmethod
     def suggestions(job: Job, arithmetic: Arithmetic, product: Product) -> Iterator[Config]:
-        """Configs for the default, from the largest tile to one that fits any device."""
+        """Configs for the default, from the largest tile to one that fits any device; less the buffers."""
 
     @property
     @abc.abstractmethod
@@ -124,7 +132,9 @@ class Engine(abc.ABC):
         rounds = sum(ceil_div(t.lines * t.depth, t.lanes * math.prod(self.block)) for t in self.tiles)
         if rounds > MOST_COPY_ROUNDS:
             return f"each item would copy {rounds} pieces of the tiles; expected at most {MOST_COPY_ROUNDS}"
-        return rewrites.over_limits(self.job, self.block, self.local_bytes)
+        sums = self.tiles[0].lines * self.tiles[1].lines // math.prod(self.block)
+        crowding = rewrites.residency_conflict(self.config, self.block, sums)
+        return rewrites.over_limits(self.job, self.block, self.local_bytes) or crowding
 
     def features(self) -> Features:
         (left, right), product = self.tiles, self.product
@@ -143,12 +153,16 @@ class Engine(abc.ABC):
         product, down, across = unravel(group, self.grid)
         return product, down * self.tiles[0].lines + row, across * self.tiles[1].lines + column
 
+    def _column_of(self, line: Expr) -> Expr:
+        """Which of the work-group's columns a line of the right tile holds."""
+        return line
+
     def _staged(self, *factors: Factor) -> list[Callable[..., Expr]]:
         """Each takes `(group, pass, step, line, depth)`."""
 
         def copy(side: int) -> Callable[..., Expr]:
             def element(group: Expr, summand: Expr, step: Expr, line: Expr, k: Expr) -> Expr:
-                product, *lines = self._locate(group, line, line)
+                product, *lines = self._locate(group, line, self._column_of(line))
                 return factors[side](product, lines[side], step * self.config["depth"] + k, summand)
 
             return self.tiles[side].define(
@@ -160,14 +174,28 @@ class Engine(abc.ABC):
     def _fill_tiles(self, sch: Schedule, step: Loop) -> None:
         for tile in self.tiles:
             tile.fill(sch, step, self.block)
-        if self.config["buffers"] > 1:
-            sch.annotate(step, hints.DOUBLE_BUFFER, 1)
+        sch.annotate(step, hints.BUFFERS, self.config["buffers"])
+        rewrites.bound_registers(sch, step, self.config)
+
+
+def buffer_counts(job: Job) -> tuple[int, ...]:
+    """More than two need copies that pass no register."""
+    return (1, 2, 3, 4) if job.device.target.sm >= FIRST_ASYNCHRONOUS_SM else (1, 2)
+
+
+def usual_buffers(job: Job) -> tuple[int, ...]:
+    """To try for a default, in this order."""
+    return (1,) if job.device.limits.cpu_lanes else tuple(n for n in (3, 2) if n in buffer_counts(job))
 
 
 def default_config(
     kind: type[Engine], job: Job, arithmetic: Arithmetic, product: Product, groups: int
 ) -> Config:
     """The largest tile that gives at least `groups` work-groups, or else the most of them."""
-    engines = (kind(job, arithmetic, product, each) for each in kind.suggestions(job, arithmetic, product))
+    engines = (
+        kind(job, arithmetic, product, each | {"buffers": buffers} | rewrites.residency(job))
+        for each in kind.suggestions(job, arithmetic, product)
+        for buffers in usual_buffers(job)
+    )
     fitting = [engine for engine in engines if not engine.conflict()]
     return max(fitting, key=lambda engine: min(math.prod(engine.grid), groups)).config

@@ -1,6 +1,7 @@
 """Each item multiplies its own rows and columns of the tiles, into registers."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -14,7 +15,7 @@ from convsmith.schedules.sizes import ceil_div, power_of_two_at_least
 from convsmith.targets import hints
 
 from . import rewrites
-from .product import Engine, Factor, Product, Tile, Write
+from .product import Engine, Factor, Product, Tile, Write, buffer_counts
 
 MOST_GPU_SUMS, MOST_CPU_VECTORS = 128, 32  # for one item
 MOST_UNROLLED = 1024  # statements in a step
@@ -31,8 +32,8 @@ class RegisterTiles(Engine):
             "lanes": (1,) if arithmetic.depth > 1 else rewrites.lane_counts(job),
             "depth": (4, 8, 16, 32, 64),
             "unroll": (1, 4, 16, 64),
-            "buffers": (1, 2),
-        }
+            "buffers": buffer_counts(job),
+        } | rewrites.residency_knob(job)
 
     @staticmethod
     def suggestions(job: Job, arithmetic: Arithmetic, product: Product) -> Iterator[Config]:
@@ -44,21 +45,22 @@ class RegisterTiles(Engine):
         deepest = min(
             32 if on_cpu else 16 * min(arithmetic.depth, 2), max(power_of_two_at_least(product.depth), 4)
         )
-        for rows in (4, 2, 1) if on_cpu else (8, 4, 2, 1):
+        heights = [rows for rows in ((4, 2, 1) if on_cpu else (8, 4, 2, 1)) if rows <= product.rows]
+        # The shallowest tiles come last, since they read only half of each sector.
+        for rows, depth in (
+            *itertools.product(heights, (deepest, max(deepest // 2, 4))),
+            *itertools.product(heights, [4]),
+        ):
             wanted = power_of_two_at_least(ceil_div(product.rows, rows))
-            items_y = min(8 if on_cpu else min(256 // items_x, 64), wanted)
-            for depth in (deepest, max(deepest // 2, 4), 4):
-                if rows <= product.rows:
-                    yield {
-                        "items_x": items_x,
-                        "items_y": items_y,
-                        "rows": rows,
-                        "vectors": vectors,
-                        "lanes": lanes,
-                        "depth": depth,
-                        "unroll": 64 if on_cpu else 16,
-                        "buffers": 1 if on_cpu else 2,
-                    }
+            yield {
+                "items_x": items_x,
+                "items_y": min(8 if on_cpu else min(256 // items_x, 64), wanted),
+                "rows": rows,
+                "vectors": vectors,
+                "lanes": lanes,
+                "depth": depth,
+                "unroll": 64 if on_cpu else 16,
+            }
         yield {name: values[0] for name, values in RegisterTiles.knobs(job, arithmetic).items()}
 
     @property
@@ -75,7 +77,16 @@ class RegisterTiles(Engine):
             is_transposed = along_depth != depth_is_inner
             lanes = 1 if is_transposed else math.gcd(widest, knobs["depth"] if along_depth else lines)
             padding = 4 * ((depth_is_inner or is_transposed) and not self.job.device.limits.cpu_lanes)
-            return Tile(name, lines, knobs["depth"], depth_is_inner, is_transposed, lanes, padding)
+            return Tile(
+                name,
+                lines,
+                knobs["depth"],
+                depth_is_inner,
+                is_transposed,
+                lanes,
+                padding,
+                self.arithmetic.x_bytes,
+            )
 
         left, right = self.product.along_depth
         return (

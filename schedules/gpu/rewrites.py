@@ -9,11 +9,16 @@ from tvm.s_tir import Schedule
 from convsmith.ops.convolution import Convolution
 from convsmith.ops.image import zero_spare_lanes
 from convsmith.ops.stages import Expr, Named
-from convsmith.schedules.algorithm import Job, Scheduled
+from convsmith.schedules.algorithm import Config, Job, Knobs, Scheduled
 from convsmith.schedules.loops import Loop, loops_of, spatial_loops, split, stages, unroll
-from convsmith.schedules.sizes import ceil_div
+from convsmith.schedules.sizes import ceil_div, power_of_two_at_least
+from convsmith.targets import hints
+from convsmith.targets.gpu.cuda import WIDEST_ACCESS
 
-USUAL_ITEMS = 128
+USUAL_ITEMS, WARP = 128, 32
+MOST_INPUTS = 8  # of a narrow group
+REGISTERS, RESIDENT_ITEMS = 1 << 16, 1024  # of every CUDA multiprocessor, at least
+EARLIER_RESIDENCY = {"resident": 1}  # what a config without that knob was timed with
 
 
 def usual_items(job: Job) -> int:
@@ -114,9 +119,62 @@ def over_limits(job: Job, block: Sequence[int], local_bytes: int) -> str | None:
 
 def lane_counts(job: Job) -> tuple[int, ...]:
     """CUDA moves at most 16 bytes at once."""
-    return (1, 2, 4) if job.device.target.api == "cuda" else (1, 2, 4, 8, 16)
+    most = widest_lanes(job) if job.device.target.api == "cuda" else 16
+    return tuple(lanes for lanes in (1, 2, 4, 8, 16) if lanes <= most)
 
 
-def usual_lanes(job: Job, count: int) -> int:
+def widest_lanes(job: Job) -> int:
+    return WIDEST_ACCESS // job.geometry.element.bytes
+
+
+def usual_lanes(job: Job, count: int, gpu_lanes: int = 4) -> int:
     """The device's vector width, or less where that would leave a ragged vector."""
-    return math.gcd(min(job.device.limits.cpu_lanes, 16) or 4, count)
+    return math.gcd(min(job.device.limits.cpu_lanes, 16) or gpu_lanes, count)
+
+
+def float_lanes(job: Job) -> int:
+    """16 bytes of floats on CUDA. Bytes stay four, since their sums and weights are wider."""
+    return widest_lanes(job) if job.device.target.api == "cuda" and not job.geometry.element.is_integer else 4
+
+
+def items_across(job: Job, vectors: int, lanes: int, most: int) -> int:
+    """Items along the channels: a divisor of them, or else enough for a run of 64 bytes."""
+    least = max(64 // (lanes * job.geometry.element.bytes), 4) if not job.device.limits.cpu_lanes else 4
+    return max(
+        math.gcd(vectors, most), min(power_of_two_at_least(vectors), least if vectors % 8 else 4, most)
+    )
+
+
+def has_narrow_groups(job: Job) -> bool:
+    """Too narrow for a matrix product's tiles, and enough of them side by side to fill a warp's loads."""
+    shape = job.geometry
+    is_narrow = max(shape.inputs, shape.outputs) <= MOST_INPUTS
+    return is_narrow and shape.layout.channels_last and shape.groups * shape.outputs >= WARP
+
+
+def load_whole_vectors(sch: Schedule, loop: Loop, job: Job, operand: str, needed: int, channels: int) -> None:
+    """For an item that reads `needed` neighbouring channels of a pixel one by one."""
+    if job.geometry.layout.channels_last and (width := math.gcd(needed, channels, widest_lanes(job))) > 1:
+        sch.annotate(loop, hints.WHOLE_VECTORS + operand, width)
+
+
+def residency_knob(job: Job) -> Knobs:
+    """CUDA's launch bounds. 0 leaves the registers to the compiler; 1 tells it to take all that it likes."""
+    return {"resident": (0, 1, 2, 3, 4, 6, 8)} if job.device.target.api == "cuda" else {}
+
+
+def residency(job: Job) -> Config:
+    return dict.fromkeys(residency_knob(job), 0)
+
+
+def residency_conflict(config: Config, block: Sequence[int], sums: int) -> str | None:
+    """`sums` are an item's, which must leave it some registers."""
+    items = config.get("resident", 0) * math.prod(block)
+    if config.get("resident", 0) > 1 and (items > RESIDENT_ITEMS or items * (sums + 24) > REGISTERS):
+        return f"a multiprocessor can't hold {config['resident']} such work-groups"
+    return None
+
+
+def bound_registers(sch: Schedule, loop: Loop, config: Config) -> None:
+    if config.get("resident"):
+        sch.annotate(loop, hints.RESIDENT_GROUPS, config["resident"])

@@ -16,16 +16,18 @@ from convsmith.schedules.sizes import ceil_div, ladder
 from . import rewrites
 
 SPLITS = Counts(ladder(1, 512))
-GROUPS_A_UNIT = 4
+GROUPS_A_UNIT, WARPS_A_UNIT = 4, 16  # of a CPU, and of a GPU
 
 
 def atomic_refusal(job: Job) -> str | None:
     return "atomic sums come in any order; it needs reproducible=False" if job.reproducible else None
 
 
-def usual_splits(job: Job, groups: int, most: int) -> int:
-    """Enough to fill the device, when each split has `groups` work-groups."""
-    wanted = min(ceil_div(GROUPS_A_UNIT * job.device.limits.units, groups), max(most, 1))
+def usual_splits(job: Job, groups: int, items: int, most: int) -> int:
+    """Enough to fill the device, when each split has `groups` work-groups of that many items."""
+    limits = job.device.limits
+    a_unit = GROUPS_A_UNIT if limits.cpu_lanes else max(WARPS_A_UNIT // ceil_div(items, rewrites.WARP), 1)
+    wanted = min(ceil_div(a_unit * limits.units, groups), max(most, 1))
     return max(count for count in SPLITS if count <= wanted)
 
 

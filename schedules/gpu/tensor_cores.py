@@ -1,4 +1,7 @@
-"""Each warp multiplies 16x16 fragments of the tiles on tensor cores, with float32 sums."""
+"""Each warp multiplies fragments of 16 rows and 16 columns on tensor cores.
+
+A thread's sums are those that `mma` gives it: of every eight rows one, and of every eight columns two.
+"""
 
 import functools
 import math
@@ -6,55 +9,56 @@ from collections.abc import Iterator
 
 from tvm.s_tir import Schedule
 
+from convsmith.core.elements import ELEMENTS
 from convsmith.ops.arithmetic import Arithmetic
-from convsmith.ops.stages import Expr, copy_of, opaque, reduction, stage, total, unravel
+from convsmith.ops.stages import Expr, opaque, reduction, stage, total, unravel
 from convsmith.schedules.algorithm import Config, Job, Knobs
-from convsmith.schedules.loops import loops_of, unroll
+from convsmith.schedules.loops import loops_of, repeat_for_weight_passes, unroll
 from convsmith.schedules.sizes import ceil_div, power_of_two_at_least
 from convsmith.targets import hints
 
 from . import rewrites
-from .product import Engine, Factor, Product, Tile, Write
+from .product import Engine, Factor, Product, Tile, Write, buffer_counts
+from .rewrites import WARP, WIDEST_ACCESS
 
-FRAGMENT, WARP = 16, 32
-HALVES_AT_ONCE = 8  # a copy's 16 bytes, and the padding that keeps fragments on 32-byte boundaries
-LANES = 4  # of the finish
+FRAGMENT, FRAGMENT_BYTES = 16, 32  # its rows or columns, and its depth
 MOST_FRAGMENTS = 16  # each takes 8 of a thread's registers
 
 
 def refusal(job: Job) -> str | None:
-    if job.device.target.api != "cuda" or job.problem.dtype != "float16":
-        return "tensor cores are for float16 on CUDA"
+    if job.device.target.api != "cuda" or job.problem.dtype == "float32":
+        return "tensor cores are for float16 and int8 on CUDA"
+    if job.geometry.element.is_integer and job.geometry.layout.channels_first:
+        return "tensor cores can't transpose bytes, so int8 needs its channels last or in blocks"
     return None
 
 
 class TensorCores(Engine):
     @staticmethod
     def knobs(job: Job, arithmetic: Arithmetic) -> Knobs:
-        counts = (1, 2, 4)
+        counts, terms = (1, 2, 4), FRAGMENT_BYTES // arithmetic.x_bytes
         return {
             "warps_x": counts,
             "warps_y": counts,
             "rows": counts,
             "columns": counts,
-            "depth": (16, 32, 64),
-            "buffers": (1, 2),
-        }
+            "depth": tuple(terms * count for count in counts),
+            "buffers": buffer_counts(job),
+        } | rewrites.residency_knob(job)
 
     @staticmethod
     def suggestions(job: Job, arithmetic: Arithmetic, product: Product) -> Iterator[Config]:
         down, across = (power_of_two_at_least(ceil_div(size, FRAGMENT)) for size in product[1:3])
-        warps_x = min(2, across)
+        warps_x, terms = min(2, across), FRAGMENT_BYTES // arithmetic.x_bytes
         warps_y = min(4 // warps_x, down)
-        for rows, columns in ((4, 2), (2, 2), (2, 1), (1, 1)):
-            for depth in (32, 16) if product.depth > 16 else (16,):
+        for rows, columns in ((4, 2), (2, 2), (1, 2), (1, 1)):
+            for depth in (2 * terms, terms) if product.depth > terms else (terms,):
                 yield {
                     "warps_x": warps_x,
                     "warps_y": warps_y,
                     "rows": min(rows, down // warps_y),
                     "columns": min(columns, across // warps_x),
                     "depth": depth,
-                    "buffers": 2,
                 }
 
     @property
@@ -64,16 +68,13 @@ class TensorCores(Engine):
     @functools.cached_property
     def tiles(self) -> tuple[Tile, Tile]:
         """Fragments load from either order, so nothing is transposed."""
-        knobs, (left, right) = self.config, self.product.along_depth
+        knobs, (left, right), size = self.config, self.product.along_depth, self.arithmetic.x_bytes
         rows, columns = knobs["warps_y"] * knobs["rows"], knobs["warps_x"] * knobs["columns"]
+        copy = (False, WIDEST_ACCESS // size, WIDEST_ACCESS // size, size)
         return (
-            Tile("left", rows * FRAGMENT, knobs["depth"], left, False, HALVES_AT_ONCE, HALVES_AT_ONCE),
-            Tile("right", columns * FRAGMENT, knobs["depth"], right, False, HALVES_AT_ONCE, HALVES_AT_ONCE),
+            Tile("left", rows * FRAGMENT, knobs["depth"], left, *copy),
+            Tile("right", columns * FRAGMENT, knobs["depth"], right, *copy),
         )
-
-    @property
-    def local_bytes(self) -> int:
-        return super().local_bytes + math.prod(self.block[1:]) * FRAGMENT**2 * 4
 
     def conflict(self) -> str | None:
         warps, fragments = math.prod(self.block[1:]), self.config["rows"] * self.config["columns"]
@@ -82,46 +83,66 @@ class TensorCores(Engine):
         return super().conflict()
 
     def define(self, left: Factor, right: Factor, write: Write) -> None:
-        knobs, (a, b) = self.config, self._staged(left, right)
-        k = reduction(step=self.steps, fragment=knobs["depth"] // FRAGMENT, term=FRAGMENT)
+        knobs, (a, b), pairs = self.config, self._staged(left, right), self._pairs
+        terms = FRAGMENT_BYTES // self.arithmetic.x_bytes
+        k = reduction(
+            summand=self.arithmetic.passes, step=self.steps, fragment=knobs["depth"] // terms, term=terms
+        )
 
-        def place(y: Expr, x: Expr, down: Expr, across: Expr, row: Expr, column: Expr) -> tuple[Expr, Expr]:
-            return (y * knobs["rows"] + down) * FRAGMENT + row, (
-                x * knobs["columns"] + across
-            ) * FRAGMENT + column
+        def row(y: Expr, thread: Expr, down: Expr, half: Expr) -> Expr:
+            return (y * knobs["rows"] + down) * FRAGMENT + 8 * half + thread // 4
 
-        def add_up(group: Expr, *index: Expr) -> Expr:
-            (row, column), depth = place(*index), k.fragment * FRAGMENT + k.term
+        def add_up(group: Expr, y: Expr, x: Expr, thread: Expr, *index: Expr) -> Expr:
+            down, along, piece, half, pair = index
+            line = (x * knobs["columns"] + along) * FRAGMENT + 8 * piece + 2 * (thread % 4) + pair
+            tile, depth = (group, k.summand, k.step), k.fragment * terms + k.term
             return total(
-                self.arithmetic.product(a(group, 0, k.step, row, depth), b(group, 0, k.step, column, depth)),
-                k,
+                self.arithmetic.product(a(*tile, row(y, thread, down, half), depth), b(*tile, line, depth)), k
             )
 
-        fragments = {"group": math.prod(self.grid), "y": knobs["warps_y"], "x": knobs["warps_x"]}
-        fragments |= {"down": knobs["rows"], "along": knobs["columns"]}
-        elements = fragments | {"row": FRAGMENT, "column": FRAGMENT}
-        # Which thread holds which sum is not documented, so each fragment is finished from local memory.
-        patch = copy_of("patch", elements, stage("sums", elements, add_up))
+        own = {"group": math.prod(self.grid), "y": knobs["warps_y"], "x": knobs["warps_x"], "thread": WARP}
+        own |= {"down": knobs["rows"]}
+        sums = stage("sums", own | {"along": knobs["columns"], "piece": 2, "half": 2, "pair": 2}, add_up)
+        vectors = 2 * knobs["columns"] // pairs
 
-        def within(turn: Expr, thread: Expr, lane: Expr) -> list[Expr]:
-            return unravel((turn * WARP + thread) * LANES + lane, (FRAGMENT, FRAGMENT))
+        def finished(group: Expr, y: Expr, x: Expr, thread: Expr, *index: Expr) -> Expr:
+            down, half, vector, lane = index
+            along, piece = unravel(vector * pairs + lane // 2, (knobs["columns"], 2))
+            return sums(group, y, x, thread, *map(opaque, (down, along, piece, half, lane % 2)))
 
-        write(
-            fragments | {"turn": FRAGMENT**2 // (WARP * LANES), "thread": WARP, "lane": LANES},
-            lambda *i: patch(*i[:5], *map(opaque, within(*i[5:]))),
-            lambda *i: self._locate(i[0], *place(*i[1:5], *within(*i[5:]))),
-        )
+        def locate(group: Expr, y: Expr, x: Expr, thread: Expr, *index: Expr) -> tuple[Expr, Expr, Expr]:
+            down, half, vector, lane = index
+            column = ((x * vectors + vector) * 4 + thread % 4) * 2 * pairs + lane
+            return self._locate(group, row(y, thread, down, half), column)
+
+        write(own | {"half": 2, "vector": vectors, "lane": 2 * pairs}, finished, locate)
 
     def schedule(self, sch: Schedule, stage: str) -> None:
         result = loops_of(sch, stage)
         rewrites.launch(sch, result.group, x=result.thread, y=result.x, z=result.y)
-        unroll(sch, result.down, result.along, result.turn)
+        unroll(sch, result.down, result.half, result.vector)
         sch.vectorize(result.lane)
-        sch.annotate(rewrites.compute_at(sch, "patch", result.along, "warp").row, hints.FRAGMENT, 1)
-        sums = rewrites.compute_at(sch, "sums", result.x, "wmma.accumulator")
-        sch.reorder(sums.step, sums.fragment, sums.down, sums.along, sums.row, sums.column, sums.term)
-        unroll(sch, sums.fragment, sums.down, sums.along)
+        sums = rewrites.compute_at(sch, "sums", result.thread)
+        tile = (sums.down, sums.along, sums.piece, sums.half, sums.pair)
+        sch.reorder(sums.summand, sums.step, sums.fragment, *tile, sums.term)
+        unroll(sch, sums.fragment, *tile)
+        repeat_for_weight_passes(sch, sums.summand, self.arithmetic)
         self._fill_tiles(sch, sums.step)
-        *_, cleared_row, _ = sch.get_loops(sch.decompose_reduction(sch.get_sblock("sums"), sums.step))
-        for loop in (sums.row, cleared_row):
-            sch.annotate(loop, hints.FRAGMENT, 1)
+        sch.decompose_reduction(sch.get_sblock("sums"), sums.summand)
+        sch.annotate(sums.piece, hints.FRAGMENT, 1)
+
+    @property
+    def _pairs(self) -> int:
+        """Of a thread's sums, that are neighbours in the result and stored as one vector."""
+        if not self.product.along_depth[1] or self.job.problem.direction == "backward_weight":
+            return 1
+        return min(
+            WIDEST_ACCESS // ELEMENTS[self.job.problem.out_dtype].bytes // 2, 2 * self.config["columns"]
+        )
+
+    def _column_of(self, line: Expr) -> Expr:
+        """The lines are copied in the order that makes those neighbours."""
+        if self._pairs == 1:
+            return line
+        vector, piece, thread, pair = unravel(line, (0, self._pairs, 4, 2))
+        return ((vector * 4 + thread) * self._pairs + piece) * 2 + pair

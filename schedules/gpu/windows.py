@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from convsmith.ops.arithmetic import FLOAT, SHORTS, Arithmetic
+from convsmith.ops.arithmetic import FLOAT, HALVES, SHORTS, Arithmetic
 from convsmith.ops.convolution import Element
 from convsmith.ops.phases import Phases
 from convsmith.ops.stages import Expr, where
@@ -11,6 +11,15 @@ from convsmith.schedules.algorithm import Job
 
 def plain_arithmetic(job: Job) -> Arithmetic:
     return SHORTS if job.geometry.element.is_integer else FLOAT
+
+
+def sliding_arithmetic(job: Job) -> Arithmetic:
+    """On CUDA halves stay halves until they are multiplied, so 16 bytes hold eight inputs or weights."""
+    return (
+        HALVES
+        if job.problem.dtype == "float16" and job.device.target.api == "cuda"
+        else plain_arithmetic(job)
+    )
 
 
 class Windows:

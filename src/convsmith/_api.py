@@ -135,7 +135,9 @@ def export(
         (algorithm, workspace_limit, records, fast_math, reproducible, any_size),
         _listed(problems),
     )
-    requests = [make_request(p, each, *options) for each in str(target).split(",") for p in listed]
+    requests = [
+        make_request(p, each, *options, to_ship=True) for each in str(target).split(",") for p in listed
+    ]
     return write(requests, as_path("folder", folder), name, format)
 
 

@@ -3,9 +3,8 @@
 import functools
 from collections.abc import Iterator
 
+from .. import hints
 from ..nest import Choice, Expression, Let, Load, Loop, Memory, Operation, Statement, Store
-
-GROUP_SCOPES = ("shared", "warp")  # local memory, in OpenCL's words
 
 
 def loops_in(node: Statement) -> Iterator[Loop]:
@@ -13,6 +12,11 @@ def loops_in(node: Statement) -> Iterator[Loop]:
         yield node
         for child in node.body:
             yield from loops_in(child)
+
+
+def buffer_count(loop: Loop) -> int:
+    """How many copies there are of the tiles that the loop fills."""
+    return min(int(loop.hints.get(hints.BUFFERS, 1)), loop.extent.constant)
 
 
 def stores_in(node: Statement) -> list[Store]:
@@ -29,7 +33,7 @@ def memories_of(node: Statement) -> tuple[set[Memory], set[Memory]]:
 
 @functools.lru_cache(maxsize=256)
 def group_memories(node: Statement) -> tuple[set[Memory], set[Memory]]:
-    reads, writes = ({m for m in memories if m.scope in GROUP_SCOPES} for memories in memories_of(node))
+    reads, writes = ({m for m in memories if m.scope == "shared"} for memories in memories_of(node))
     return reads, writes
 
 

@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from convsmith.core import index as ix
 from convsmith.runtime.gpu.plan import Argument, Launch, Plan
 from convsmith.runtime.gpu.target import GpuTarget
 
 from .. import hints
 from ..nest import Memory, Nest, Statement
-from .accesses import GROUP_SCOPES, group_memories, loops_in, memories_of
+from .accesses import buffer_count, group_memories, loops_in, memories_of
 from .cuda import Cuda
 from .dialect import Dialect
 from .opencl import Opencl
@@ -28,7 +27,9 @@ def source(nests: dict[str, Nest], target: GpuTarget) -> str:
     kind = Cuda if target.api == "cuda" else Opencl
     kernels = [kernel for symbol, nest in nests.items() for kernel in _kernels(symbol, nest)]
     asynchronous = target.sm >= FIRST_ASYNCHRONOUS_SM
-    return "\n".join([kind.prelude, *(kernel.source(kind(Writer()), asynchronous) for kernel in kernels)])
+    return "\n".join(
+        [kind.prelude, *(kernel.source(kind(Writer(kernel.written)), asynchronous) for kernel in kernels)]
+    )
 
 
 def _kernels(symbol: str, nest: Nest) -> list["_Kernel"]:
@@ -47,15 +48,14 @@ class _Kernel:
         reads, writes = memories_of(root)
         reads |= {memories[self.hints[hints.TRIPS]]} if hints.TRIPS in self.hints else set()
         self.written = {memory.name for memory in writes}
-        doubled = {
-            tile
+        copies = {
+            tile: buffer_count(loop)
             for loop in loops
-            if hints.DOUBLE_BUFFER in loop.hints and loop.extent.constant > 1
+            if buffer_count(loop) > 1
             for tile in group_memories(loop)[1]
         }
-        warps = self.extents["threadIdx.y"] * self.extents["threadIdx.z"]
         self.declared = [
-            m._replace(size=m.size * (2 if m in doubled else warps if m.scope == "warp" else 1))
+            m._replace(size=m.size * copies.get(m, 1))
             for m in sorted(reads | writes, key=lambda memory: memory.name)
         ]
         # One memory stands for each parameter: a written one, if there is any.
@@ -66,23 +66,23 @@ class _Kernel:
             symbol,
             self.extents["blockIdx.x"],
             tuple(self.extents[f"threadIdx.{axis}"] for axis in "xyz"),
-            sum(m.size * np.dtype(m.dtype).itemsize for m in self.declared if m.scope in GROUP_SCOPES),
-            tuple(
-                Argument(m.operand or 0, m.dtype if m.name == self.hints.get(hints.IMAGE) else None)
-                for m in self.operands
-            ),
+            sum(m.size * np.dtype(m.dtype).itemsize for m in self.declared if m.scope == "shared"),
+            tuple(self._argument(number, by_operand[number]) for number in sorted(by_operand)),
         )
+
+    def _argument(self, number: int, memory: Memory) -> Argument:
+        is_image = memory.name == self.hints.get(hints.IMAGE)
+        return Argument(number, memory.dtype, memory.size // 4) if is_image else Argument(number)
 
     def source(self, dialect: Dialect, asynchronous: bool) -> str:
         dialect.image = self.hints.get(hints.IMAGE)
         if constant := self.hints.get(hints.CONSTANT):
             dialect.constant = self.memories[constant].operand
-        y, z = (
-            ix.variable(THREAD_DEPTHS[axis], self.extents[axis]) for axis in ("threadIdx.y", "threadIdx.z")
+        dialect.resident_groups = self.hints.get(hints.RESIDENT_GROUPS, 0)
+        dialect.whole_vectors = dict(
+            pair for loop in loops_in(self.root) for pair in loop.hints_on_tensors(hints.WHOLE_VECTORS)
         )
-        warp = y.plus(z, self.extents["threadIdx.y"])
-        own = {name: warp.times(m.size) for name, m in self.memories.items() if m.scope == "warp"}
-        Statements(dialect, self.memories, asynchronous).sequence([self.root], Scope(shifts=own))
+        Statements(dialect, self.memories, asynchronous).sequence([self.root], Scope())
         declarations = [dialect.declare(memory, memory.name in self.written) for memory in self.declared]
         declarations += [
             f"const int {variable_name(depth)} = {dialect.thread_indices[axis]};"

@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Sequence
+from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from convsmith.core import index as ix
@@ -36,6 +37,8 @@ class Dialect(abc.ABC):
         self.out = out
         self.image: str | None = None  # the operand that is read as one
         self.constant: int | None = None  # the operand that is in constant memory
+        self.resident_groups = 0  # see the hint
+        self.whole_vectors: dict[str, int] = {}  # likewise, by operand
         self.register_lanes: dict[str, int] = {}  # by private memory
 
     def type(self, dtype: str, lanes: int = 0) -> str:
@@ -71,7 +74,7 @@ class Dialect(abc.ABC):
     def atomic_add(self, memory: Memory, offset: Index, text: str) -> str: ...
 
     @abc.abstractmethod
-    def barrier(self, scope: str) -> str: ...
+    def barrier(self) -> str: ...
 
     @abc.abstractmethod
     def head(self, launch: Launch, operands: Sequence[Memory], written: set[str]) -> str: ...
@@ -88,3 +91,7 @@ def is_aligned(offset: Index, lanes: int) -> bool:
 def parameter(memory: Memory) -> str:
     assert memory.operand is not None
     return f"operand{memory.operand}"
+
+
+def prelude_text(name: str) -> str:
+    return (Path(__file__).with_name("templates") / name).read_text()

@@ -1,8 +1,12 @@
 """One expression, at one iteration of the unrolled loops, as C."""
 
+import math
+
 import numpy as np
 
-from ..nest import Choice, Constant, Expression, Let, Load, Name, Operation
+from convsmith.core import index as ix
+
+from ..nest import Choice, Constant, Expression, Let, Load, Memory, Name, Operation, Tests
 from .dialect import Dialect, Value
 from .scope import NEVER, Scope
 
@@ -57,11 +61,24 @@ class Expressions:
             return self._constant(node.dtype, 0)
         if guards is not None:
             if scope.is_uniform(offset):
-                return self.dialect.load(node.memory, offset, 1, self.out.condition(guards))
+                return self._scalar_load(node.memory, offset, guards)
             first = scope.first_of_neighbours(offset)
             if first is not None and self.dialect.can_move(node.memory, first, scope.lanes):
                 return self.dialect.load(node.memory, first, scope.lanes, self.out.condition(guards))
         return self._lane_by_lane(node, scope)
+
+    def _scalar_load(self, memory: Memory, offset: ix.Index, guards: Tests) -> Value:
+        width = self.dialect.whole_vectors.get(memory.name, 1)
+        if width == 1 or (lane := ix.remainder(offset, width)).terms:
+            return self.dialect.load(memory, offset, 1, self.out.condition(guards))
+        # So that the tests of a vector's channels read alike, and it is loaded once.
+        shared = (
+            ix.quotient(each, math.gcd(width, *(weight for _, weight in each.terms))) for each in guards
+        )
+        vector = self.dialect.load(
+            memory, offset.shifted(-lane.constant), width, self.out.condition(tuple(shared))
+        )
+        return Value(memory.dtype, (self.dialect.lanes_of(vector, width)[lane.constant],))
 
     def _choice(self, node: Choice, scope: Scope) -> Value:
         tests = scope.open_tests(node.tests)

@@ -1,17 +1,22 @@
 """CUDA's instructions that replace whole loops: dp4a, tensor cores and asynchronous copies."""
 
+import itertools
+from dataclasses import replace
+
 import numpy as np
 
 from convsmith.core import index as ix
+from convsmith.core.index import Index
 
-from ..nest import Choice, Constant, Expression, Load, Loop, Operation, Store
+from ..nest import Choice, Expression, Load, Loop, Operation, Store
 from .cuda import WIDEST_ACCESS
 from .dialect import is_aligned
 from .expressions import is_padded_load
 from .scope import NEVER, Scope
-from .writer import Writer
+from .writer import THREAD_DEPTHS, Writer
 
-FRAGMENT = 16
+LANE = THREAD_DEPTHS["threadIdx.x"]  # on tensor cores, a warp lies along x
+ROW_BYTES = 16  # of the 8x8 matrices that a fragment is loaded as
 
 
 def dot_product(out: Writer, loop: Loop, scope: Scope) -> None:
@@ -21,61 +26,53 @@ def dot_product(out: Writer, loop: Loop, scope: Scope) -> None:
     for factor in _factors(store.value):
         kind = "unsigned" if factor.dtype == "uint8" else "int"
         place = out.element(factor.memory, scope.offset(factor.memory, factor.offset))
-        words[kind] = out.loaded(kind, f"*(const {kind} *)&{place}")
+        words[kind] = out.loaded(kind, f"load<{kind}>(&{place})")
     sums = out.element(store.memory, scope.offset(store.memory, store.offset))
     out.line(f"{sums} = dot4({words['unsigned']}, {words['int']}, {sums});")
 
 
-def fragment_operation(out: Writer, loop: Loop, scope: Scope) -> None:
-    """`loop` and those inside it run over a fragment's rows, its columns and, in a product, its depth."""
-    (row, column, *depth), store = _perfect_nest(loop)
-    corner = scope
-    for each in (row, column, *depth):
-        corner = corner.at(each, ix.ZERO)
+def fragment_product(out: Writer, loop: Loop, scope: Scope) -> None:
+    """`loop` and those inside it are one thread's share of 16 rows times 16 columns; see `hints.FRAGMENT`."""
+    depths, store = _perfect_nest(loop)
+    left, right = _factors(store.value)
 
-    def accumulator(access: Load | Store) -> str:
-        return out.element(
-            access.memory, ix.quotient(corner.offset(access.memory, access.offset), FRAGMENT**2)
+    def offset(access: Load | Store, piece: int = 0, half: int = 0, pair: int = 0, term: int = 0) -> Index:
+        values = dict(zip(depths, map(ix.constant, (piece, half, pair, term)), strict=True))
+        return replace(scope, values={**scope.values, **values}).offset(access.memory, access.offset)
+
+    def matrices(factor: Load, eight_lines_on: Index, line_half: Index, depth_half: Index) -> str:
+        """Each thread names a row of the matrix that lies in those halves of the fragment."""
+        start = offset(factor)
+        line_step, term_step = (
+            eight_lines_on.plus(start, -1).constant // 8,
+            offset(factor, term=1).plus(start, -1).constant,
+        )
+        terms, is_transposed = ROW_BYTES // np.dtype(factor.dtype).itemsize, term_step != 1
+        row = ix.substitute(start, {LANE: ix.ZERO}).plus(ix.remainder(lane, 8), max(line_step, term_step))
+        row = row.plus(line_half, 8 * line_step).plus(depth_half, terms * term_step)
+        assert is_aligned(row, terms)
+        return out.loaded(
+            "uint4", f"load_matrices<{str(is_transposed).lower()}>(&{out.element(factor.memory, row)})"
         )
 
-    def matrix(access: Load | Store, down: int, across: int) -> tuple[str, str]:
-        """Its address and leading dimension, and its order."""
-        start = corner.offset(access.memory, access.offset)
-        steps = [
-            corner.at(axis, ix.constant(1)).offset(access.memory, access.offset).plus(start, -1).constant
-            for axis in (down, across)
-        ]
-        assert min(steps) == 1 and is_aligned(start, 32 // np.dtype(access.memory.dtype).itemsize)
-        order = "row_major" if steps[1] == 1 else "col_major"
-        return f"&{out.element(access.memory, start)}, {max(steps)}", order
-
-    def operand(role: str, place: str, order: str) -> str:
-        kind = f"wmma::fragment<wmma::{role}, 16, 16, 16, __half, wmma::{order}>"
-        return out.fragment(place, lambda name: f"{kind} {name}; wmma::load_matrix_sync({name}, {place});")
-
-    if isinstance(store.value, Constant):
-        out.line(f"wmma::fill_fragment({accumulator(store)}, 0.0f);")
-    elif isinstance(store.value, Load):
-        place, order = matrix(store, row, column)
-        address, _, leading = place.rpartition(", ")
-        out.line(
-            f"wmma::store_matrix_sync({address}, {accumulator(store.value)}, {leading}, wmma::mem_{order});"
+    lane = ix.variable(LANE, 32)
+    low, high = ix.remainder(ix.quotient(lane, 8), 2), ix.quotient(lane, 16)
+    a, b = matrices(left, offset(left, half=1), low, high), matrices(right, offset(right, piece=1), high, low)
+    for piece, (first, second) in enumerate((("x", "y"), ("z", "w"))):
+        sums = (
+            out.element(store.memory, offset(store, piece, *at)) for at in itertools.product((0, 1), repeat=2)
         )
-    else:
-        left, right = _factors(store.value)
-        a, b = (
-            operand("matrix_a", *matrix(left, row, *depth)),
-            operand("matrix_b", *matrix(right, depth[0], column)),
-        )
-        out.line(f"wmma::mma_sync({accumulator(store)}, {a}, {b}, {accumulator(store)});")
+        out.line(f"mma_{left.dtype}({', '.join(sums)}, {a}, {b}.{first}, {b}.{second});")
 
 
 def asynchronous_copy(out: Writer, store: Store, scope: Scope) -> tuple[str, str] | None:
-    """A cp.async for a store that only moves aligned bytes, and the condition that they aren't padding."""
-    source, inside = store.value, scope.open_tests(())
-    if isinstance(source, Choice) and is_padded_load(source):
-        inside = scope.open_tests(source.tests)
-        source = source.then
+    """A cp.async for a store that only moves aligned bytes, or zeros.
+
+    Where padding is not zero, also the condition under which the copy is right.
+    """
+    source, inside, fills_zeros = store.value, scope.open_tests(()), True
+    if isinstance(source, Choice):
+        inside, fills_zeros, source = scope.open_tests(source.tests), is_padded_load(source), source.then
     size = scope.lanes * np.dtype(store.memory.dtype).itemsize
     if not isinstance(source, Load) or inside in (None, NEVER) or not 4 <= size <= WIDEST_ACCESS:
         return None
@@ -86,7 +83,9 @@ def asynchronous_copy(out: Writer, store: Store, scope: Scope) -> tuple[str, str
         if first is None or not is_aligned(first, scope.lanes):
             return None
         places.append(out.element(access.memory, first))
-    return f"__pipeline_memcpy_async(&{places[0]}, &{places[1]}, {size});", out.condition(inside or ())
+    condition = out.condition(inside or ())
+    reads = condition if condition and fills_zeros else "true"
+    return f"copy_async<{size}>(&{places[0]}, &{places[1]}, {reads});", "" if fills_zeros else condition
 
 
 def _perfect_nest(loop: Loop) -> tuple[list[int], Store]:

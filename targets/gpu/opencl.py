@@ -12,35 +12,13 @@ from convsmith.core.index import Index
 from convsmith.runtime.gpu.plan import Launch
 
 from ..nest import Memory
-from .dialect import Dialect, Value, is_aligned, parameter
+from .dialect import Dialect, Value, is_aligned, parameter, prelude_text
 
 QUAD = 4
 
-_PRELUDE = """\
-#ifdef cl_khr_fp16
-#pragma OPENCL EXTENSION cl_khr_fp16 : enable
-#define LOAD_HALVES(n, p) convert_float##n(*(__global const half##n *)(p))
-#define STORE_HALVES(n, value, p) (*(__global half##n *)(p) = convert_half##n##_rte(value))
-#define READ_HALF_PIXEL(image, i) convert_float4(read_imageh(image, i))
-#else
-#define LOAD_HALVES(n, p) vloada_half##n(0, p)
-#define STORE_HALVES(n, value, p) vstorea_half##n##_rte(value, 0, p)
-#define READ_HALF_PIXEL(image, i) read_imagef(image, i)
-#endif
-
-void add_atomically(volatile __global float *sum, float term) {
-    volatile __global uint *bits = (volatile __global uint *)sum;
-    uint expected, seen = 0;
-    do {
-        expected = seen;
-        seen = atomic_cmpxchg(bits, expected, as_uint(as_float(expected) + term));
-    } while (seen != expected);
-}
-"""
-
 
 class Opencl(Dialect):
-    prelude, has_vector_types = _PRELUDE, True
+    prelude, has_vector_types = prelude_text("prelude.cl"), True
     types: ClassVar = {
         "float32": "float",
         "float16": "float",
@@ -107,7 +85,7 @@ class Opencl(Dialect):
     def atomic_add(self, memory: Memory, offset: Index, text: str) -> str:
         return f"add_atomically({self._address(memory, offset)}, {text});"
 
-    def barrier(self, scope: str) -> str:
+    def barrier(self) -> str:
         return "barrier(CLK_LOCAL_MEM_FENCE);"
 
     def head(self, launch: Launch, operands: Sequence[Memory], written: set[str]) -> str:

@@ -9,9 +9,9 @@ from tvm.tirx import ForKind
 from convsmith.core import index as ix
 
 from .. import hints
-from ..nest import Constant, Loop, Memory, Statement, Store, Tests
+from ..nest import Choice, Loop, Memory, Statement, Store, Tests
 from . import intrinsics
-from .accesses import group_memories, loads_in, stores_in
+from .accesses import buffer_count, group_memories, loads_in, stores_in
 from .dialect import Dialect, Value
 from .expressions import Expressions
 from .scope import NEVER, Scope
@@ -29,15 +29,15 @@ class Statements:
         for statement in body:
             reads, writes = group_memories(statement)
             if ready := reads & filled:
-                self._barrier(ready)
+                self._barrier()
                 filled, used = set(), used | ready
             filled |= writes
             self._statement(statement, scope)
         if used and scope.repeats:  # before they are filled again
-            self._barrier(used)
+            self._barrier()
 
-    def _barrier(self, memories: set[Memory]) -> None:
-        self.out.line(self.dialect.barrier(min(memory.scope for memory in memories)))
+    def _barrier(self) -> None:
+        self.out.line(self.dialect.barrier())
         self.out.forget_loads()
 
     def _statement(self, node: Statement, scope: Scope) -> None:
@@ -46,9 +46,9 @@ class Statements:
         elif hints.DOT in node.hints:
             intrinsics.dot_product(self.out, node, scope)
         elif hints.FRAGMENT in node.hints:
-            intrinsics.fragment_operation(self.out, node, scope)
-        elif hints.DOUBLE_BUFFER in node.hints and node.extent.constant > 1:
-            self._double_buffered(node, scope)
+            intrinsics.fragment_product(self.out, node, scope)
+        elif buffer_count(node) > 1:
+            self._pipelined(node, scope)
         elif hints.INPUT_ORDER in node.hints:
             for store, inner in sorted(_flattened([node], scope), key=lambda each: _input_address(*each)):
                 self._store(store, inner)
@@ -69,23 +69,24 @@ class Statements:
         with self.out.block(f"for (int {name} = 0; {name} < {end}; {name}++)"):
             yield replace(scope, repeats=True)
 
-    def _double_buffered(self, loop: Loop, scope: Scope) -> None:
-        """While one step's tiles are used, the next one's travel to registers, or to their place."""
-        fills = [each for each in loop.body if group_memories(each)[1]]
+    def _pipelined(self, loop: Loop, scope: Scope) -> None:
+        """While one step's tiles are used, later ones travel to registers, or to their place."""
+        fills, buffers = [each for each in loop.body if group_memories(each)[1]], buffer_count(loop)
         tiles = {store.memory for fill in fills for store in stores_in(fill)}
         step = ix.variable(loop.depth, loop.extent.constant)
 
         def during(now: ix.Index, outer: Scope) -> Scope:
-            shifts = {tile.name: ix.remainder(now, 2).times(tile.size) for tile in tiles}
+            shifts = {tile.name: ix.remainder(now, buffers).times(tile.size) for tile in tiles}
             return replace(outer.at(loop.depth, now), shifts={**outer.shifts, **shifts})
 
-        self._land(self._fetch(fills, during(ix.ZERO, scope), ()), tiles)
+        ahead = [self._fetch(fills, during(ix.constant(first), scope), ()) for first in range(buffers - 1)]
+        self._land([each for underway in ahead for each in underway], buffers)
         with self._rolled(loop, scope) as inner:
             exists = loop.extent.plus(step, -1).shifted(-1)  # of the step that the scope stands at
-            underway = self._fetch(fills, during(step.shifted(1), inner), (exists,))
+            underway = self._fetch(fills, during(step.shifted(buffers - 1), inner), (exists,))
             self.sequence([each for each in loop.body if each not in fills], during(step, inner))
             # The barrier must come last: PoCL 7.1 miscompiles a loop with guarded stores behind it.
-            self._land(underway, tiles)
+            self._land(underway, buffers)
 
     def _fetch(
         self, fills: Sequence[Statement], scope: Scope, tests: Tests
@@ -97,15 +98,16 @@ class Statements:
                 value = self.expressions.value(store.value, inner.guarded_by(store.tests))
                 underway.append((store, inner, value))
         if self._copies_asynchronously:
-            self.out.line("__pipeline_commit();")
+            self.out.line("commit_copies();")
         return underway
 
-    def _land(self, underway: Sequence[tuple[Store, Scope, Value]], tiles: set[Memory]) -> None:
+    def _land(self, underway: Sequence[tuple[Store, Scope, Value]], buffers: int) -> None:
+        """The next step's tiles are then ready."""
         for store, scope, value in underway:
             self._put(store, scope, value)
         if self._copies_asynchronously:
-            self.out.line("__pipeline_wait_prior(0);")
-        self._barrier(tiles)
+            self.out.line(f"await_copies<{buffers - 2}>();")
+        self._barrier()
 
     def _copy_asynchronously(self, store: Store, scope: Scope) -> bool:
         tests, copy = scope.open_tests(store.tests), intrinsics.asynchronous_copy(self.out, store, scope)
@@ -114,9 +116,9 @@ class Statements:
         if tests != NEVER:
             with self._if(tests, scope) as inner:
                 self.out.line(f"if ({copy[1]}) {copy[0]}" if copy[1] else copy[0])
-                if copy[1]:
+                if copy[1] and isinstance(store.value, Choice):
                     with self.out.block("else"):
-                        self._store(replace(store, value=Constant(store.memory.dtype, 0)), inner)
+                        self._store(replace(store, value=store.value.otherwise), inner)
         return True
 
     @contextlib.contextmanager

@@ -20,14 +20,15 @@ def variable_name(depth: int) -> str:
 
 
 class Writer:
-    def __init__(self) -> None:
+    def __init__(self, written: set[str]) -> None:
         self.lines: list[str] = []
+        self._written = written  # the memories that the kernel changes
         self._indent, self._numbers = 1, itertools.count()
         self._names: ChainMap[Hashable, str] = ChainMap()
         self._era = 0  # what was loaded in an earlier one may have changed since
 
     def line(self, text: str) -> None:
-        self.lines.append("    " * self._indent + text)
+        self.lines += ["    " * self._indent + each for each in text.splitlines()]
 
     @contextlib.contextmanager
     def block(self, head: str) -> Iterator[None]:
@@ -47,11 +48,10 @@ class Writer:
             self.line(declare(name))
         return self._names[key]
 
-    def loaded(self, kind: str, text: str) -> str:
-        return self.once((self._era, text), "v", lambda name: f"const {kind} {name} = {text};")
-
-    def fragment(self, key: Hashable, declare: Callable[[str], str]) -> str:
-        return self.once((self._era, key), "f", declare)
+    def loaded(self, kind: str, text: str, memory: Memory | None = None) -> str:
+        """`memory` is where it comes from, if only one."""
+        era = None if memory and memory.name not in self._written else self._era
+        return self.once((era, text), "v", lambda name: f"const {kind} {name} = {text};")
 
     def named(self, kind: str, text: str) -> str:
         return self.once(object(), "v", lambda name: f"const {kind} {name} = {text};")

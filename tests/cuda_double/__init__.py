@@ -1,46 +1,48 @@
 """CUDA without a GPU: g++ and an emulator stand in for nvcc, and a small library for the driver."""
 
 import ctypes
-import hashlib
-import platform
-import re
 import subprocess
+import sys
 import types
 from pathlib import Path
 
 import numpy as np
 
-from convsmith.runtime.gpu import cuda
-from convsmith.targets.gpu import nvcc
+from convsmith.runtime.gpu import cuda_driver
+
+from . import compiler
 
 HERE = Path(__file__).parent
-# A misaligned vector is a fault on a GPU, so it traps here too.
-FLAGS = [
-    "-O1",
-    "-w",
-    "-fno-strict-aliasing",
-    "-fsanitize=alignment,bounds",
-    "-fsanitize-undefined-trap-on-error",
-]
+USUAL = {"backwards": 0, "capability": 90, "devices": 1, "sampled_blocks": 0, "capturing": 0, "is_dead": 0}
 
 
 class Double:
     def __init__(self, folder):
-        self.folder = folder
-        subprocess.run(
-            ["cc", "-shared", "-fPIC", HERE / "driver.c", "-o", folder / "libcuda.so.1"], check=True
-        )
-        self.driver = ctypes.CDLL(str(folder / "libcuda.so.1"), ctypes.RTLD_LOCAL)
+        self.folder, nvcc = folder, folder / "bin" / "nvcc"
+        library = folder / "libcuda.so.1"
+        subprocess.run(["cc", "-shared", "-fPIC", HERE / "driver.c", "-o", library], check=True)
+        self.driver = ctypes.CDLL(str(library), ctypes.RTLD_LOCAL)
+        nvcc.parent.mkdir()
+        nvcc.write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "{compiler.__file__}" "{folder}" "$@"\n')
+        nvcc.chmod(0o755)
 
     def install(self, monkeypatch):
-        monkeypatch.setattr(nvcc, "fat_binary", self.build)
-        monkeypatch.setattr(cuda, "_driver", lambda: self.driver)
-        self.forget_the_device()
-        self["backwards"], self["capability"] = 0, 90
+        """For this process and its children."""
+        monkeypatch.setenv("CUDA_HOME", str(self.folder))
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(self.folder))
+        monkeypatch.setattr(cuda_driver, "library", lambda: self.driver)
+        for name, value in USUAL.items():
+            self[name] = value
 
     def forget_the_device(self):
-        for remembered in (cuda.capability, cuda.limits, cuda._primary_context):
-            remembered.cache_clear()
+        cuda_driver.release_dropped()
+        cuda_driver._primary_context.cache_clear()
+
+    def traffic(self):
+        """Since the last call: global sectors and shared wavefronts, each as counted and at the least."""
+        counts = (ctypes.c_double * 4).in_dll(self.driver, "traffic")
+        found, counts[:] = list(counts), [0] * 4
+        return found
 
     def __getitem__(self, name):
         return ctypes.c_int.in_dll(self.driver, name).value
@@ -59,15 +61,7 @@ class Double:
         )
 
     def build(self, source, sm):
-        source = re.sub(r"#include <.*>", "", source)
-        source = re.sub(r'asm\("dp4a.u32.s32 %0, %1, %2, %0;".*', "sum = dp4a_u32_s32(a, b, sum);", source)
-        for name, parameters in re.findall(r"^(convsmith_\w+)\((.*)\)", source, re.MULTILINE):
-            source += f'extern "C" const int {name}_arguments = {parameters.count(",") + 1};\n'
-        library = self.folder / f"{hashlib.sha256(source.encode()).hexdigest()}.so"
-        halves = ["-mf16c"] * (platform.machine() == "x86_64")
-        command = ["g++", *FLAGS, *halves, "-include", HERE / "emulator.h", "-shared", "-fPIC", "-xc++", "-"]
-        subprocess.run([*command, "-o", library], input=source.encode(), check=True)
-        return bytes(library) + b"\0"
+        return compiler.build(source, sm, self.folder)
 
 
 def aligned(array):
@@ -77,11 +71,11 @@ def aligned(array):
     return copy
 
 
-def fake_cupy(stream):
+def fake_cupy(stream, ordinal=0):
     """As much of CuPy as we use, on host memory."""
 
     class Device:
-        id = 0
+        id = ordinal
 
         def __enter__(self):
             pass

@@ -2,11 +2,16 @@
 #pragma once
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <deque>
+#include <map>
+#include <set>
+#include <tuple>
 #include <vector>
 
 #define __global__
@@ -15,18 +20,24 @@
 #define __launch_bounds__(...)
 #define __shared__ static __attribute__((section("shared_memory")))
 #define __align__(n) __attribute__((aligned(n)))
+#define AT_THIS_LINE (emulator::line = __LINE__, 0)
 using __half = _Float16;
+struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
 
 extern char __start_shared_memory[] __attribute__((weak)), __stop_shared_memory[] __attribute__((weak));
 static struct Coordinates { unsigned x, y, z; } threadIdx, blockIdx;
 
 namespace emulator {
 enum State { READY, AT_WARP_BARRIER, AT_BARRIER, DONE };
-struct Copy { void *to; const void *from; size_t size; };
+struct Copy { void *to; const void *from; size_t size, read; };
 struct Thread {
     ucontext_t context;
     State state;
-    std::vector<Copy> issued, committed;
+    int id, turn;  // of its loops so far
+    std::vector<Copy> issued;
+    std::deque<std::vector<Copy>> committed;
+    uintptr_t offered[6];  // to the rest of its warp
     char stack[1 << 18];
 };
 using Kernel = void (*)(void *, void *, void *, void *, void *);
@@ -41,6 +52,44 @@ static void require(bool holds, const char *otherwise) { if (!holds) fault = oth
 static void wait_in(State state) { current->state = state; swapcontext(&current->context, &scheduler); }
 static void run_thread() { kernel(arguments[0], arguments[1], arguments[2], arguments[3], arguments[4]); current->state = DONE; }
 
+// A request is what a warp's threads access at one place in the source, in one turn of their loops.
+struct Access { int lane; uintptr_t address; size_t bytes; };
+static std::map<std::tuple<int, int, int, bool>, std::vector<Access>> requests;
+static bool is_counting;
+static int line;
+
+static void note(const void *place, size_t bytes) {
+    bool is_shared = place >= __start_shared_memory && place < __stop_shared_memory;
+    uintptr_t address = (const char *)place - (is_shared ? __start_shared_memory : nullptr);
+    if (is_counting) requests[{current->id / 32, line, current->turn, is_shared}].push_back({current->id % 32, address, bytes});
+}
+
+static std::set<uintptr_t> units(const std::vector<Access> &accesses, size_t unit, int first_lane = 0, int lanes = 32) {
+    std::set<uintptr_t> found;
+    for (auto each : accesses)
+        for (size_t i = 0; i < each.bytes && unsigned(each.lane - first_lane) < lanes; i++) found.insert((each.address + i) / unit);
+    return found;
+}
+
+// Global memory moves in sectors of 32 bytes. Shared memory serves as many threads at once as ask for 128 bytes,
+// in as many wavefronts as they need words from one of its 32 banks.
+static void count_requests(double *traffic, double weight) {
+    for (auto &[key, accesses] : requests) {
+        if (!std::get<3>(key)) {
+            traffic[0] += weight * units(accesses, 32).size();
+            traffic[1] += weight * ((units(accesses, 1).size() + 31) / 32);
+            continue;
+        }
+        for (int first = 0, lanes = std::min<int>(128 / accesses[0].bytes, 32); first < 32; first += lanes) {
+            int words[32] = {};
+            for (auto word : units(accesses, 4, first, lanes)) words[word % 32]++;
+            int wavefronts = *std::max_element(words, words + 32);
+            traffic[2] += weight * wavefronts, traffic[3] += weight * (wavefronts > 0);
+        }
+    }
+    requests.clear();
+}
+
 static bool release(Thread *first, Thread *end, State barrier) {
     for (Thread *each = first; each < end; each++) if (each->state != barrier) return false;
     for (Thread *each = first; each < end; each++) each->state = READY;
@@ -53,7 +102,8 @@ static void run_block(Thread *threads, int count, Coordinates size, bool backwar
         getcontext(&each->context);
         each->context.uc_stack = {each->stack, 0, sizeof each->stack};
         each->context.uc_link = &scheduler;
-        each->state = READY;
+        each->state = READY, each->id = each - threads, each->turn = 0;
+        each->committed.clear();
         makecontext(&each->context, run_thread, 0);
     }
     do {
@@ -73,80 +123,26 @@ static void run_block(Thread *threads, int count, Coordinates size, bool backwar
 }
 }  // namespace emulator
 
-extern "C" const char *emulate(emulator::Kernel kernel, void **arguments, unsigned blocks, Coordinates size, int backwards) {
-    emulator::kernel = kernel, emulator::arguments = arguments, emulator::fault = nullptr;
-    int count = size.x * size.y * size.z;
+// With `sampled`, only so many blocks run, spread over the grid, and their traffic stands for that of all.
+extern "C" const char *emulate(emulator::Kernel kernel, void **arguments, unsigned blocks, Coordinates size, int backwards,
+                               unsigned sampled, double *traffic) {
+    emulator::kernel = kernel, emulator::arguments = arguments, emulator::fault = nullptr, emulator::is_counting = sampled;
+    unsigned count = size.x * size.y * size.z, runs = sampled && sampled < blocks ? sampled : blocks;
     auto *threads = new emulator::Thread[count];
-    for (unsigned block = 0; block < blocks; block++) {
+    for (unsigned run = 0; run < runs; run++) {
+        unsigned block = runs > 1 ? uint64_t(run) * (blocks - 1) / (runs - 1) : 0;
         blockIdx = {backwards ? blocks - 1 - block : block, 0, 0};
         emulator::run_block(threads, count, size, backwards);
+        emulator::count_requests(traffic, double(blocks) / runs);
     }
     delete[] threads;
     return emulator::fault;
 }
 
 inline void __syncthreads() { emulator::wait_in(emulator::AT_BARRIER); }
-inline void __syncwarp() { emulator::wait_in(emulator::AT_WARP_BARRIER); }
 inline void atomicAdd(float *sum, float term) { *sum += term; }
 inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
 inline float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
+inline size_t __cvta_generic_to_shared(const void *place) { return (const char *)place - __start_shared_memory; }
 
-inline int dp4a_u32_s32(unsigned a, int b, int sum) {
-    for (int shift = 0; shift < 32; shift += 8) sum += uint8_t(a >> shift) * int8_t(b >> shift);
-    return sum;
-}
-
-// A copy spoils its destination at once, and lands as late as it may.
-inline void __pipeline_memcpy_async(void *to, const void *from, size_t size) {
-    emulator::require((size == 4 || size == 8 || size == 16) && (uintptr_t(to) | uintptr_t(from)) % size == 0,
-                      "cp.async is misaligned");
-    memset(to, 0xff, size);
-    emulator::current->issued.push_back({to, from, size});
-}
-inline void __pipeline_commit() {
-    for (auto copy : emulator::current->issued) emulator::current->committed.push_back(copy);
-    emulator::current->issued.clear();
-}
-inline void __pipeline_wait_prior(int pending) {
-    emulator::require(pending == 0, "only waiting for all copies is emulated");
-    for (auto copy : emulator::current->committed) memcpy(copy.to, copy.from, copy.size);
-    emulator::current->committed.clear();
-}
-
-// Each thread of a warp sums half a row of the accumulator.
-namespace nvcuda::wmma {
-struct matrix_a; struct matrix_b; struct accumulator; struct row_major; struct col_major;
-enum layout_t { mem_row_major, mem_col_major };
-template <class Use, int M, int N, int K, class T, class Order = void> struct fragment { float at[16][16]; };
-template <> struct fragment<accumulator, 16, 16, 16, float> { float at[8]; };
-using Sums = fragment<accumulator, 16, 16, 16, float>;
-
-inline void require_alignment(const void *start, size_t row_bytes) {
-    emulator::require(uintptr_t(start) % 32 == 0 && row_bytes % 16 == 0, "a fragment is misaligned");
-}
-inline void fill_fragment(Sums &sums, float value) { for (float &each : sums.at) each = value; }
-
-template <class Use, class Order>
-void load_matrix_sync(fragment<Use, 16, 16, 16, __half, Order> &to, const __half *from, unsigned leading) {
-    require_alignment(from, leading * sizeof *from);
-    bool by_rows = __is_same(Order, row_major);
-    for (int i = 0; i < 16; i++)
-        for (int j = 0; j < 16; j++) to.at[i][j] = from[by_rows ? i * leading + j : j * leading + i];
-}
-
-template <class A, class B>
-void mma_sync(Sums &to, const fragment<matrix_a, 16, 16, 16, __half, A> &a,
-              const fragment<matrix_b, 16, 16, 16, __half, B> &b, Sums sums) {
-    for (int j = 0; j < 8; j++)
-        for (int k = 0; k < 16; k++) sums.at[j] += a.at[threadIdx.x / 2][k] * b.at[k][threadIdx.x % 2 * 8 + j];
-    to = sums;
-}
-
-inline void store_matrix_sync(float *to, const Sums &sums, unsigned leading, layout_t order) {
-    require_alignment(to, leading * sizeof *to);
-    for (unsigned j = 0, row = threadIdx.x / 2; j < 8; j++) {
-        unsigned column = threadIdx.x % 2 * 8 + j;
-        to[order == mem_row_major ? row * leading + column : column * leading + row] = sums.at[j];
-    }
-}
-}  // namespace nvcuda::wmma
+#include "instructions.h"

@@ -7,12 +7,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..compiler.checking import Case, random_case
+from ..compiler.checking import random_case
+from ..compiler.worker import Worker
 from ..core.errors import Error
 from ..core.text import printable
 from ..export.library import Library
-from ..runtime.kernel import Kernel
-from ..tuning.timing import Run, Stopwatch, burst, in_turns, stopwatch
+from ..runtime.built import Built
+from ..runtime.kernel import Kernel, make_kernel
+from ..tuning.timing import Stopwatch, burst, in_turns, stopwatch
 
 ROUNDS, BURST_SECONDS = 5, 0.005
 
@@ -22,46 +24,49 @@ def main(folder: Path) -> int:
     parser.add_argument("--target", help="opencl:DEVICE chooses a device")
     parser.add_argument("--json", action="store_true", help="print one JSON object a kernel")
     args, failures = parser.parse_args(), 0
-    for problem, kernel in Library(folder, args.target).items():
-        row: dict[str, Any] = {"problem": str(problem), "name": problem.name, "algorithm": kernel.algorithm}
-        try:
-            case = random_case(problem)
-            row["error"] = case.check(kernel)
-            row |= _times(kernel, case)
-        except Error as error:
-            row["failure"], failures = str(error), failures + 1
-        print(json.dumps(row) if args.json else printable(_sentence(row)), flush=True)
+    with Worker() as worker:  # so that a kernel's fault costs only that kernel
+        for problem, kernel in Library(folder, args.target).items():
+            row = {"problem": str(problem), "name": problem.name, "algorithm": kernel.algorithm}
+            try:
+                row |= worker.call(f"{__name__}:examine_exported", folder, args.target, str(problem))
+            except Error as error:
+                row["failure"], failures = str(error), failures + 1
+            print(json.dumps(row) if args.json else printable(sentence(row)), flush=True)
     return int(failures > 0)
 
 
-def _times(kernel: Kernel, case: Case) -> dict[str, Any]:
+def examine_exported(folder: Path, target: str | None, problem: str) -> dict[str, Any]:
+    return _examine(Library(folder, target)[problem])
+
+
+def examine_built(built: Built) -> dict[str, Any]:
+    return _examine(make_kernel(built.artefact, built.load))
+
+
+def _examine(kernel: Kernel) -> dict[str, Any]:
+    case, absent = random_case(kernel.problem), None
+    error, sides = case.check(kernel), {"seconds": stopwatch(kernel, case, case.empty_result())}
     try:
-        sides, absent = _beside_cudnn(kernel, case), None
-    except (Error, RuntimeError) as error:  # PyTorch's errors are RuntimeErrors
-        sides, absent = {"seconds": stopwatch(kernel, case, case.empty_result())}, str(error)
+        sides["cudnn_seconds"] = _cudnn(kernel)
+    except (Error, RuntimeError) as failure:  # PyTorch's errors are RuntimeErrors
+        absent = str(failure)
     times = in_turns([functools.partial(burst, timed, BURST_SECONDS) for timed in sides.values()], ROUNDS)
-    return dict(zip(sides, times, strict=True)) | {"no_cudnn": absent}
+    return {"error": error, **dict(zip(sides, times, strict=True)), "no_cudnn": absent}
 
 
-def _beside_cudnn(kernel: Kernel, case: Case) -> dict[str, Stopwatch]:
+def _cudnn(kernel: Kernel) -> Stopwatch:
     if not kernel.target.startswith("cuda") or not importlib.util.find_spec("torch"):
-        raise Error("it needs a CUDA export, and PyTorch")
+        raise Error("it needs a CUDA target, and PyTorch")
     import torch
 
     from . import peer_torch
 
     if not torch.cuda.is_available():
         raise Error("this PyTorch has no CUDA")
-    theirs = peer_torch.convolution(case.problem, "cuda")
-    first, second, out = (torch.from_numpy(a).cuda() for a in (case.first, case.second, case.empty_result()))
-    ours: Run = functools.partial(kernel, first, second, out=out)
-    if case.problem.direction != "backward_weight":
-        residual = torch.from_numpy(case.options["residual"]).cuda() if case.problem.residual else None
-        ours = functools.partial(kernel.bind(second, case.options["bias"]), first, residual=residual, out=out)
-    return {"seconds": peer_torch.cuda_stopwatch(ours), "cudnn_seconds": peer_torch.cuda_stopwatch(theirs)}
+    return peer_torch.cudnn_stopwatch(kernel.problem)
 
 
-def _sentence(row: dict[str, Any]) -> str:
+def sentence(row: dict[str, Any]) -> str:
     label = f"{row['name'] or row['problem']} ({row['algorithm']})"
     if "failure" in row:
         return f"{label}: FAILED: {row['failure']}"

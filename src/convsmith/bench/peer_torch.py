@@ -1,12 +1,14 @@
 """PyTorch in eager mode, in the problem's layout."""
 
+import collections
+
 import torch
 
 from ..core.errors import UnsupportedError
-from ..core.problem import Problem, is_quantized
+from ..core.problem import Problem, is_quantized, operand_bytes
+from ..runtime.gpu.cuda import LEAST_REPLAYED
+from ..runtime.gpu.module import copies_beyond_cache
 from ..tuning.timing import Run, Stopwatch
-
-GRAPH_CALLS = 20
 
 
 def ways(problem: Problem, threads: int) -> list[Run]:
@@ -14,23 +16,25 @@ def ways(problem: Problem, threads: int) -> list[Run]:
     return [convolution(problem, "cpu")]
 
 
-def cuda_stopwatch(run: Run) -> Stopwatch:
-    """Replays a CUDA graph of several calls, so that Python's time between them is not counted."""
-    for _ in range(3):  # cuDNN picks its algorithm, and modules load
+def cudnn_stopwatch(problem: Problem) -> Stopwatch:
+    """As ours are timed: by replaying a graph of calls whose operands take turns, so that none is in L2."""
+    cache_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+    copies = copies_beyond_cache(cache_bytes, sum(operand_bytes(problem)))
+    runs = [convolution(problem, "cuda") for _ in range(copies)] * -(-LEAST_REPLAYED // copies)
+    for run in runs[:3]:  # cuDNN picks its algorithm, and modules load
         run()
     torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
+    graph, results = torch.cuda.CUDAGraph(), collections.deque[object](maxlen=copies)
     with torch.cuda.graph(graph, capture_error_mode="relaxed"):
-        for _ in range(GRAPH_CALLS):
-            run()
+        results.extend(run() for run in runs)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
-    def timed(_alive: object = run) -> float:
+    def timed(_alive: object = (runs, results)) -> float:
         start.record()
         graph.replay()
         end.record()
         end.synchronize()
-        return float(start.elapsed_time(end)) / 1e3 / GRAPH_CALLS
+        return float(start.elapsed_time(end)) / 1e3 / len(runs)
 
     return timed
 

@@ -31,7 +31,7 @@ def prepare_peer(name: str, request: Request) -> None:
     """A peer runs the bare convolution, and is timed in the fastest of the ways that its adapter offers."""
     peer = importlib.import_module(f"convsmith.bench.peer_{name}")
     if name == "torch" and request.machine.target.architecture == "cuda":
-        _current[:] = [peer.cuda_stopwatch(peer.convolution(request.problem, "cuda"))]
+        _current[:] = [peer.cudnn_stopwatch(request.problem)]
     else:
         _current[:] = map(timing.wall_clock, peer.ways(request.problem, threads.count))
     if len(_current) > 1:

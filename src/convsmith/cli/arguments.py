@@ -35,6 +35,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
             lost=0,
             refused=set(),
             out=None,
+            kit=None,
             records=False,
             algorithm=None,
             workspace_limit=None,
@@ -52,6 +53,12 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--seconds", type=_positive(float), metavar="S", help="for the whole search")
     add("--out", type=Path, metavar="DIR", help="export the winners there")
     add("--report", type=Path, metavar="FILE", help="write an HTML page about the search")
+    add(
+        "--kit",
+        type=Path,
+        metavar="DIR",
+        help="only build the candidates, for DIR/measure.py to time elsewhere",
+    )
     add("--tracker", metavar="HOST:PORT", help="check and time on the workers of this tracker")
     add("--key", help="of those workers")
     add = command("export", exporting.export, _sources, _choice, _records, _library)
@@ -73,7 +80,12 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add = command("records", bookkeeping.manage_records)
     add("action", choices=("show", "merge", "prune"))
     add("files", nargs="*", type=Path, metavar="FILE", help="default: $CONVSMITH_RECORDS, or your own file")
-    add("--out", type=Path, metavar="FILE", help="what to merge into; its own records stay")
+    add(
+        "--out",
+        type=Path,
+        metavar="FILE",
+        help="what to merge into, whose records stay (default: your own file)",
+    )
     add = command("tracker", serving.tracker, _listening)
     add("--port", type=_positive(int), default=9190, help="default: 9190")
     add = command("worker", serving.worker, _listening)

@@ -12,18 +12,19 @@ from . import output
 
 def manage_records(args: Namespace) -> int:
     """Show, merge or prune files of tuning records."""
-    if (args.action == "merge") != (args.out is not None) or (args.out and not args.files):
+    if (not args.files) if args.action == "merge" else args.out:
         raise ArgumentError(
             "expected `records show [FILE...]`, `records prune [FILE...]` "
-            "or `records merge FILE... --out FILE`"
+            "or `records merge FILE... [--out FILE]`"
         )
     files = args.files or [records.records_path(None)]
     if args.action == "show":
         _show([record for path in files for record in records.read_file(path).records], args.json)
         return 0
+    out = records.records_path(args.out)
     changed = (
-        {args.out: record_files.merge(files, args.out)}
-        if args.out
+        {out: record_files.merge(files, out)}
+        if out and args.action == "merge"
         else {f: record_files.prune(f) for f in files}
     )
     rows = [

@@ -53,7 +53,11 @@ def write_export(workload: Workload, args: Namespace, hardware: Hardware | None 
         else [hardware_for(find_target(name), threads.count) for name in args.target.split(",")]
     )
     problems = [*workload.counts, *workload.aliases]
-    requests = [request for machine in machines for request in requests_for(problems, args, hardware=machine)]
+    requests = [
+        request
+        for machine in machines
+        for request in requests_for(problems, args, hardware=machine, to_ship=not hardware)
+    ]
     output.with_progress("building", map(kernels.build, requests), len(requests))
     writer.write(requests, args.out, args.name, args.format)
     for target in (machine.target for machine in machines):

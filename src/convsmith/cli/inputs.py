@@ -38,7 +38,12 @@ def batch_size(args: Namespace) -> int | None:
 
 
 def requests_for(
-    problems: Iterable[Problem], args: Namespace, with_records: bool = True, hardware: Hardware | None = None
+    problems: Iterable[Problem],
+    args: Namespace,
+    with_records: bool = True,
+    hardware: Hardware | None = None,
+    *,
+    to_ship: bool = False,
 ) -> list[Request]:
     requests, records = [], args.records if with_records else False
     for problem in problems:
@@ -53,6 +58,7 @@ def requests_for(
                     args.fast_math,
                     args.reproducible,
                     args.any_size and with_records,
+                    to_ship=to_ship,
                 )
             )
         except UnsupportedError as error:

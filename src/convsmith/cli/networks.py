@@ -34,6 +34,7 @@ FOR_KERNELS_ONLY = (
     "training",
     "dir",
     "dt",
+    "kit",
     "tracker",
     "key",
     "plot",

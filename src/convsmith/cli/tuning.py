@@ -12,10 +12,12 @@ from convsmith.compiler.records import records_path
 from convsmith.core.errors import ArgumentError, Error
 from convsmith.core.hardware import TARGETS
 from convsmith.core.text import duration, knobs, printable
+from convsmith.export import kit
 from convsmith.runtime.targets import find_target
+from convsmith.sources.workload import Workload
 from convsmith.tuning.contest import Contest
 from convsmith.tuning.crew import Crew
-from convsmith.tuning.session import Budget, Session
+from convsmith.tuning.session import USUAL_TRIALS, Budget, Session
 
 from . import output
 from .exporting import check_export, write_export
@@ -25,6 +27,8 @@ from .inputs import read_workload, requests_for
 def tune(args: Namespace) -> int:
     """Search for the fastest kernels, check them and record them."""
     start, workload = time.monotonic(), read_workload(args)
+    if args.kit:
+        return _make_kit(workload, args)
     if args.out:
         check_export(args)
     if args.report:
@@ -51,6 +55,26 @@ def tune(args: Namespace) -> int:
             output.note(f"records are in {kept}")
         if args.out:
             write_export(workload, args, crew.hardware if args.tracker else None)
+    return 0
+
+
+def _make_kit(workload: Workload, args: Namespace) -> int:
+    for flag in ("seconds", "out", "report", "tracker"):
+        if getattr(args, flag):
+            raise ArgumentError(f"--{flag} doesn't go with --kit, which measures nothing")
+    requests, trials = requests_for(workload.counts, args, False, to_ship=True), args.trials or USUAL_TRIALS
+    with output.progress_bar("building", trials * len(requests)) as bar:
+        made = kit.write(
+            requests, [workload.counts[r.problem] for r in requests], trials, args.kit, bar.update
+        )
+    if args.json:
+        output.print_json(
+            [output.identity(e.problem) | {"candidates": len(e.binaries)} for e in made.entrants]
+        )
+    else:
+        rows = [(output.label(each.problem), len(each.binaries)) for each in made.entrants]
+        output.print_table(("problem", ">candidates"), rows)
+    output.note(f"copy {args.kit} to the device's machine, and run there: python measure.py --out FILE")
     return 0
 
 

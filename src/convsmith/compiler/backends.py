@@ -1,14 +1,16 @@
 """All that building does differently for a CPU and for a GPU."""
 
 import abc
+from dataclasses import replace
 from types import ModuleType
 from typing import Any, ClassVar
 
 from convsmith.runtime.artefact import Entry
 from convsmith.runtime.gpu.plan import Plan
+from convsmith.runtime.gpu.target import Device
 from convsmith.runtime.targets import AnyTarget
 from convsmith.schedules import gpu, x86
-from convsmith.schedules.algorithm import Algorithm
+from convsmith.schedules.algorithm import Algorithm, Job
 from convsmith.schedules.gpu import probes as gpu_probes
 from convsmith.schedules.x86 import probes as x86_probes
 from convsmith.targets.cpu import codegen as cpu_code
@@ -17,6 +19,7 @@ from convsmith.targets.gpu import nvcc
 from convsmith.targets.nest import Nest
 
 Nests = dict[str, Nest]  # by symbol
+SPARE_ITEMS = 32
 
 
 class Backend(abc.ABC):
@@ -40,6 +43,10 @@ class Backend(abc.ABC):
     def essence(self, nests: Nests, code: bytes) -> bytes:
         """What shows whether two builds are the same."""
         return code
+
+    def spare(self, job: Job) -> tuple[Algorithm, Job] | None:
+        """What is built beside a kernel, in case that can't be launched."""
+        return None
 
 
 class _Cpu(Backend):
@@ -76,6 +83,14 @@ class _Gpu(Backend):
 
     def essence(self, nests: Nests, code: bytes) -> bytes:
         return self.source(nests).encode()
+
+    def spare(self, job: Job) -> tuple[Algorithm, Job] | None:
+        """An OpenCL compiler may allow a kernel with many registers fewer items than the GPU does."""
+        limits = job.device.limits
+        if self.target.api == "cuda" or limits.cpu_lanes:
+            return None
+        last_resort = [each for each in self.algorithms if job.problem.direction in each.directions][-1]
+        return last_resort, replace(job, hardware=Device(self.target, replace(limits, items=SPARE_ITEMS)))
 
 
 def backend_for(target: AnyTarget) -> Backend:

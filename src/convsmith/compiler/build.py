@@ -13,7 +13,8 @@ from convsmith.core.errors import BuildError, Error
 from convsmith.core.hardware import Machine
 from convsmith.core.operations import Foreign, Operation
 from convsmith.runtime.artefact import Artefact, Entry
-from convsmith.schedules.algorithm import Algorithm, Config, Job
+from convsmith.runtime.gpu.plan import SPARE
+from convsmith.schedules.algorithm import Algorithm, Config, Job, Probe
 from convsmith.schedules.steps import SCHEDULES
 from convsmith.targets import nest
 from convsmith.targets.cpu import codegen, plain
@@ -70,7 +71,11 @@ def lower(job: Job, algorithm: Algorithm, config: Config) -> Lowered:
     nests, entries = {}, {}
     with _building(algorithm.name, job.problem):
         functions, packed_bytes = algorithm.schedule(job, config)
-        for role, function in functions.items():
+        spares: dict[str, Any] = {}
+        if not isinstance(algorithm, Probe) and (spare := backend.spare(job)):
+            spares, spare_bytes = spare[0].schedule(spare[1], {})
+            packed_bytes = max(packed_bytes, spare_bytes)
+        for role, function in (functions | {role + SPARE: each for role, each in spares.items()}).items():
             symbol = f"{prefix}_{role}"
             nests[symbol] = nest.read(function)
             entries[role] = backend.entry(symbol, nests[symbol])

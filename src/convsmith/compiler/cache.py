@@ -1,7 +1,6 @@
 """Built kernels on disk, one folder each, keyed by the request and by convsmith's own source."""
 
 import contextlib
-import ctypes
 import functools
 import hashlib
 import json
@@ -9,7 +8,7 @@ import os
 import platform
 import shutil
 import threading
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,33 +18,20 @@ import convsmith.targets
 from convsmith.core.storage import cache_folder, draft_beside
 from convsmith.runtime import shim, toolchain
 from convsmith.runtime.artefact import Artefact, Config, Entry
-from convsmith.runtime.cpu_module import CpuModule
-from convsmith.runtime.gpu.module import GpuModule
-from convsmith.runtime.module import Module
+from convsmith.runtime.built import CODE, LIBRARY, Built
 
 from .eviction import note_use
 from .installation import PINS
 from .request import Request
 
 FORMAT = 2
-CODE, LIBRARY, DESCRIPTION = "kernel.o", "kernel.so", "kernel.json"
+DESCRIPTION = "kernel.json"
 
 # TVM builds one kernel at a time, and a fork waits for it so that no child inherits half a build.
 BUILD_LOCK = threading.RLock()
 os.register_at_fork(
     before=BUILD_LOCK.acquire, after_in_parent=BUILD_LOCK.release, after_in_child=BUILD_LOCK.release
 )
-
-
-@dataclass(frozen=True)
-class Built:
-    artefact: Artefact
-    folder: Path
-
-    def load(self) -> Module:
-        if not self.artefact.target.is_cpu:
-            return GpuModule(self.artefact, (self.folder / CODE).read_bytes())
-        return CpuModule(self.artefact, ctypes.CDLL(str(self.folder / LIBRARY)), shim.own_shim())
 
 
 class StepCode(NamedTuple):
@@ -127,6 +113,6 @@ def source_digest(*more: Path) -> str:
     digest = hashlib.sha256(json.dumps(PINS).encode())
     packages = (convsmith.core, convsmith.ops, convsmith.schedules, convsmith.targets, convsmith.compiler)
     for folder in (*(Path(str(package.__file__)).parent for package in packages), *more):
-        for path in sorted(folder.rglob("*.py")):
+        for path in sorted(each for each in folder.rglob("*.*") if each.suffix in (".py", ".cu", ".cl")):
             digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -6,7 +6,7 @@ import sys
 import threading
 from importlib import metadata
 
-from convsmith.core.errors import SetupError
+from ..core.errors import SetupError
 
 PINS = {"apache-tvm": "0.27.0.post1", "apache-tvm-ffi": "0.1.14.post1"}
 

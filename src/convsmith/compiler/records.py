@@ -13,10 +13,11 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from convsmith.core.errors import ArgumentError
-from convsmith.core.problem import Problem
-from convsmith.core.storage import as_path, user_folder, writing
-from convsmith.runtime.targets import Hardware
+from ..core.errors import ArgumentError
+from ..core.problem import Problem
+from ..core.storage import as_path, user_folder, writing
+from ..runtime.gpu.queue import NO_DEVICE
+from ..runtime.targets import Hardware
 
 FORMAT = 1
 _SIZES = re.compile(r"(mb|[iop][dhw])-?\d+")
@@ -86,7 +87,7 @@ def best(
     timed = [r for r in found if r.seconds is not None and (r.final or r.algorithm == algorithm)]
     own = [record for record in timed if record.is_from(machine)]
     ranked = leaders(own or timed)
-    if ranked and not own:
+    if ranked and not own and machine.name != NO_DEVICE:
         warnings.warn(
             f"the record for {problem} was tuned for {ranked[0].threads} threads of {ranked[0].cpu!r}, "
             f"not for {machine.threads} of {machine.name!r}; tune again for the best speed",

@@ -3,14 +3,14 @@
 import hashlib
 from dataclasses import dataclass, replace
 
-from convsmith.core.errors import ArgumentTypeError, UnsupportedError
-from convsmith.core.geometry import integer
-from convsmith.core.operations import Fusion
-from convsmith.core.problem import Problem, is_quantized
-from convsmith.runtime import threads
-from convsmith.runtime.targets import Hardware, find_target, hardware_for
-
-from .records import Record, Records, best, records_path
+from ..core.errors import ArgumentTypeError, UnsupportedError
+from ..core.geometry import integer
+from ..core.operations import Fusion
+from ..core.problem import Problem, is_quantized
+from ..runtime import threads
+from ..runtime.gpu.target import Device
+from ..runtime.targets import Hardware, find_target, hardware_for
+from .records import Record, Records, best, read, records_path
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,13 @@ def make_request(
     fast_math: bool = True,
     reproducible: bool = True,
     any_size: bool = False,
+    *,
+    to_ship: bool = False,
 ) -> Request:
-    """Check a user's arguments, and look up the records."""
+    """Check a user's arguments, and look up the records.
+
+    A GPU kernel `to_ship` suits this machine's device only if the target names it, or it was tuned on it.
+    """
     if not isinstance(problem, Problem):
         raise ArgumentTypeError(f"problem is {problem!r}; expected a convsmith.Problem")
     if not isinstance(algorithm, str | None):
@@ -67,6 +72,10 @@ def make_request(
     if workspace_limit is not None:
         workspace_limit = integer("workspace_limit", workspace_limit, 0)
     machine = target if isinstance(target, Hardware) else hardware_for(find_target(target), threads.count)
+    if to_ship and isinstance(machine, Device) and not machine.target.device:
+        own = read(records_path(records), problem, machine.target.name)
+        if not any(record.final and record.is_from(machine) for record in own):
+            machine = Device.typical(machine.target)
     found = best(records_path(records), problem, machine, algorithm)
     problem = problem._opened() if any_size else problem
     return Request(problem, machine, algorithm, workspace_limit, bool(fast_math), bool(reproducible), found)

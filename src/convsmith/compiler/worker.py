@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import importlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -14,15 +15,17 @@ import traceback
 import types
 from collections.abc import Mapping
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
-from convsmith.core.cpus import allowed_cpus
-from convsmith.core.errors import Error
-
+from ..core.cpus import allowed_cpus
+from ..core.errors import DeviceError, Error
 from .installation import import_tvm
 
-# With -P, files in the current folder can't shadow modules.
-_COMMAND = [sys.executable, "-P", "-c", "from convsmith.compiler.worker import serve; serve()"]
+# In an export or a kit, this package has another name and lies in an archive.
+_PACKAGE, _HOME = __name__.partition(".")[0], str(Path(__file__).absolute().parents[2])
+_PROGRAM = f"import sys; sys.path.append({_HOME!r}); from {__name__} import serve; serve()"
+_COMMAND = [sys.executable, "-P", "-c", _PROGRAM]  # with -P, the current folder can't shadow modules
 
 
 class WorkerError(Error):
@@ -68,6 +71,8 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
             self.close()
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             raise WorkerError(": ".join([f"the worker died ({cause})", *last_words])) from None
+        if isinstance(error, DeviceError):  # after a fault, a GPU fails every later call of that process
+            self.close()
         if error:
             raise error from WorkerError(value)
         return value
@@ -119,7 +124,7 @@ def serve() -> None:
             function, args = connection.recv()
         except EOFError:
             return
-        module, _, name = function.partition(":")
+        module, _, name = re.sub(r"^convsmith\b", _PACKAGE, function).partition(":")
         try:
             connection.send((None, getattr(importlib.import_module(module), name)(*args)))
         except Exception as error:

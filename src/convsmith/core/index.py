@@ -142,11 +142,14 @@ def bounds(index: Index) -> tuple[int, int]:
     for atom, weight in index.terms:
         ends = [end * weight for end in _atom_bounds(atom)]
         least, most = least + min(ends), most + max(ends)
-    for atom, weight in index.terms:  # a remainder is far smaller than its two halves suggest
-        if atom.kind == "quotient" and weight % atom.args[1] == 0:
-            inner, divisor = atom.args
+    quotients = [term for term in index.terms if term[0].kind == "quotient"]
+    steps = {1, *(atom.args[1] for atom, _ in quotients)}  # x // (a * b) may stand for (x // a) // b
+    # A remainder is far smaller than its two halves suggest.
+    for (atom, weight), step in itertools.product(quotients, steps):
+        divisor, misfit = divmod(atom.args[1], step)
+        if not misfit and divisor > 1 and weight % divisor == 0:
             multiple = -weight // divisor
-            others = index.plus(inner.plus(alone(atom), -divisor), -multiple)
+            others = index.plus(quotient(atom.args[0], step).plus(alone(atom), -divisor), -multiple)
             if len(others.terms) < len(index.terms) - 1:
                 reach = (divisor - 1) * multiple
                 least = max(least, bounds(others)[0] + min(reach, 0))

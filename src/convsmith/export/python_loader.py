@@ -14,20 +14,35 @@ from convsmith.core.templates import render
 _HOME = Path(str(convsmith.core.__file__)).parent.parent
 _WHOLE_PACKAGES = ("core", "runtime", "runtime/gpu")
 _MODULES = ("export/format1", "export/library", "export/manifest")
-_FOR_GPU_CHECKS = (
-    "bench/on_device",
-    "bench/peer_torch",
-    "compiler/checking",
-    "ops/reference",
-    "tuning/timing",
+_FOR_CHECKS = (
+    *("bench/on_device", "bench/peer_torch", "ops/reference", "tuning/timing"),
+    *("compiler/checking", "compiler/installation", "compiler/worker"),
+)
+_FOR_KITS = (
+    *("bench/kit", "compiler/records", "compiler/request", "tuning/candidate", "tuning/contest"),
+    *("tuning/crowding", "tuning/eviction", "tuning/kit", "tuning/runner", "tuning/runners"),
+    *("tuning/session", "tuning/standings"),
 )
 
 
 def write(folder: Path, name: str, for_gpu: bool) -> None:
+    package = _archive(folder, _FOR_CHECKS * for_gpu)
+    (folder / f"{name}.py").write_text(render("convsmith.export", "loader.py", name=name, package=package))
+    if for_gpu:
+        (folder / "check_gpu.py").write_text(render("convsmith.export", "check_gpu.py", package=package))
+
+
+def write_for_kit(folder: Path) -> None:
+    package = _archive(folder, _FOR_CHECKS + _FOR_KITS)
+    (folder / "measure.py").write_text(render("convsmith.export", "measure.py", package=package))
+
+
+def _archive(folder: Path, more: tuple[str, ...]) -> str:
+    """Returns the package's name."""
     paths = [
         path.relative_to(_HOME) for part in _WHOLE_PACKAGES for path in sorted((_HOME / part).glob("*.py"))
     ]
-    paths += [Path(f"{module}.py") for module in _MODULES + _FOR_GPU_CHECKS * for_gpu]
+    paths += [Path(f"{module}.py") for module in _MODULES + more]
     texts = {parent / "__init__.py": "" for path in paths for parent in path.parents}
     texts |= {path: _source(path).read_text() for path in paths}
     # Named by its content, so that exports of different releases can live in one process.
@@ -35,9 +50,7 @@ def write(folder: Path, name: str, for_gpu: bool) -> None:
     with zipfile.ZipFile(folder / f"{package}.zip", "w") as archive:
         for path, text in texts.items():
             archive.writestr(zipfile.ZipInfo(f"{package}/{path}"), text, zipfile.ZIP_DEFLATED)
-    (folder / f"{name}.py").write_text(render("convsmith.export", "loader.py", name=name, package=package))
-    if for_gpu:
-        (folder / "check_gpu.py").write_text(render("convsmith.export", "check_gpu.py", package=package))
+    return package
 
 
 def _source(path: Path) -> Path:

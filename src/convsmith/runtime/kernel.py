@@ -17,6 +17,7 @@ from .artefact import Artefact, Config
 from .module import Module, QuickCall
 
 _ONE, _ZERO = 1.0, 0.0
+USUAL_FACTORS = np.array([_ONE, _ZERO], "float32")  # a weight gradient's alpha and beta
 
 
 class Origin(Protocol):
@@ -206,12 +207,8 @@ class WeightGradientKernel(Kernel):
         raise ArgumentError("a backward-weight kernel has no weights to bind; call it with (x, dy)")
 
     @functools.cached_property
-    def _usual_factors(self) -> Any:
-        return self._module.constant(np.array([_ONE, _ZERO], "float32"))
-
-    @functools.cached_property
     def _quick(self) -> QuickCall:
-        return self._quick_call(self.problem, self._usual_factors)
+        return self._quick_call(self.problem, USUAL_FACTORS)
 
     def __call__(  # type: ignore[override]
         self,
@@ -247,8 +244,7 @@ class WeightGradientKernel(Kernel):
             wanted["bias"] = (db_out, self._result(db_out, problem.w_shape[:1], others))
         results = []
         for role, (given, result) in wanted.items():
-            pair = (alpha, _ZERO if given is None else beta)
-            factors = self._usual_factors if pair == (_ONE, _ZERO) else np.array(pair, "float32")
+            factors = np.array((alpha, _ZERO if given is None else beta), "float32")
             self._module.run(role, (*inputs.values(), factors, result), _sizes(problem))
             results.append(arrays.like(x, result) if given is None else given)
         return tuple(results) if with_bias else results[0]

@@ -4,8 +4,6 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from .arrays import Array
 
 ArraySpec = tuple[tuple[int, ...], str]
@@ -26,10 +24,6 @@ class Module(abc.ABC):
     @abc.abstractmethod
     def stopwatch(self, operands: Sequence[Any]) -> Callable[[], float]:
         """A function that runs the kernel on plain host operands, and returns the seconds that it took."""
-
-    def constant(self, array: np.ndarray) -> Any:
-        """An operand for many calls."""
-        return array
 
     def quick_call(self, operands: Sequence[Any], sizes: Sequence[int] = ()) -> QuickCall:
         """A short cut to "run". Each operand is an `ArraySpec` of one given at the call, or is bound."""

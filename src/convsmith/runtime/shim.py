@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import os
 import platform
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from .toolchain import link
 
 SOURCE = Path(__file__).with_name("c") / "python.c"
 LINK_FLAGS = ("-Wl,-Bsymbolic", "-Wl,-z,noexecstack", "-pthread")
+PREBUILT = "_CONVSMITH_SHIM"  # how a kit, which has no compiler, names its own to its worker
 OK, NEEDS_CONVERSION, NO_MEMORY = range(3)
 
 
@@ -79,10 +81,14 @@ class Shim:
 
 @functools.cache
 def own_shim() -> Shim:
-    digest = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(SOURCE.parent.glob("*.c"))))).hexdigest()[
-        :16
-    ]
-    path = cache_folder() / f"shim-{platform.machine()}-{digest}.so"
+    shim = Shim(os.environ.get(PREBUILT) or built_shim())
+    shim.library.convsmith_fingerprint.restype = ctypes.c_uint64
+    return shim
+
+
+def built_shim() -> Path:
+    digest = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(SOURCE.parent.glob("*.c")))))
+    path = cache_folder() / f"shim-{platform.machine()}-{digest.hexdigest()[:16]}.so"
     checksum = path.with_suffix(".sha256")
     if not (path.exists() and checksum.exists() and checksum.read_bytes() == file_digest(path).encode()):
         with draft_beside(path) as draft:
@@ -90,9 +96,7 @@ def own_shim() -> Shim:
             (draft / checksum.name).write_text(file_digest(draft / path.name))
             for built in (path, checksum):
                 (draft / built.name).replace(built)
-    shim = Shim(path)
-    shim.library.convsmith_fingerprint.restype = ctypes.c_uint64
-    return shim
+    return path
 
 
 def file_digest(path: Path) -> str:

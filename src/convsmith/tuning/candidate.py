@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from convsmith.compiler.cache import Built
+from ..runtime.built import Built
 
 
 class Candidate(NamedTuple):

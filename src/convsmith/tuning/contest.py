@@ -9,16 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from convsmith.compiler import records
-from convsmith.compiler.cache import Built
-from convsmith.compiler.request import Request
-from convsmith.compiler.worker import WorkerError
-from convsmith.core.errors import BuildError, Error, UnsupportedError
-from convsmith.core.problem import Problem
-
+from ..compiler import records
+from ..compiler.request import Request
+from ..compiler.worker import WorkerError
+from ..core.errors import BuildError, DeviceError, Error, UnsupportedError
+from ..core.problem import Problem
+from ..runtime.built import Built
 from . import crowding
 from .candidate import Binary, Candidate
-from .crew import Crew
+from .runners import Runners
 from .standings import Standings
 
 LEAST_RUN_TIMEOUT = 20.0
@@ -46,7 +45,7 @@ class Contest:
     def __init__(
         self,
         request: Request,
-        crew: Crew,
+        crew: Runners,
         path: Path | None,
         progress: Callable[["Contest"], None],
         propose: str = PROPOSE,
@@ -115,6 +114,10 @@ class Contest:
             self.trials,
             len(self.errors),
         )
+
+    def winner(self) -> Built | None:
+        built = self._standings.built
+        return next((built[each] for each in self._verdict if each in built), None)
 
     def failure(self) -> Error:
         earlier = [record.error for record in self._earlier() if record.error]
@@ -247,7 +250,10 @@ class Contest:
                     outcome, waiting = self._crew.run(self.request, *call, timeout=rounds * self._timeout())
                     if not (is_busy := crowding.is_too_busy(waiting)):
                         break
-        except WorkerError as error:  # which of them did it is unknown, so the last verdict stands
+        except (
+            WorkerError,
+            DeviceError,
+        ) as error:  # which of them did it is unknown, so the last verdict stands
             self.errors.append((champion, error))
             return
         times = dict(zip(entrants, outcome, strict=True))

@@ -1,32 +1,29 @@
 """The processes of a tuning run: builders here, and runners here or on other machines."""
 
-import contextlib
 import itertools
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from multiprocessing.connection import wait
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from convsmith.compiler.installation import require_tvm
 from convsmith.compiler.request import Request
 from convsmith.compiler.worker import LostWorkerError, Worker, WorkerError
 from convsmith.core.cpus import usable_cpus
-from convsmith.core.errors import ArgumentError, Error, SetupError, StorageError
+from convsmith.core.errors import ArgumentError, Error, SetupError
 from convsmith.runtime import threads
 from convsmith.runtime.shim import own_shim
 from convsmith.runtime.targets import Hardware, find_target, hardware_for
 
 from .address import Address
 from .candidate import Binary, Candidate
+from .runners import Runners
 
 MAX_BUILDERS = 8
-BUILD_TIMEOUT, PREPARE_TIMEOUT = 120.0, 3600.0
+BUILD_TIMEOUT = 120.0
 NETWORK_TIMEOUT, WAIT_FOR_WORKERS = 20.0, 30.0
-
-Task = TypeVar("Task")
 
 
 class _Local(Worker):
@@ -68,21 +65,22 @@ class _Remote(_Local):
             raise LostWorkerError(f"a worker stopped answering: {error}") from error
 
 
-class Crew(contextlib.AbstractContextManager["Crew"]):
+class Crew(Runners):
     """The first builder also searches. Building and timing never overlap."""
 
-    def __init__(self, target: str, tracker: str | None = None, key: str | None = None) -> None:
+    def __init__(
+        self, target: str, tracker: str | None = None, key: str | None = None, *, only_builds: bool = False
+    ) -> None:
         if (tracker is None) != (key is None):
             raise ArgumentError("tracker and key go together; expected both or neither")
+        super().__init__()
         self._target, self._tracker, self._key = target, Address.parse(tracker) if tracker else None, str(key)
         local = find_target(target)
         require_tvm()
         self.builders = [_Local() for _ in range(min(usable_cpus(), MAX_BUILDERS))]
-        self._runners: list[Worker] = []
-        self._prepared: dict[Worker, Request] = {}
         self._numbers = itertools.count()
         self._hardware: Hardware | None = None
-        if not self._tracker:
+        if not (self._tracker or only_builds):
             local.require_runnable()
             self._hardware = hardware_for(local, threads.count)
             self._runners.append(Worker())
@@ -93,7 +91,8 @@ class Crew(contextlib.AbstractContextManager["Crew"]):
             builder.start()
 
     def __exit__(self, *exception: object) -> None:
-        for worker in (*self.builders, *self._runners):
+        super().__exit__(*exception)
+        for worker in self.builders:
             worker.close()
         self._folder.cleanup()
 
@@ -119,54 +118,6 @@ class Crew(contextlib.AbstractContextManager["Crew"]):
 
         outcomes = dict(self._share_out(self.builders, candidates, submit))
         return {candidate: outcomes[candidate] for candidate in candidates}
-
-    def run_each(
-        self, request: Request, tasks: Sequence[Task], call: Callable[[Task], tuple[Any, ...]], timeout: float
-    ) -> Iterator[tuple[Task, Any]]:
-        """`call` gives a function and its arguments. Outcomes, values or errors, come as they end."""
-
-        def submit(worker: Worker, task: Task) -> None:
-            if self._prepared.get(worker) != request:
-                worker.call("convsmith.tuning.runner:prepare", request, timeout=PREPARE_TIMEOUT)
-                self._prepared[worker] = request
-            worker.submit(*call(task), timeout=timeout)
-
-        return self._share_out(self._runners, tasks, submit)
-
-    def run(self, request: Request, *call: Any, timeout: float = PREPARE_TIMEOUT) -> Any:
-        ((_, outcome),) = self.run_each(request, [call], lambda task: task, timeout)
-        if isinstance(outcome, Error):
-            raise outcome
-        return outcome
-
-    def _share_out(
-        self, workers: Sequence[Worker], tasks: Sequence[Task], submit: Callable[[Worker, Task], None]
-    ) -> Iterator[tuple[Task, Any]]:
-        waiting, busy = list(tasks), dict[Worker, Task]()
-        while waiting or busy:
-            if not workers:
-                self._hire()
-            idle = next((worker for worker in workers if worker not in busy), None)
-            worker = idle if waiting and idle else _first_to_answer(list(busy))
-            try:
-                if worker not in busy:
-                    busy[worker] = waiting.pop(0)
-                    submit(worker, busy[worker])
-                    continue
-                outcome = worker.result()
-            except (SetupError, StorageError):
-                raise
-            except LostWorkerError as error:
-                warnings.warn(f"{error}; its trial goes to another", stacklevel=2)
-                worker.close()
-                self._runners.remove(worker)
-                waiting.insert(0, busy.pop(worker))
-                continue
-            except Error as error:
-                outcome = error
-                if isinstance(error, WorkerError):
-                    self._prepared.pop(worker, None)
-            yield busy.pop(worker), outcome
 
     def _hire(self) -> None:
         """Every worker that the tracker has free under the key, if it is like the first."""
@@ -202,10 +153,3 @@ class Crew(contextlib.AbstractContextManager["Crew"]):
             warnings.warn(f"{error}; it is left out", stacklevel=2)
             remote.close()
             self._runners.remove(remote)
-
-
-def _first_to_answer(workers: Sequence[Worker]) -> Worker:
-    """Or the one whose time runs out first."""
-    soonest = min(workers, key=lambda worker: worker.deadline)
-    ready = wait([worker.connection for worker in workers], max(soonest.deadline - time.monotonic(), 0))
-    return next((worker for worker in workers if worker.connection in ready), soonest)

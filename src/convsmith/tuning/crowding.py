@@ -5,7 +5,7 @@ import time
 import warnings
 from pathlib import Path
 
-from convsmith.core.cpus import read_system_file
+from ..core.cpus import read_system_file
 
 MOST_WAITING = 0.2  # cores; beside one busy process it is about 0.5, and on an idle machine under 0.02
 OVERRIDE = "CONVSMITH_TRUST_TIMINGS"

@@ -9,14 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convsmith.compiler.cache import Built
-from convsmith.compiler.checking import Case, random_case
-from convsmith.compiler.request import Request
-from convsmith.core.problem import Problem
-from convsmith.runtime import threads
-from convsmith.runtime.kernel import Kernel, make_kernel
-from convsmith.runtime.targets import Hardware, find_target, hardware_for
-
+from ..compiler.checking import Case, random_case
+from ..compiler.request import Request
+from ..core.problem import Problem
+from ..runtime import threads
+from ..runtime.built import Built
+from ..runtime.kernel import Kernel, make_kernel
+from ..runtime.targets import Hardware, find_target, hardware_for
 from .crowding import Crowding
 from .eviction import CAN_EVICT, evict
 from .standings import Times

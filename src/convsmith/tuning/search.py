@@ -42,12 +42,12 @@ def openings(
     request: Request, unrestricted: Request
 ) -> tuple[list[Candidate], Candidate, set[tuple[str, int]]]:
     """The promising defaults, the request's own first; that of `unrestricted`; and who may serve."""
-    usable, own = accepting(request), _chosen(request)
+    usable, own = accepting(request), default_candidate(request)
     guesses = {each.default: each.guess for each in _searches(request) if isinstance(each, _KnobSearch)}
     others = [
         c for c in sorted(guesses, key=guesses.__getitem__) if guesses[c] <= PLAUSIBLE * guesses.get(own, 1)
     ]
-    usual = own if unrestricted == request else _chosen(unrestricted)
+    usual = own if unrestricted == request else default_candidate(unrestricted)
     return list(dict.fromkeys([own, *others])), usual, {(a.name, a.version) for a in usable}
 
 
@@ -258,7 +258,7 @@ class _RuleSearch(_Search):
         )
 
 
-def _chosen(request: Request) -> Candidate:
+def default_candidate(request: Request) -> Candidate:
     usable = accepting(request)
     name = usable[0].name if request.workspace_limit is None else choose(request).artefact.algorithm
     algorithm = next(each for each in usable if each.name == name)

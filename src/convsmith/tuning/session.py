@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from convsmith.compiler import records
-from convsmith.compiler.request import Request
-
+from ..compiler import records
+from ..compiler.request import Request
 from .contest import Contest, Tuned
-from .crew import Crew
+from .runners import Runners
 
 USUAL_TRIALS = 64
 FAIR_SHARE = 0.4  # of the seconds; it is shared equally, before any problem gets more
@@ -33,7 +32,7 @@ class Session:
     def __init__(
         self,
         requests: Sequence[Request],
-        crew: Crew,
+        crew: Runners,
         path: Path | None,
         progress: Callable[[Contest], None] = lambda _: None,
     ) -> None:

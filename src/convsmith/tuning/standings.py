@@ -4,8 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from convsmith.compiler.cache import Built
-
+from ..runtime.built import Built
 from .candidate import Candidate
 
 MARGIN = 0.98  # a challenger must beat the default by more than the noise

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..compiler.checking import Case
 from ..runtime import arrays
-from ..runtime.kernel import Kernel, WeightGradientKernel
+from ..runtime.kernel import USUAL_FACTORS, Kernel, WeightGradientKernel
 
 TRIAL_BURST_SECONDS = 0.004
 HOPELESS, CLOSE = 1.5, 1.02  # times the rival's time
@@ -48,7 +48,7 @@ def stopwatch(kernel: Kernel, case: Case, out: np.ndarray, *, evict: Evict | Non
     """
     first, residual = case.first, case.options.get("residual")
     if isinstance(kernel, WeightGradientKernel):
-        operands: tuple[Any, ...] = (first, case.second, kernel._usual_factors, out)
+        operands: tuple[Any, ...] = (first, case.second, USUAL_FACTORS, out)
         timed = wall_clock(lambda: kernel(first, case.second, out=out))
     else:
         bound = kernel.bind(case.second, case.options.get("bias"), quant=case.options.get("quant"))

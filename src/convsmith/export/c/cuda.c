@@ -1,8 +1,11 @@
 /* CUDA, through the driver's C interface. Each function returns 0 if it worked. */
+enum { LAST_DEFAULT_STREAM = 2, RELAXED_CAPTURE = 2 }; /* streams 0 to 2 are the current context's */
+
 typedef struct {
     void *library, *context, *stream;
     int device, is_retained;
-    int (*cuInit)(unsigned), (*cuDeviceGet)(int *, int), (*cuCtxGetCurrent)(void **);
+    int (*cuInit)(unsigned), (*cuDeviceGet)(int *, int), (*cuCtxGetCurrent)(void **), (*cuStreamGetCtx)(void *, void **);
+    int (*cuThreadExchangeStreamCaptureMode)(int *), (*cuMemsetD32Async)(void *, unsigned, size_t, void *);
     int (*cuDevicePrimaryCtxRetain)(void **, int), (*cuDevicePrimaryCtxRelease_v2)(int);
     int (*cuCtxPushCurrent_v2)(void *), (*cuCtxPopCurrent_v2)(void **), (*cuStreamSynchronize)(void *);
     int (*cuMemAlloc_v2)(void **, size_t), (*cuMemFree_v2)(void *);
@@ -27,8 +30,11 @@ static int driver_open(Driver *driver, void *stream) {
         FIND(cuCtxGetCurrent) FIND(cuDevicePrimaryCtxRetain) FIND(cuDevicePrimaryCtxRelease_v2)
         FIND(cuCtxPushCurrent_v2) FIND(cuCtxPopCurrent_v2) FIND(cuStreamSynchronize) FIND(cuMemAlloc_v2)
         FIND(cuMemFree_v2) FIND(cuMemcpyHtoDAsync_v2) FIND(cuMemcpyDtoHAsync_v2) FIND(cuModuleLoadData)
-        FIND(cuModuleUnload) FIND(cuModuleGetFunction) FIND(cuLaunchKernel);
-    if (!is_whole || driver->cuInit(0) || driver->cuCtxGetCurrent(&driver->context)) return 1;
+        FIND(cuModuleUnload) FIND(cuModuleGetFunction) FIND(cuLaunchKernel) FIND(cuStreamGetCtx)
+        FIND(cuThreadExchangeStreamCaptureMode) FIND(cuMemsetD32Async);
+    if (!is_whole || driver->cuInit(0)) return 1;
+    if ((uintptr_t)stream > LAST_DEFAULT_STREAM) return driver->cuStreamGetCtx(stream, &driver->context);
+    if (driver->cuCtxGetCurrent(&driver->context)) return 1;
     driver->is_retained = !driver->context;
     return driver->is_retained && (driver->cuDeviceGet(&driver->device, 0) ||
                                    driver->cuDevicePrimaryCtxRetain(&driver->context, driver->device));
@@ -54,9 +60,24 @@ static int driver_download(Driver *driver, void *host, void *memory, size_t byte
     return IN_CONTEXT(driver->cuMemcpyDtoHAsync_v2(host, memory, bytes, driver->stream)) || driver_finish(driver);
 }
 
-static int driver_load(Driver *driver, const char *code, void **program) {
-    return IN_CONTEXT(driver->cuModuleLoadData(program, code));
+/* By the stream itself, so nothing waits. */
+static int driver_set(Driver *driver, void *memory, size_t index, float value) {
+    unsigned bits;
+    memcpy(&bits, &value, sizeof bits);
+    return IN_CONTEXT(driver->cuMemsetD32Async((float *)memory + index, bits, 1, driver->stream));
 }
+
+/* Loading would else spoil a graph that the caller is capturing. */
+static int driver_load(Driver *driver, const char *code, void **program) {
+    int mode = RELAXED_CAPTURE;
+    driver->cuThreadExchangeStreamCaptureMode(&mode);
+    int failed = IN_CONTEXT(driver->cuModuleLoadData(program, code));
+    driver->cuThreadExchangeStreamCaptureMode(&mode);
+    return failed;
+}
+
+/* Its launch bounds see to that. */
+static int driver_fits(Driver *driver, void *program, const Launch *launch) { return (void)driver, (void)program, (void)launch, 1; }
 
 static int driver_takes(void *memory) { return (uintptr_t)memory % 16 == 0; }
 

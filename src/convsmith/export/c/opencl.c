@@ -3,6 +3,7 @@ enum {
     DEVICE_TYPE_GPU = 4, QUEUE_CONTEXT = 0x1090, QUEUE_DEVICE, QUEUE_PROPERTIES = 0x1093, OUT_OF_ORDER = 1,
     MEM_READ_WRITE = 1, MEM_READ_ONLY = 4, MEM_SIZE = 0x1102, MEM_IMAGE1D_BUFFER = 0x10F6,
     ORDER_RGBA = 0x10B5, CHANNEL_HALF = 0x10DD, CHANNEL_FLOAT, MOST_PLATFORMS = 16,
+    DEVICE_IMAGE_MAX_BUFFER_SIZE = 0x1040, KERNEL_WORK_GROUP_SIZE = 0x11B0,
 };
 
 typedef struct { uint32_t type; size_t width, unused[5]; uint32_t levels, samples; void *buffer; } ImageDescription;
@@ -23,7 +24,9 @@ typedef struct {
     int (*clBuildProgram)(void *, uint32_t, void **, const char *, void *, void *);
     int (*clSetKernelArg)(void *, uint32_t, size_t, const void *);
     int (*clEnqueueNDRangeKernel)(void *, void *, uint32_t, void *, const size_t *, const size_t *, uint32_t, void *, void *);
-    Query clGetCommandQueueInfo, clGetMemObjectInfo;
+    int (*clEnqueueFillBuffer)(void *, void *, const void *, size_t, size_t, size_t, uint32_t, void *, void *);
+    int (*clGetKernelWorkGroupInfo)(void *, void *, uint32_t, size_t, void *, size_t *);
+    Query clGetCommandQueueInfo, clGetMemObjectInfo, clGetDeviceInfo;
     Copy clEnqueueWriteBuffer, clEnqueueReadBuffer;
     int (*clFinish)(void *), (*clReleaseMemObject)(void *), (*clReleaseKernel)(void *), (*clReleaseProgram)(void *);
     int (*clReleaseCommandQueue)(void *), (*clReleaseContext)(void *);
@@ -44,7 +47,8 @@ static int driver_open(Driver *driver, void *queue) {
         FIND(clCreateImage) FIND(clCreateProgramWithSource) FIND(clCreateKernel) FIND(clBuildProgram)
         FIND(clSetKernelArg) FIND(clEnqueueNDRangeKernel) FIND(clGetCommandQueueInfo) FIND(clGetMemObjectInfo)
         FIND(clEnqueueWriteBuffer) FIND(clEnqueueReadBuffer) FIND(clFinish) FIND(clReleaseMemObject)
-        FIND(clReleaseKernel) FIND(clReleaseProgram) FIND(clReleaseCommandQueue) FIND(clReleaseContext);
+        FIND(clReleaseKernel) FIND(clReleaseProgram) FIND(clReleaseCommandQueue) FIND(clReleaseContext)
+        FIND(clEnqueueFillBuffer) FIND(clGetKernelWorkGroupInfo) FIND(clGetDeviceInfo);
     uint64_t properties;
     if (!is_whole) return 1;
     if ((driver->queue = queue))
@@ -82,6 +86,10 @@ static int driver_download(Driver *driver, void *host, void *memory, size_t byte
     return driver->clEnqueueReadBuffer(driver->queue, memory, 1, 0, bytes, host, 0, NULL, NULL);
 }
 
+static int driver_set(Driver *driver, void *memory, size_t index, float value) {
+    return driver->clEnqueueFillBuffer(driver->queue, memory, &value, sizeof value, index * sizeof value, sizeof value, 0, NULL, NULL);
+}
+
 static int driver_load(Driver *driver, const char *code, void **loaded) {
     void *program = driver->clCreateProgramWithSource(driver->context, 1, &code, NULL, NULL);
     if (program && !driver->clBuildProgram(program, 1, &driver->device, "", NULL, NULL)) *loaded = program;
@@ -89,14 +97,27 @@ static int driver_load(Driver *driver, const char *code, void **loaded) {
     return !*loaded;
 }
 
+static int driver_fits(Driver *driver, void *program, const Launch *launch) {
+    size_t most = 0;
+    void *kernel = driver->clCreateKernel(program, launch->symbol, NULL);
+    if (!kernel) return 0;
+    driver->clGetKernelWorkGroupInfo(kernel, driver->device, KERNEL_WORK_GROUP_SIZE, sizeof most, &most, NULL);
+    driver->clReleaseKernel(kernel);
+    return launch->block[0] * launch->block[1] * launch->block[2] <= most;
+}
+
 static int driver_takes(void *memory) { return (void)memory, 1; }
 
-/* A view of the buffer, so nothing is copied. */
-static void *image_of(Driver *driver, void *buffer, int channel_bytes) {
+/* A view of the buffer, so nothing is copied. The buffer may be longer than the device allows an image. */
+static void *image_of(Driver *driver, void *buffer, int channel_bytes, size_t needed) {
     uint32_t format[] = {ORDER_RGBA, channel_bytes == 4 ? CHANNEL_FLOAT : CHANNEL_HALF};
     ImageDescription description = {.type = MEM_IMAGE1D_BUFFER, .buffer = buffer};
-    if (driver->clGetMemObjectInfo(buffer, MEM_SIZE, sizeof(size_t), &description.width, NULL)) return NULL;
-    description.width /= 4 * channel_bytes;
+    size_t bytes, widest;
+    if (driver->clGetMemObjectInfo(buffer, MEM_SIZE, sizeof bytes, &bytes, NULL) ||
+        driver->clGetDeviceInfo(driver->device, DEVICE_IMAGE_MAX_BUFFER_SIZE, sizeof widest, &widest, NULL) ||
+        widest < needed)
+        return NULL;
+    description.width = bytes / (4 * channel_bytes) < widest ? bytes / (4 * channel_bytes) : widest;
     return driver->clCreateImage(driver->context, MEM_READ_ONLY, format, &description, NULL, NULL);
 }
 
@@ -105,7 +126,8 @@ static int driver_launch(Driver *driver, void *program, const Launch *launch, vo
     int failed = !kernel;
     for (int i = 0; !failed && i < launch->count; i++) {
         void *memory = operands[launch->arguments[i].operand];
-        if (launch->arguments[i].image_bytes) memory = image = image_of(driver, memory, launch->arguments[i].image_bytes);
+        if (launch->arguments[i].image_bytes)
+            memory = image = image_of(driver, memory, launch->arguments[i].image_bytes, launch->arguments[i].pixels);
         failed = !memory || driver->clSetKernelArg(kernel, i, sizeof memory, &memory);
     }
     size_t items[] = {launch->grid * launch->block[0], launch->block[1], launch->block[2]};

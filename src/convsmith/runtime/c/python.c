@@ -1,4 +1,4 @@
-/* The runtime as convsmith itself loads it, with what only its PyTorch layers need. */
+/* The runtime as convsmith itself loads it, with what only its PyTorch layers and its tuner need. */
 #define IN_PYTHON
 #include "runtime.c"
 
@@ -50,3 +50,20 @@ uint64_t convsmith_fingerprint(const Region *regions, int count, int threads) {
     convsmith_run(&(Program){digest_chunks, 0, 0}, (void *[]){&digest}, NULL, (char *)&digest, threads);
     return digest.sum;
 }
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#include <immintrin.h>
+
+/* Drops memory from the caches of every core, for a timing. */
+__attribute__((target("clflushopt"))) void convsmith_evict(char *data, size_t bytes) {
+    unsigned a, features = 0, c, d;
+    __get_cpuid_count(7, 0, &a, &features, &c, &d);
+    for (size_t i = 0; i < bytes; i += 64)
+        if (features & bit_CLFLUSHOPT)
+            _mm_clflushopt(data + i);
+        else
+            _mm_clflush(data + i); /* far slower on Intel's cores, where each waits for the last */
+    _mm_mfence();
+}
+#endif

@@ -1,23 +1,22 @@
-"""CUDA devices and streams, through the driver's C interface, so that running needs no other package."""
+"""CUDA devices and streams."""
 
-import contextlib
 import ctypes
-import functools
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...core.errors import DeviceError, SetupError
+from . import cuda_driver as driver
+from .cuda_driver import Handle, Owner, beside_capture, call, get, on_device
 from .plan import Launch
-from .queue import Limits, Memory, Queue
+from .queue import NO_DEVICE, Limits, Memory, Queue
 
-# All devices since sm_75 allow this much; more shared memory would have to be dynamic.
-PORTABLE = Limits("no device", 80, 1024, (1024, 1024, 64), 48 << 10)
-TIMED_REPEATS = 8  # an event resolves about a microsecond
-_MULTIPROCESSORS, _MAJOR, _MINOR = 16, 75, 76  # attributes, from cuda.h
-_Handle = ctypes.c_void_p
+# Of a common large GPU of each generation: T4, A100, A40, Orin, RTX 4090, H100, B200, RTX 5090.
+USUAL_MULTIPROCESSORS = {75: 40, 80: 108, 86: 84, 87: 16, 89: 128, 90: 132, 100: 148, 120: 170}
+LEAST_REPLAYED = 16  # calls in a timed graph; an event resolves about a microsecond
+MOST_FILLED_WORDS = 2
+_NON_BLOCKING = 1
 
 
 class Pointer(NamedTuple):
@@ -25,90 +24,15 @@ class Pointer(NamedTuple):
     owner: object
 
 
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError as error:
-        raise SetupError(
-            "no CUDA driver (libcuda.so.1) was found; running CUDA kernels needs an NVIDIA GPU and its driver"
-        ) from error
-    if status := driver.cuInit(0):
-        raise SetupError(
-            f"CUDA did not start ({_error_name(driver, status)}); "
-            "check the GPU and its driver with nvidia-smi, and CUDA_VISIBLE_DEVICES"
-        )
-    return driver
+def typical_limits(sm: int) -> Limits:
+    """All devices since sm_75 allow this much; more shared memory would have to be dynamic."""
+    units = USUAL_MULTIPROCESSORS[max(known for known in USUAL_MULTIPROCESSORS if known <= sm)]
+    return Limits(NO_DEVICE, units, 1024, (1024, 1024, 64), 48 << 10)
 
 
-def _error_name(driver: ctypes.CDLL, status: int) -> str:
-    name = ctypes.c_char_p()
-    driver.cuGetErrorName(status, ctypes.byref(name))
-    return (name.value or b"status %d" % status).decode()
-
-
-def _call(function: str, *args: Any) -> None:
-    if status := getattr(_driver(), function)(*args):
-        name = _error_name(_driver(), status)
-        is_too_new = "PTX" in name or "INVALID_IMAGE" in name
-        advice = "; the driver may be older than the nvcc that built the kernel" * is_too_new
-        raise DeviceError(f"{function.removesuffix('_v2')} failed with {name}{advice}")
-
-
-def _get(kind: Any, function: str, *args: Any) -> Any:
-    """For functions whose first parameter receives the result."""
-    result = kind()
-    _call(function, ctypes.byref(result), *args)
-    return result
-
-
-def _device(ordinal: int) -> ctypes.c_int:
-    return _get(ctypes.c_int, "cuDeviceGet", ordinal)
-
-
-def _attribute(ordinal: int, attribute: int) -> int:
-    return int(_get(ctypes.c_int, "cuDeviceGetAttribute", attribute, _device(ordinal)).value)
-
-
-@functools.cache
-def capability(ordinal: int = 0) -> int:
-    """90 for sm_90."""
-    return 10 * _attribute(ordinal, _MAJOR) + _attribute(ordinal, _MINOR)
-
-
-@functools.cache
-def limits() -> Limits:
-    name = _get(ctypes.c_char * 256, "cuDeviceGetName", 256, _device(0)).value.decode()
-    return Limits(name, _attribute(0, _MULTIPROCESSORS), PORTABLE.items, PORTABLE.block, PORTABLE.local_bytes)
-
-
-@functools.cache
-def _primary_context(ordinal: int) -> _Handle:
-    """The one that PyTorch and CuPy use too."""
-    return _get(_Handle, "cuDevicePrimaryCtxRetain", _device(ordinal))
-
-
-@contextlib.contextmanager
-def _on_device(ordinal: int) -> Iterator[None]:
-    _call("cuCtxPushCurrent_v2", _primary_context(ordinal))
-    try:
-        yield
-    finally:
-        _driver().cuCtxPopCurrent_v2(ctypes.byref(_Handle()))
-
-
-class _Owner:
-    """Calls the driver's `release` on a handle once nothing refers to it."""
-
-    def __init__(self, ordinal: int, handle: _Handle, release: str) -> None:
-        self.handle = handle
-        weakref.finalize(self, _release, ordinal, handle, release).atexit = False
-
-
-def _release(ordinal: int, handle: _Handle, function: str) -> None:
-    with contextlib.suppress(DeviceError), _on_device(ordinal):  # after a fault, every call fails
-        _call("cuCtxSynchronize")
-        _call(function, handle)
+def limits(ordinal: int) -> Limits:
+    units = driver.attribute(ordinal, driver.MULTIPROCESSORS)
+    return replace(typical_limits(75), name=driver.device_name(ordinal), units=units)
 
 
 class CudaQueue(Queue):
@@ -116,59 +40,110 @@ class CudaQueue(Queue):
 
     api = "cuda"
 
-    def __init__(self, ordinal: int = 0, stream: int = 0, allocator: Callable[[int], Pointer] | None = None):
+    def __init__(self, ordinal: int, stream: int = 0, allocator: Callable[[int], Pointer] | None = None):
         self.home = self.ordinal = ordinal
-        self._stream, self._allocator = _Handle(stream), allocator
+        self._stream, self._allocator = Handle(stream), allocator
+
+    def aside(self) -> "CudaQueue":
+        return _PrivateQueue(self.ordinal)
 
     def allocate(self, size: int) -> Memory:
         if self._allocator:
             return self._allocator(max(size, 1))
-        with _on_device(self.ordinal):
-            handle = _get(_Handle, "cuMemAlloc_v2", ctypes.c_size_t(max(size, 1)))
-        return Pointer(handle.value, _Owner(self.ordinal, handle, "cuMemFree_v2"))
+        with beside_capture(self.ordinal):
+            handle = get(Handle, "cuMemAlloc_v2", ctypes.c_size_t(max(size, 1)))
+        return Pointer(handle.value, Owner(self.ordinal, handle, "cuMemFree_v2"))
 
     def upload(self, array: np.ndarray) -> Memory:
-        memory = self.allocate(array.nbytes)
-        self._copy("cuMemcpyHtoDAsync_v2", memory.address, array.ctypes.data, array.nbytes)
+        """Zeros, and a gradient's factors, are filled in by the stream itself, which needs no wait."""
+        memory, data = self.allocate(array.nbytes), array.reshape(-1).view("uint8")
+        if array.ndim == 1 and data.size and not data.any():
+            self._fill("cuMemsetD8Async", memory.address, 0, data.size)
+        elif data.size in range(4, 4 * MOST_FILLED_WORDS + 1, 4):
+            for number, word in enumerate(data.view("uint32")):
+                self._fill("cuMemsetD32Async", memory.address + 4 * number, int(word), 1)
+        else:
+            self._copy("cuMemcpyHtoDAsync_v2", memory.address, array.ctypes.data, array.nbytes)
         return memory
 
     def download(self, memory: Memory, array: np.ndarray) -> None:
         self._copy("cuMemcpyDtoHAsync_v2", array.ctypes.data, memory.address, array.nbytes)
 
     def load(self, code: bytes) -> Any:
-        with _on_device(self.ordinal):
-            return _Owner(self.ordinal, _get(_Handle, "cuModuleLoadData", code), "cuModuleUnload"), {}
+        with beside_capture(self.ordinal):
+            return Owner(self.ordinal, get(Handle, "cuModuleLoadData", code), "cuModuleUnload"), {}
 
     def launch(self, program: Any, launch: Launch, operands: Sequence[Memory]) -> None:
         (module, functions), count = program, len(launch.arguments)
-        values = (_Handle * count)(*(operands[each.operand].address for each in launch.arguments))
-        parameters = (_Handle * count)(*(ctypes.addressof(values) + 8 * i for i in range(count)))
-        with _on_device(self.ordinal):
-            if launch.symbol not in functions:
+        values = (Handle * count)(*(operands[each.operand].address for each in launch.arguments))
+        parameters = (Handle * count)(*(ctypes.addressof(values) + 8 * i for i in range(count)))
+        if launch.symbol not in functions:
+            with beside_capture(self.ordinal):
                 name = launch.symbol.encode()
-                functions[launch.symbol] = _get(_Handle, "cuModuleGetFunction", module.handle, name)
+                functions[launch.symbol] = get(Handle, "cuModuleGetFunction", module.handle, name)
+        with on_device(self.ordinal):
             sizes = (launch.grid, 1, 1, *launch.block)
-            _call("cuLaunchKernel", functions[launch.symbol], *sizes, 0, self._stream, parameters, None)
+            call("cuLaunchKernel", functions[launch.symbol], *sizes, 0, self._stream, parameters, None)
 
     def finish(self) -> None:
-        with _on_device(self.ordinal):
-            _call("cuStreamSynchronize", self._stream)
+        with beside_capture(self.ordinal):
+            call("cuStreamSynchronize", self._stream)
 
-    def seconds(self, run: Callable[[], None]) -> float:
-        with _on_device(self.ordinal), contextlib.ExitStack() as events:
-            start, end = (_get(_Handle, "cuEventCreate", 0) for _ in range(2))
-            for event in (start, end):
-                events.callback(_driver().cuEventDestroy_v2, event)
-            _call("cuEventRecord", start, self._stream)
-            for _ in range(TIMED_REPEATS):
-                run()
-            _call("cuEventRecord", end, self._stream)
-            _call("cuEventSynchronize", end)
-            milliseconds = _get(ctypes.c_float, "cuEventElapsedTime", start, end).value
-        return float(milliseconds) / 1e3 / TIMED_REPEATS
+    def tidy(self) -> None:
+        driver.release_dropped()
+
+    @property
+    def cache_bytes(self) -> int:
+        return driver.attribute(self.ordinal, driver.L2_BYTES)
+
+    def stopwatch(self, calls: Sequence[Callable[[], None]]) -> Callable[[], float]:
+        """Replays a graph, since a launch from Python takes longer than a fast GPU does for the kernel."""
+        replayed = list(calls) * -(-LEAST_REPLAYED // len(calls))
+        with on_device(self.ordinal):
+            graph = self._captured(replayed)
+            start, end = (
+                Owner(self.ordinal, get(Handle, "cuEventCreate", 0), "cuEventDestroy_v2") for _ in range(2)
+            )
+
+        def timed() -> float:
+            with on_device(self.ordinal):
+                call("cuEventRecord", start.handle, self._stream)
+                call("cuGraphLaunch", graph.handle, self._stream)
+                call("cuEventRecord", end.handle, self._stream)
+                call("cuEventSynchronize", end.handle)
+                milliseconds = get(ctypes.c_float, "cuEventElapsedTime", start.handle, end.handle).value
+            return float(milliseconds) / 1e3 / len(replayed)
+
+        return timed
+
+    def _captured(self, calls: Sequence[Callable[[], None]]) -> Owner:
+        graph = Handle()
+        call("cuStreamBeginCapture_v2", self._stream, driver.RELAXED_CAPTURE)
+        try:
+            for each in calls:
+                each()
+        finally:
+            call("cuStreamEndCapture", self._stream, ctypes.byref(graph))
+        try:
+            ready = get(Handle, "cuGraphInstantiateWithFlags", graph, ctypes.c_ulonglong(0))
+        finally:
+            driver.library().cuGraphDestroy(graph)
+        return Owner(self.ordinal, ready, "cuGraphExecDestroy")
+
+    def _fill(self, function: str, to: int, value: int, count: int) -> None:
+        with on_device(self.ordinal):
+            call(function, Handle(to), ctypes.c_uint(value), ctypes.c_size_t(count), self._stream)
 
     def _copy(self, function: str, to: int, source: int, size: int) -> None:
         if size:
-            with _on_device(self.ordinal):
-                _call(function, _Handle(to), _Handle(source), ctypes.c_size_t(size), self._stream)
+            with beside_capture(self.ordinal):
+                call(function, Handle(to), Handle(source), ctypes.c_size_t(size), self._stream)
             self.finish()
+
+
+class _PrivateQueue(CudaQueue):
+    def __init__(self, ordinal: int) -> None:
+        with beside_capture(ordinal):
+            stream = get(Handle, "cuStreamCreate", _NON_BLOCKING)
+        super().__init__(ordinal, stream.value)
+        self._owner = Owner(ordinal, stream, "cuStreamDestroy_v2")

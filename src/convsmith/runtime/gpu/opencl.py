@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import math
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -11,10 +13,10 @@ import numpy as np
 
 from ...core.errors import ArgumentError, DeviceError, SetupError
 from .plan import Argument, Launch
-from .queue import DeviceArray, Limits, Memory, Queue
+from .queue import NO_DEVICE, DeviceArray, Limits, Memory, Queue
 
 # For building where there is no device: what nearly every GPU allows.
-PORTABLE = Limits("no device", 16, 256, (256, 256, 64), 32 << 10, 64 << 10, 1 << 27)
+PORTABLE = Limits(NO_DEVICE, 16, 256, (256, 256, 64), 32 << 10, 64 << 10, 1 << 27)
 _ARGUMENT_LOCK = threading.Lock()  # a kernel's arguments are state, shared by all threads
 
 
@@ -94,8 +96,7 @@ def limits(choice: str) -> Limits:
 @functools.cache
 def own_queue(choice: str) -> "OpenclQueue":
     with _reporting() as cl:
-        context = cl.Context([find_device(choice)])
-        return OpenclQueue(cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE))
+        return OpenclQueue(cl.CommandQueue(cl.Context([find_device(choice)])))
 
 
 class OpenclQueue(Queue):
@@ -104,6 +105,11 @@ class OpenclQueue(Queue):
     def __init__(self, queue: Any) -> None:
         self.queue, self.home = queue, queue.context
         self._events: list[Any] | None = None
+
+    def aside(self) -> "OpenclQueue":
+        with _reporting() as cl:
+            timed = cl.command_queue_properties.PROFILING_ENABLE
+            return OpenclQueue(cl.CommandQueue(self.home, self.queue.device, timed))
 
     def allocate(self, size: int) -> Memory:
         with _reporting() as cl:
@@ -126,6 +132,13 @@ class OpenclQueue(Queue):
             program = cl.Program(self.home, code.decode()).build(cache_dir=False)
             return {kernel.function_name: kernel for kernel in program.all_kernels()}
 
+    def fits(self, program: Any, launch: Launch) -> bool:
+        with _reporting() as cl:
+            most = program[launch.symbol].get_work_group_info(
+                cl.kernel_work_group_info.WORK_GROUP_SIZE, self.queue.device
+            )
+        return bool(math.prod(launch.block) <= most)
+
     def launch(self, program: Any, launch: Launch, operands: Sequence[Memory]) -> None:
         kernel, (x, y, z) = program[launch.symbol], launch.block
         with _reporting() as cl, _ARGUMENT_LOCK:
@@ -140,14 +153,25 @@ class OpenclQueue(Queue):
         with _reporting():
             self.queue.finish()
 
-    def seconds(self, run: Callable[[], None]) -> float:
-        events = self._events = []
-        try:
-            run()
-        finally:
-            self._events = None
-        self.finish()
-        return 1e-9 * (events[-1][0].profile.end - events[0][0].profile.start)
+    @property
+    def cache_bytes(self) -> int:
+        device = self.queue.device
+        return 0 if device.type & _cl().device_type.CPU else int(device.global_mem_cache_size)
+
+    def stopwatch(self, calls: Sequence[Callable[[], None]]) -> Callable[[], float]:
+        """Adds up the launches' own times, since the gaps between them are Python's."""
+        turns = itertools.cycle(calls)
+
+        def timed() -> float:
+            events = self._events = []
+            try:
+                next(turns)()
+            finally:
+                self._events = None
+            self.finish()
+            return float(1e-9 * sum(event.profile.end - event.profile.start for event, _ in events))
+
+        return timed
 
     def _argument(self, argument: Argument, memory: Memory) -> Any:
         """An image is a view of the buffer, so nothing is copied."""
@@ -157,6 +181,8 @@ class OpenclQueue(Queue):
         kind = cl.channel_type.FLOAT if argument.image_of == "float32" else cl.channel_type.HALF_FLOAT
         pixels = memory.size // (4 * np.dtype(argument.image_of).itemsize)
         shape = (min(pixels, self.queue.device.image_max_buffer_size),)
+        if shape[0] < argument.pixels:
+            raise DeviceError(f"the input is over this device's limit of {shape[0]} pixels for an image")
         pixel_format = cl.ImageFormat(cl.channel_order.RGBA, kind)
         return cl.create_image(self.home, cl.mem_flags.READ_ONLY, pixel_format, shape, buffer=memory)
 

@@ -3,11 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
+# Ends the role of a plan with small work-groups, for a driver that can't launch the usual ones.
+SPARE = "_spare"
+
 
 @dataclass(frozen=True)
 class Argument:
     operand: int  # its place in the function's list; the workspace follows the last
     image_of: str | None = None  # the element type, if it is passed as an image of four-channel pixels
+    pixels: int = 0  # of that image
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import numpy as np
 from .plan import Launch
 
 Memory = Any  # the queue's own handle, which frees the memory when it is dropped
+NO_DEVICE = "no device"  # the name of limits that are only typical
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Queue(abc.ABC):
     home: Hashable  # queues with the same home share memory and programs
 
     @abc.abstractmethod
+    def aside(self) -> "Queue":
+        """Another queue of the same home, which never waits for this one, and whose memory any may use."""
+
+    @abc.abstractmethod
     def allocate(self, size: int) -> Memory: ...
 
     @abc.abstractmethod
@@ -48,15 +53,27 @@ class Queue(abc.ABC):
     def load(self, code: bytes) -> Any:
         """A program, from OpenCL source or a CUDA fat binary."""
 
+    def fits(self, program: Any, launch: Launch) -> bool:
+        """Whether the kernel, as the driver compiled it, can have so many items in a work-group."""
+        return True
+
     @abc.abstractmethod
     def launch(self, program: Any, launch: Launch, operands: Sequence[Memory]) -> None: ...
 
     @abc.abstractmethod
     def finish(self) -> None: ...
 
+    def tidy(self) -> None:  # noqa: B027 (OpenCL frees without waiting)
+        """Frees what was dropped. It may wait for the device, so only calls that wait anyway do it."""
+
+    @property
     @abc.abstractmethod
-    def seconds(self, run: Callable[[], None]) -> float:
-        """The time that the device takes for the launches of `run`, by its own events."""
+    def cache_bytes(self) -> int:
+        """Of the device's last cache; 0 for a CPU, which is timed warm."""
+
+    @abc.abstractmethod
+    def stopwatch(self, calls: Sequence[Callable[[], None]]) -> Callable[[], float]:
+        """A function that gives the device's own time for one of the calls, which take turns."""
 
 
 class DeviceArray(abc.ABC):

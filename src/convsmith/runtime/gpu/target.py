@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ...core.errors import ArgumentError, SetupError
-from . import cuda, opencl
+from . import cuda, cuda_driver, opencl
 from .queue import Limits, Queue
 
 OLDEST_SM = 75
@@ -27,7 +27,7 @@ class GpuTarget:
             return GpuTarget(api, device=detail)
         if not detail:
             with contextlib.suppress(SetupError):
-                return GpuTarget(api, max(cuda.capability(), OLDEST_SM))
+                return GpuTarget(api, max(cuda_driver.capability(cuda_driver.current_device()), OLDEST_SM))
             return GpuTarget(api, OLDEST_SM)
         if not re.fullmatch("sm_[0-9]{2,3}", detail) or int(detail[3:]) < OLDEST_SM:
             raise ArgumentError(f"target is {name!r}; expected cuda, or cuda:sm_{OLDEST_SM} or later")
@@ -49,14 +49,33 @@ class GpuTarget:
         return []
 
     def require_runnable(self) -> None:
+        """On some device."""
         if self.api == "opencl":
             opencl.find_device(self.device)
-        elif cuda.capability() < self.sm:
-            raise SetupError(f"this GPU is sm_{cuda.capability()}, and can't run target {self.name}")
+        else:
+            self._own_ordinal()
+
+    def require_runs_on(self, queue: Queue) -> None:
+        if queue.api != self.api:
+            raise ArgumentError(f"an array is on a {queue.api} device, but the target is {self.name}")
+        if isinstance(queue, cuda.CudaQueue) and cuda_driver.capability(queue.ordinal) < self.sm:
+            raise self._too_old(queue.ordinal)
 
     def own_queue(self) -> Queue:
         """For callers whose arrays are all on the host."""
-        return opencl.own_queue(self.device) if self.api == "opencl" else cuda.CudaQueue()
+        return opencl.own_queue(self.device) if self.api == "opencl" else cuda.CudaQueue(self._own_ordinal())
+
+    def _own_ordinal(self) -> int:
+        current = cuda_driver.current_device()
+        for ordinal in (current, *range(cuda_driver.device_count())):
+            if cuda_driver.capability(ordinal) >= self.sm:
+                return ordinal
+        raise self._too_old(current)
+
+    def _too_old(self, ordinal: int) -> SetupError:
+        return SetupError(
+            f"GPU {ordinal} is sm_{cuda_driver.capability(ordinal)}, and can't run target {self.name}"
+        )
 
 
 @dataclass(frozen=True)
@@ -68,9 +87,17 @@ class Device:
 
     @staticmethod
     def of(target: GpuTarget) -> "Device":
-        if target.api == "opencl":
-            return Device(target, opencl.PORTABLE if target.missing() else opencl.limits(target.device))
-        return Device(target, cuda.PORTABLE if target.missing() else cuda.limits())
+        """The one that runs the target here, if there is any."""
+        if target.missing():
+            return Device.typical(target)
+        is_opencl = target.api == "opencl"
+        return Device(
+            target, opencl.limits(target.device) if is_opencl else cuda.limits(target._own_ordinal())
+        )
+
+    @staticmethod
+    def typical(target: GpuTarget) -> "Device":
+        return Device(target, opencl.PORTABLE if target.api == "opencl" else cuda.typical_limits(target.sm))
 
     @property
     def name(self) -> str:

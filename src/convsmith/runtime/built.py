@@ -1,0 +1,24 @@
+"""A built kernel's folder."""
+
+import ctypes
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import shim
+from .artefact import Artefact
+from .cpu_module import CpuModule
+from .gpu.module import GpuModule
+from .module import Module
+
+CODE, LIBRARY = "kernel.o", "kernel.so"
+
+
+@dataclass(frozen=True)
+class Built:
+    artefact: Artefact
+    folder: Path
+
+    def load(self) -> Module:
+        if not self.artefact.target.is_cpu:
+            return GpuModule(self.artefact, (self.folder / CODE).read_bytes())
+        return CpuModule(self.artefact, ctypes.CDLL(str(self.folder / LIBRARY)), shim.own_shim())

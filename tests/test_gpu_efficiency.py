@@ -1,0 +1,74 @@
+"""What can be known of the CUDA defaults' speed without a GPU: from the emulator, and from the compiler."""
+
+import math
+import re
+
+import numpy as np
+import pytest
+from cuda_tools import code_of, disassembled, joined, ptxas_report
+from helpers import kernel_of, workload
+
+from convsmith.compiler.checking import random_operands
+from convsmith.compiler.choice import choose
+from convsmith.compiler.request import make_request
+from convsmith.core.problem import is_quantized, operand_shapes
+
+PROBLEMS = {problem.name: problem for problem in workload("gpu")}
+QUICK = ("f16:dense-1x1", "f32:8-per-group")
+
+
+def default_for(problem):
+    return choose(make_request(problem, "cuda:sm_90", to_ship=True))
+
+
+@pytest.mark.parametrize(
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.long) for n in PROBLEMS]
+)
+def test_defaults_move_little_more_than_they_must(double, name):
+    problem = PROBLEMS[name]
+    kernel, shapes = kernel_of(default_for(problem)), list(operand_shapes(problem).values())
+    first, second = np.zeros(shapes[0], problem.dtype), np.zeros(shapes[1], problem.w_dtype)
+    double["sampled_blocks"] = 3
+    if problem.direction == "backward_weight":
+        double.traffic(), kernel(first, second)
+    else:
+        quant = random_operands(problem._with(batch=1), np.random.default_rng(0))[2].get("quant")
+        bound = kernel.bind(second, quant=quant)
+        double.traffic(), bound(first)
+    sectors, least_sectors, wavefronts, least_wavefronts = double.traffic()
+    print(f"sectors {sectors / least_sectors:.3f}, wavefronts {wavefronts / max(least_wavefronts, 1):.3f}")
+    assert sectors <= 1.1 * least_sectors
+    assert wavefronts <= 1.25 * least_wavefronts
+
+
+@pytest.mark.parametrize("name", [name for name in PROBLEMS if "per-group:dw" in name])
+def test_narrow_gradients_fill_the_device_with_useful_work(name):
+    low = default_for(PROBLEMS[name])
+    launch = low.artefact.entries["run"].launches[0]
+    assert low.artefact.algorithm == "narrow_groups"
+    assert launch.grid * math.prod(launch.block) / 32 >= 12 * 132
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["f16", "f32", "int8"])
+def test_what_the_compiler_makes_of_the_defaults(nvcc, missing, tmp_path, kind):
+    built = [default_for(problem) for name, problem in PROBLEMS.items() if name.startswith(kind)]
+    report = ptxas_report(nvcc, joined(low.source() for low in built), 90, tmp_path)
+    sass = disassembled(nvcc, missing, tmp_path)
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", report)) == {"0"}
+    for low in built:
+        problem, symbol = low.artefact.problem, low.artefact.entries["run"].launches[0].symbol
+        registers = int(re.search(rf"'{symbol}'.*?Used (\d+) registers", report, re.DOTALL)[1])
+        code = code_of(sass, symbol)
+        print(
+            problem.name,
+            low.artefact.algorithm,
+            registers,
+            {op: code.count(op) for op in ("PRMT", "FFMA", "LDG")},
+        )
+        if low.artefact.algorithm == "depthwise":
+            assert registers <= 128
+        if kind == "f16" and low.artefact.algorithm == "depthwise":
+            assert re.search(r"LDG\S*\.128", code) and code.count("PRMT") < code.count("FFMA") / 8
+        if is_quantized(problem) and problem.groups == 1:
+            assert "IMMA" in code and "LDGSTS" in code and not re.search(r"STG\S*\.[US]8", code)
