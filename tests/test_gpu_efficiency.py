@@ -69,6 +69,8 @@ def test_what_the_compiler_makes_of_the_defaults(nvcc, missing, tmp_path, kind):
         if low.artefact.algorithm == "depthwise":
             assert registers <= 128
         if kind == "f16" and low.artefact.algorithm == "depthwise":
-            assert re.search(r"LDG\S*\.128", code) and code.count("PRMT") < code.count("FFMA") / 8
+            holds_nine_taps = problem.name.endswith("3x3:dw")  # of eight lanes, they take 145 registers
+            assert re.search(rf"LDG\S*\.{64 if holds_nine_taps else 128}", code)
+            assert code.count("PRMT") < code.count("FFMA") / 8
         if is_quantized(problem) and problem.groups == 1:
             assert "IMMA" in code and "LDGSTS" in code and not re.search(r"STG\S*\.[US]8", code)

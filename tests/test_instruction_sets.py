@@ -2,12 +2,12 @@
 
 import dataclasses
 import platform
-import runpy
 
 import emulated
 import pytest
 import tvm
-from helpers import ROOT, built, kernel_with, lowered, require_target, workload
+from assembly import hottest_loop
+from helpers import built, kernel_with, lowered, require_target, workload
 from tvm import tirx
 
 import convsmith as cs
@@ -20,7 +20,6 @@ from convsmith.runtime.kernel import make_kernel
 from convsmith.schedules.algorithm import Job
 from convsmith.targets.cpu import codegen, evaluate, intrinsics, vectors
 
-hottest_loop = runpy.run_path(str(ROOT / "benchmarks" / "inner_loops.py"))["hottest_loop"]
 SHAPES = {
     "direct": "mb1ic20ih7oc40kh3ph1",
     "pointwise": "mb1ic20ih7oc40kh1",

@@ -80,6 +80,8 @@ class Depthwise(Algorithm):
             down = min(max(items // channels // across, 1), 16, power_of_two_at_least(ceil_div(height, rows)))
             config = plain | {"rows": min(rows, height), "columns": columns, "lanes": lanes}
             config |= {"items_rows": down, "items_columns": across, "items_channels": channels}
+            if "resident" in config and lanes > 4 and max(axis.stride for axis in shape.axes) > 1:
+                config["resident"] = 4  # else its inputs, all loaded ahead, take over 128 registers
             if not self.conflict(job, config):
                 return config
         return plain

@@ -150,9 +150,7 @@ class PooledSums:
         rewrites.launch(sch, result.group, **dict(zip(axes, (result.y, result.x), strict=True)))
         rewrites.compute_at(sch, "pooled", result.turn)
         copy = rewrites.compute_at(sch, "pool", result.x, "shared")
-        if (
-            across * quad < BANKS and not self.job.device.limits.cpu_lanes
-        ):  # the next row takes the next banks
+        if across * quad < BANKS and not self.job.device.limits.cpu_lanes:  # a row follows on in the banks
             sch.storage_align(sch.get_sblock("pool"), 0, 1, BANKS, across * quad)
         sch.reorder(copy.y, copy.x, copy.tap, copy.piece, copy.lane)
         for axis, loop in zip(axes, (copy.y, copy.x), strict=True):

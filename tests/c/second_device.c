@@ -9,6 +9,6 @@ int main(void) {
     kernels_device *device;
     void *packed;
     if (kernels_open((void *)0x2222, &device) || kernels_allocate(device, kernels_layer_packed_bytes(), &packed)) return 1;
-    if (kernels_layer_pack(w, NULL, packed, device)) return 2;
+    if (kernels_layer_pack(device, w, NULL, packed)) return 2;
     printf("%d", *(int *)dlsym(dlopen("libcuda.so.1", RTLD_NOW), "last_device"));
 }
