@@ -30,6 +30,11 @@ class Arithmetic:
         """A weight less its zero point can reach 255, which takes up to three int8 summands."""
         return 3 if self.w == "int8" else 1
 
+    @property
+    def packs_nibbles(self) -> bool:
+        """Weights then lie two to a byte, and each eight products of a lane take two instructions."""
+        return self.w == "uint4"
+
     def product(self, x: Expr, w: Expr) -> Expr:
         if self == WIDENED:
             w = w.astype("int16")
@@ -50,9 +55,18 @@ class Arithmetic:
 
 FLOAT = Arithmetic("float32", "float32", "float32")
 FLOAT_IN_DOUBLE = Arithmetic("float32", "float32", "float64")
-HALVES = Arithmetic("float16", "float16", "float32")
 BYTE_QUADS = Arithmetic("uint8", "int8", "int32", 4)
 BYTE_PAIRS = Arithmetic("uint8", "int16", "int32", 2)
 SHORTS = Arithmetic("int16", "int16", "int32")
 SHORT_PAIRS = Arithmetic("int16", "int16", "int32", 2)
 WIDENED = Arithmetic("int32", "int32", "int32")
+BFLOAT_PAIRS = Arithmetic("bfloat16", "bfloat16", "float32", 2)
+WRAPPING = Arithmetic("int16", "int16", "int16")  # for a result that is wanted modulo 2^16
+
+
+def halves(dtype: str) -> Arithmetic:
+    return Arithmetic(dtype, dtype, "float32")
+
+
+def nibbles(depth: int) -> Arithmetic:
+    return Arithmetic("uint8", "uint4", "int32", depth)

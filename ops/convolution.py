@@ -13,6 +13,7 @@ import numpy as np
 from tvm import te, tirx
 
 from convsmith.core import quant
+from convsmith.core.elements import ELEMENTS, QUANTIZED_TYPES
 from convsmith.core.operations import Fusion
 from convsmith.core.problem import Problem
 
@@ -53,11 +54,11 @@ class Convolution:
             self.y: Image = FusedImage.of(self.run, "y", fusion.y, *made)
         else:
             self.run = Signature("x", "packed", *["residual"] * problem.residual, "y", batch=batch)
-            self.x = Image.declare(self.run, "x", problem.dtype, shape.layout, *given)
-            self.y = Image.declare(self.run, "y", problem.out_dtype, shape.layout, *made)
+            self.x = Image.declare(self.run, "x", shape.element.stored, shape.layout, *given)
+            self.y = Image.declare(self.run, "y", ELEMENTS[problem.out_dtype].stored, shape.layout, *made)
         result = (problem.out_dtype, shape.layout, *made)
         self._residual = Image.declare(self.run, "residual", *result) if problem.residual else None
-        self._w = self.pack.tensor("w", problem.w_shape, problem.w_dtype)
+        self._w = self.pack.tensor("w", problem.w_shape, ELEMENTS[problem.w_dtype].stored)
         if shape.element.is_integer:
             self._pack_quantization(channels)
         else:
@@ -79,12 +80,10 @@ class Convolution:
         if not self.geometry.element.is_integer:
             return where(conditions, value.astype(self.arithmetic.x))
         if not self.arithmetic.keeps_zero_point:
-            return where(
-                conditions, value.astype(self.arithmetic.x) - self._x_zero().astype(self.arithmetic.x)
-            )
-        if self.problem.dtype == "int8":
-            value = value.astype("uint8") ^ tirx.const(128, "uint8")
-        return where(conditions, value, (self._x_zero() + self._x_shift).astype("uint8"))
+            value = _decoded(value, self.problem.dtype).astype(self.arithmetic.x)
+            return where(conditions, value - self._x_zero().astype(self.arithmetic.x))
+        zero = (self._x_zero() + self._x_shift).astype("uint8")
+        return where(conditions, _above_least(value, self.problem.dtype), zero)
 
     def padded(self, image: Expr, channel: Expr, position: Sequence[Expr]) -> Expr:
         """`input`, anywhere in or around x."""
@@ -100,9 +99,18 @@ class Convolution:
             (group * shape.inputs + input, output) if backward else (group * shape.outputs + output, input)
         )
         value = self._w(row, column, *taps)
-        return where(
-            inside, value.astype("int32") - self._w_zero_points[row] if shape.element.is_integer else value
+        if shape.element.is_integer:
+            return where(
+                inside, _decoded(value, self.problem.w_dtype).astype("int32") - self._w_zero_points[row]
+            )
+        return where(inside, value.astype(self.arithmetic.w))
+
+    def zero_nibble(self, group: Expr, output: Expr) -> Expr:
+        """For `pack`: what a forward convolution's `weight` is short of four unsigned bits."""
+        zero = (
+            self._w_zero_points[group * self.stated.outputs + output] - ELEMENTS[self.problem.w_dtype].least
         )
+        return where([output < self.stated.outputs], zero)
 
     def write(self, axes: Axes, sums: Callable[..., Expr], element: Callable[..., Element]) -> None:
         """Define the stage "result", which finishes `sums` into the `element` that each index stands for."""
@@ -121,21 +129,26 @@ class Convolution:
         value = value.astype(self._bias.dtype) + self._bias[at.channel]
         if self._residual:
             value = value + self._residual.at(at.image, at.channel, at.position).astype("float32")
-        if self.problem.out_dtype in ("uint8", "int8"):
+        out = ELEMENTS[self.problem.out_dtype]
+        if out.name in QUANTIZED_TYPES:
             zero, least, most = (self._scalar(name) for name in ("y_zero_point", "y_least", "y_most"))
             scaled = value.astype("float32") * self._scale[at.channel]
             scaled = tirx.min(
                 tirx.max(scaled, (least - zero).astype("float32")), (most - zero).astype("float32")
             )
-            return (round_to_int(scaled) + zero).astype(self.problem.out_dtype)
+            steps = round_to_int(scaled) + zero
+            return (steps & 15 if out.bits == 4 else steps).astype(out.stored)
+        if out.is_integer:
+            value = value.astype(out.name)
+            return tirx.max(value, tirx.const(0, out.name)) if self.problem.activation else value
         if self.geometry.element.is_integer:
-            return tirx.max(value, 0) if self.problem.activation else value
+            value = value.astype("float32") * self._scale[at.channel]
         value = activate(self.problem.activation, value) if self.problem.activation else value
         return value.astype(self.problem.out_dtype)
 
     @property
     def _x_shift(self) -> int:
-        return 128 * (self.problem.dtype == "int8")
+        return -self.geometry.element.least
 
     def _scalar(self, name: str) -> Expr:
         return self._scalars[quant.SCALARS.index(name)]
@@ -170,6 +183,23 @@ class Convolution:
         if self.arithmetic.passes == 1:
             return
         (row,) = reduction(row=rows)
-        offset = self._w_zero_points[row] - 128 * (self.problem.w_dtype == "uint8")
+        kind = ELEMENTS[self.problem.w_dtype]
+        offset = (self._w_zero_points[row] - kind.middle) * (kind.bits == 8)
         needed = tirx.Select(offset == 0, 1, tirx.Select(offset == -128, 3, 2))
         self.packed(te.compute((1,), lambda _: te.max(needed, row), "passes"))
+
+
+def _above_least(stored: Expr, dtype: str) -> Expr:
+    """An integer less the least of its type, as an unsigned byte."""
+    kind, byte = ELEMENTS[dtype], stored.astype("uint8")
+    byte = byte & tirx.const(15, "uint8") if kind.bits == 4 else byte
+    return byte ^ tirx.const(-kind.least, "uint8") if kind.least else byte
+
+
+def _decoded(stored: Expr, dtype: str) -> Expr:
+    kind = ELEMENTS[dtype]
+    return (
+        _above_least(stored, dtype).astype("int16") + tirx.const(kind.least, "int16")
+        if kind.bits == 4
+        else stored
+    )

@@ -23,6 +23,7 @@ class Geometry:
     layout: Layout  # of the input
     out_layout: Layout
     element: ElementType  # of the input
+    weight: ElementType
 
     @staticmethod
     def of(problem: Problem, fusion: Fusion | None = None) -> "Geometry":
@@ -33,7 +34,8 @@ class Geometry:
         axes = (*(_at_least(axis, 2) for axis in axes[:-1]), _at_least(axes[-1], SHORTEST_ROW))
         layout = Layout.named(problem.layout)
         out_layout = fusion.y.access.layout if fusion else layout
-        return Geometry(axes, problem.groups, inputs, outputs, layout, out_layout, ELEMENTS[problem.dtype])
+        elements = ELEMENTS[problem.dtype], ELEMENTS[problem.w_dtype]
+        return Geometry(axes, problem.groups, inputs, outputs, layout, out_layout, *elements)
 
     @property
     def rank(self) -> int:

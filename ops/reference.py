@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.elements import ELEMENTS
 from ..core.layout import Layout
 from ..core.problem import Problem, is_quantized, result_channels
 from ..core.quant import Quant
@@ -94,7 +95,7 @@ def _product(rows: np.ndarray, matrices: np.ndarray) -> np.ndarray:
 
 
 def add_bias(problem: Problem, values: np.ndarray, bias: np.ndarray) -> np.ndarray:
-    return to_layout(problem, from_layout(problem, values, result_channels(problem)) + bias)
+    return to_layout(problem, from_layout(problem, values, result_channels(problem)) + bias.astype("float64"))
 
 
 def activate(problem: Problem, x: np.ndarray) -> np.ndarray:
@@ -114,18 +115,33 @@ def activate(problem: Problem, x: np.ndarray) -> np.ndarray:
     return to_layout(problem, activated)
 
 
+def unrounded(problem: Problem, totals: np.ndarray, quant: Quant) -> np.ndarray:
+    """Integer sums as int32, int16 or float32 has them."""
+    if problem.out_dtype == "float32":
+        return to_layout(problem, _real(problem, totals, quant))
+    return (totals + 2**15) % 2**16 - 2**15 if problem.out_dtype == "int16" else totals
+
+
 def requantize(problem: Problem, totals: np.ndarray, quant: Quant, nudge: float = 1.0) -> np.ndarray:
-    """Integer sums to 8 bits. `nudge` scales the real value, to find the results that lie at a tie."""
-    assert is_quantized(problem)
-    x_scale, w_scale, y_scale = (
-        np.ravel(scale).astype("float32").astype("float64")
-        for scale in (quant.x_scale, quant.w_scale, quant.y_scale)
-    )
-    real = from_layout(problem, totals, result_channels(problem)) * x_scale * w_scale * nudge
+    """Integer sums to 8 or 4 bits. `nudge` scales the real value, to find the results that lie at a tie."""
+    real, limits = _real(problem, totals, quant) * nudge, ELEMENTS[problem.out_dtype]
     if problem.activation:
         real = np.clip(real, 0, 6 if problem.activation == "relu6" else None)
-    limits = np.iinfo(problem.out_dtype)
-    return to_layout(problem, np.clip(np.rint(real / y_scale) + quant.y_zero_point, limits.min, limits.max))
+    steps = np.rint(real / _as_stored(quant.y_scale)) + np.float64(quant.y_zero_point)
+    return to_layout(problem, np.clip(steps, limits.least, limits.most))
+
+
+def _real(problem: Problem, totals: np.ndarray, quant: Quant) -> np.ndarray:
+    assert is_quantized(problem)
+    return (
+        from_layout(problem, totals, result_channels(problem))
+        * _as_stored(quant.x_scale)
+        * _as_stored(quant.w_scale)
+    )
+
+
+def _as_stored(scale: Any) -> np.ndarray:
+    return np.ravel(scale).astype("float32").astype("float64")
 
 
 def from_layout(problem: Problem, array: np.ndarray, channels: int) -> np.ndarray:

@@ -104,6 +104,9 @@ class WeightGradient(Gradient):
             for axis, at, tap in zip(self.geometry.axes, output, taps, strict=True)
         ]
 
+    def widened(self, operand: Image, image: Expr, channel: Expr, position: Sequence[Expr]) -> Expr:
+        return self.padded(operand, image, channel, position).astype("float32")
+
     def padded(self, operand: Image, image: Expr, channel: Expr, position: Sequence[Expr]) -> Expr:
         inside = [
             image < live(live_images(self.problem)),
@@ -135,7 +138,9 @@ class BiasGradient(Gradient):
             image, step = unravel(number * live(each) + k, (batch, steps))
             position = step * apart + lane
             inside = [image < live(batch), *[position < live(positions)] * (apart > 1)]
-            return te.sum(where(inside, self.dy.at(image, channel, [position])).astype("float64"), k)
+            return te.sum(
+                where(inside, self.dy.at(image, channel, [position]).astype("float32")).astype("float64"), k
+            )
 
         pieces = stage("pieces", {"piece": BIAS_PIECES, "channel": channels, "lane": apart}, piece)
         rest, result = reduction(piece=BIAS_PIECES, lane=apart), {"channel": channels}

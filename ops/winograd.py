@@ -27,6 +27,18 @@ _POINTS = {
     6: ("0", "5/8", "-5/8", "3/2", "-3/2"),
 }
 MAX_PRODUCTS = max(_POINTS)
+_WHOLE_POINTS = _POINTS | {6: ("0", "1", "-1", "2", "-2")}
+
+
+class Growth(NamedTuple):
+    """Of F(m, 3) in integers: the factor that clears the weights' fractions, and how much each operand grows."""
+
+    scale: int
+    input: int
+    weight: int
+
+
+GROWTH = {1: Growth(1, 1, 1), 2: Growth(2, 2, 3), 4: Growth(24, 10, 24)}  # by m
 
 
 @dataclass(frozen=True)
@@ -62,13 +74,13 @@ class _Piece(NamedTuple):
 
 
 @functools.cache
-def transforms(axis: Axis, size: int) -> Transforms:
+def transforms(axis: Axis, size: int, in_integers: bool = False) -> Transforms:
     """For a tile of `size` periods of outputs, whose inputs are counted from the first that it reads."""
     pieces, pairs = _pieces(axis, size), list[list[int]]()
     inputs, weights, outputs = (list[list[Fraction]]() for _ in range(3))
     extent = 1 + max(piece.inputs[-1] for piece in pieces)
     for piece in pieces:
-        own = _toom_cook(size, len(piece.taps))
+        own = _toom_cook(size, len(piece.taps), _WHOLE_POINTS if in_integers else _POINTS)
         pairs += [[len(inputs) + point for point in group] for group in own.output.groups]
         inputs += _scattered(own.input.rows, piece.inputs, extent)
         weights += _scattered(own.weight.rows, piece.taps, axis.kernel)
@@ -103,7 +115,7 @@ def _scattered(rows: Sequence[Sequence[Fraction]], columns: range, width: int) -
     return [[row[columns.index(j)] if j in columns else Fraction(0) for j in range(width)] for row in rows]
 
 
-def _toom_cook(outputs: int, taps: int) -> Transforms:
+def _toom_cook(outputs: int, taps: int, choice: dict[int, tuple[str, ...]]) -> Transforms:
     """With infinity as the last point. F(1, r) and F(m, 1) are plain products."""
     size = outputs + taps - 1
     identity = Matrix([[Fraction(i == j) for j in range(size)] for i in range(size)], [range(size)])
@@ -111,7 +123,7 @@ def _toom_cook(outputs: int, taps: int) -> Transforms:
         return Transforms(identity, identity, Matrix([[Fraction(1)] * size], [range(size)]))
     if taps == 1:
         return Transforms(identity, Matrix([[Fraction(1)]] * size, [[0]]), identity)
-    points = [Fraction(point) for point in _POINTS[size]]
+    points = [Fraction(point) for point in choice[size]]
     others = [[q for q in points if q != p] for p in points]
     input_rows = [[*_with_roots(roots), Fraction(0)] for roots in others] + [_with_roots(points)]
     weight_rows = [
@@ -133,6 +145,13 @@ def transform(source: te.Tensor, matrices: Sequence[Matrix], order: Sequence[int
     for axis in order:
         source = _along(source, len(matrices), axis, matrices[axis], f"{name}{axis}")
     return source
+
+
+def unscaled(value: Expr, scale: int) -> Expr:
+    """`value / scale`, where `value` may have wrapped: an odd factor has an inverse modulo 2^32."""
+    twos = scale & -scale
+    inverse = (pow(scale // twos, -1, 2**32) + 2**31) % 2**32 - 2**31
+    return value * inverse >> twos.bit_length() - 1
 
 
 def _along(source: te.Tensor, rank: int, axis: int, matrix: Matrix, name: str) -> te.Tensor:

@@ -35,6 +35,7 @@ class Job:
     reproducible: bool = True
     fusion: Fusion | None = None  # in a network
     folds_phases: bool = False  # see ops/subpixel.py
+    widens_weights: bool = False  # 4-bit ones are then not kept two to a byte
 
     @functools.cached_property
     def geometry(self) -> Geometry:

@@ -20,7 +20,8 @@ WAVEFRONT = "convsmith.wavefront"
 # and transposed in registers.
 TRANSPOSE = "convsmith.transpose"
 
-# On a short reduction inside a vectorized loop: use the target's dot-product instruction.
+# On a short reduction inside a vectorized loop: use the target's dot-product instruction. Over more than
+# four bytes, the second factor must lie within 15 of 0.
 DOT = "convsmith.dot"
 
 # Beside DOT: the first factor's bytes lie far apart, so each step's are loaded alone, and interleaved.

@@ -7,7 +7,7 @@ from random import Random
 import numpy as np
 
 import convsmith as cs
-from convsmith.compiler.checking import case_for, random_array, random_operands
+from convsmith.compiler.checking import case_for, error_bound, random_array, random_operands
 from convsmith.core.layout import Layout
 from convsmith.core.problem import ACTIVATIONS, is_quantized
 from convsmith.runtime.gpu.target import Device, GpuTarget
@@ -23,7 +23,7 @@ GPU_KINDS = [
     (algorithm, direction, dtype)
     for algorithm in gpu.ALGORITHMS
     for direction in algorithm.directions
-    for dtype in ["float32", "float16", "int8"][: 3 if direction == "forward" else 2]
+    for dtype in ["float32", "float16", "bfloat16", *["int8", "narrow"] * (direction == "forward")]
     if dtype != "float32" or "tensor_cores" not in algorithm.name
 ]
 OPENCL_KINDS = [kind for kind in GPU_KINDS if "tensor_cores" not in kind[0].name]
@@ -34,6 +34,7 @@ def kind_name(value):
 
 
 def draw_problem(rng, direction, dtype):
+    """For integers, `dtype` is "int8"; or "narrow", with 4-bit operands and 16-bit and float results."""
     rank, layout = rng.choice([1, 2, 2, 2, 3]), rng.choice(LAYOUTS)
     groups, inputs, outputs = (
         rng.choice([1, 1, 1, 2, 3, 8, 17, 40]),
@@ -43,9 +44,17 @@ def draw_problem(rng, direction, dtype):
     plain = rng.random() < 0.15
     sizes = [rng.randint(1, [0, 70, 20, 8][rank]) for _ in range(rank)]
     kernel = [1 if plain else rng.choice([1, 2, 3, 3, 3, 3, 4, 5, 7] + [35] * (rank == 1)) for _ in sizes]
-    forward, quantized = direction == "forward", dtype == "int8"
-    out_dtype = rng.choice(["int32", "uint8", "int8"] if forward else ["int32"]) if quantized else None
-    activations = {None: ACTIVATIONS, "int32": ["relu"]}.get(out_dtype, ["relu", "relu6"])
+    forward, quantized = direction == "forward", dtype in ("int8", "narrow")
+    operands, results = ["uint8", "int8"], ["int32", *["uint8", "int8"] * forward]
+    if dtype == "narrow":
+        operands, results = (
+            [*operands, "uint4", "int4"],
+            [*results, "int16", "int16", "float32", *["int4"] * forward],
+        )
+    out_dtype = rng.choice(results) if quantized else None
+    activations = {None: ACTIVATIONS, "float32": ACTIVATIONS, "int32": ["relu"], "int16": ["relu"]}.get(
+        out_dtype, ["relu", "relu6"]
+    )
     return cs.Problem(
         Layout.named(layout).shape(rng.choice([1, 1, 2, 3]), groups * inputs, sizes),
         (groups * outputs, inputs, *kernel),
@@ -57,8 +66,8 @@ def draw_problem(rng, direction, dtype):
         groups=groups,
         direction=direction,
         layout=layout,
-        dtype=rng.choice(["uint8", "uint8", "int8"]) if quantized else dtype,
-        w_dtype=rng.choice(["uint8", "int8", "int8"]) if quantized else None,
+        dtype=rng.choice(["uint8", *operands]) if quantized else dtype,
+        w_dtype=rng.choice([*operands, operands[-1]]) if quantized else None,
         out_dtype=out_dtype,
         flip=rng.random() < 0.2,
         activation=rng.choice(activations) if direction != "backward_weight" and rng.random() < 0.4 else None,
@@ -113,4 +122,7 @@ def check_gpu_kernel(kernel, case):
             by_channel = np.moveaxis(dy, (1, -1), (0, 1)).reshape(-1, dy[:, 0, ..., 0].size)[:channels]
         expected = by_channel.reshape(channels, -1).sum(axis=1)
         db = kernel(case.first, case.second, with_bias=True)[1]
-        assert np.abs(db - expected).max() <= (2e-3 if db.itemsize == 2 else 2e-5) * np.abs(expected).max()
+        assert (
+            np.abs(db.astype("float64") - expected).max()
+            <= error_bound(case.problem, False) * np.abs(expected).max()
+        )

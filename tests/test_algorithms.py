@@ -11,24 +11,38 @@ from helpers import RUNNABLE, kernel_of, kernel_with, reworded, workload
 
 import convsmith as cs
 from convsmith.compiler.build import lower
-from convsmith.compiler.checking import case_for, random_case, random_operands
+from convsmith.compiler.checking import case_for, error_bound, random_case, random_operands
+from convsmith.core.elements import HALF_TYPES
 from convsmith.core.hardware import TARGETS, Machine
 from convsmith.core.problem import is_quantized
 from convsmith.schedules.algorithm import Job
 from convsmith.schedules.x86 import ALGORITHMS
 
 KINDS = [
-    pytest.param(algorithm, direction, dtype, id=f"{direction}-{dtype}-{algorithm.name}")
+    pytest.param(algorithm, direction, dtype, seed, id=f"{direction}-{dtype}-{algorithm.name}-{seed}")
     for algorithm in ALGORITHMS
     for direction in algorithm.directions
-    for dtype in (["float32"] if direction == "backward_weight" else ["float32", "int8"])
+    for dtype in ["float32", "half", *["int8", "narrow"] * (direction != "backward_weight")]
+    for seed in SEEDS[:: 1 if dtype == "float32" else 2]
+]
+
+
+NARROW_FLAGS = [
+    pytest.param(flags, marks=pytest.mark.long)
+    for flags in (
+        "--dt=bf16",
+        "--dt=f16 --dir=BWD_D",
+        "--dt=bf16 --dir=BWD_W",
+        "--dt=s4:u4:s16",
+        "--dt=u8:s4:f32",
+    )
 ]
 
 
 def draw_job(rng, algorithm, direction, dtype):
     while True:
         try:
-            problem = draw_problem(rng, direction, dtype)
+            problem = draw_problem(rng, direction, rng.choice(HALF_TYPES) if dtype == "half" else dtype)
         except cs.Error:
             continue
         threads, l2 = rng.choice([1, 2, 2, 3, 7, 48]), rng.choice([16, 256, 1024, 2048]) << 10
@@ -37,8 +51,7 @@ def draw_job(rng, algorithm, direction, dtype):
             return job
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize(("algorithm", "direction", "dtype"), KINDS)
+@pytest.mark.parametrize(("algorithm", "direction", "dtype", "seed"), KINDS)
 def test_drawn_case(algorithm, direction, dtype, seed):
     rng = Random(f"{algorithm.name} {direction} {dtype} {seed}")
     job = draw_job(rng, algorithm, direction, dtype)
@@ -51,8 +64,7 @@ def test_drawn_case(algorithm, direction, dtype, seed):
 
     ways = [*map(guarded.on_threads, (1, 2, 7)), *(guarded.shuffled(threads, rng) for threads in (1, 3, 64))]
     results = [guarded.run(kernel, case, way, at_end=number % 2) for number, way in enumerate(ways)]
-    bound = 0 if is_quantized(problem) else 1e-4 if algorithm.name == "winograd" else 2e-5
-    assert case.error(results[0]) <= bound
+    assert case.error(results[0]) <= error_bound(problem, fast_math=algorithm.name == "winograd")
     assert all(np.array_equal(result, results[0]) for result in results)
     if direction != "backward_weight":  # any batch, without a new build
         images = np.array(
@@ -83,11 +95,14 @@ def test_transposing_known_zeros_builds():
     assert "zmm" in kernel_with(problem, "col2im", "avx512", pixels=8, vectors=3, bands=1, unroll=4).source()
 
 
-@pytest.mark.parametrize("flags", ["--dir=FWD_I", "--dir=BWD_D", "--dir=BWD_W", "--dir=FWD_I --dt=s8:s8:s32"])
+@pytest.mark.parametrize(
+    "flags", ["--dir=FWD_I", "--dir=BWD_D", "--dir=BWD_W", "--dir=FWD_I --dt=s8:s8:s32", *NARROW_FLAGS]
+)
 @pytest.mark.parametrize("problem", workload("edges"), ids=lambda problem: problem.name)
 def test_default_on_edge_shapes(problem, flags):
     problem = reworded(problem, flags)
-    assert random_case(problem).check(cs.compile(problem, fast_math=False), fast_math=False) <= 2e-5
+    error = random_case(problem).check(cs.compile(problem, fast_math=False), fast_math=False)
+    assert error <= {"float16": 2e-3, "bfloat16": 8e-3}.get(problem.dtype, 2e-5)
 
 
 @pytest.mark.parametrize(

@@ -25,17 +25,27 @@ GPU_SEEDS = SEEDS[::6]  # a build takes far longer than on the CPU
 TESTS = {"PYTHONPATH": str(ROOT / "tests")}
 
 
+def quick_ones_first(kinds):
+    """The others are left to the long run."""
+    is_quick = [kind[2] in ("float32", "int8") or "tensor_cores" in kind[0].name for kind in kinds]
+    return [
+        pytest.param(*kind, marks=[pytest.mark.long] * (not quick))
+        for kind, quick in zip(kinds, is_quick, strict=True)
+    ]
+
+
 @pytest.mark.parametrize("seed", GPU_SEEDS)
-@pytest.mark.parametrize(("algorithm", "direction", "dtype"), OPENCL_KINDS, ids=kind_name)
+@pytest.mark.parametrize(("algorithm", "direction", "dtype"), quick_ones_first(OPENCL_KINDS), ids=kind_name)
 def test_drawn_case_on_opencl(opencl, algorithm, direction, dtype, seed):
     job, config, case = draw_gpu_trial("opencl", algorithm, direction, dtype, seed)
     check_gpu_kernel(kernel_of(lower(job, algorithm, config)), case)
 
 
 @pytest.mark.parametrize("seed", GPU_SEEDS)
-@pytest.mark.parametrize(("algorithm", "direction", "dtype"), GPU_KINDS, ids=kind_name)
+@pytest.mark.parametrize(("algorithm", "direction", "dtype"), quick_ones_first(GPU_KINDS), ids=kind_name)
 def test_drawn_case_on_emulated_cuda(double, algorithm, direction, dtype, seed):
     target = "cuda:sm_75" if (seed + len(dtype + direction)) % 3 == 0 else "cuda:sm_80"
+    target = "cuda:sm_80" if dtype == "bfloat16" and "tensor_cores" in algorithm.name else target
     job, config, case = draw_gpu_trial(target, algorithm, direction, dtype, seed, 3e6)
     kernel = kernel_of(lower(job, algorithm, config))
     for double["backwards"] in (0, 1):
@@ -197,8 +207,8 @@ def test_each_cuda_schedule_compiles_to_the_instructions_it_is_for(nvcc, missing
     for algorithm, direction, dtype in GPU_KINDS:
         shape = "g32mb8ic32ih20oc32kh3" if "depthwise" in algorithm.name else "mb8ic64ih20oc32kh1"
         shape = "g8mb8ic32ih20oc32kh3" if "narrow" in algorithm.name else shape
-        flags = {"float32": "f32", "float16": "f16", "int8": "u8:s8:u8"}[dtype]
-        if direction != "backward_data":
+        flags = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "int8": "u8:s8:u8"}.get(dtype)
+        if flags and direction != "backward_data":
             flags += " --dir=BWD_W" * (direction != "forward")
             problem = cs.Problem.parse(f"--layout=channels_last --dt={flags} {shape}")
             built[algorithm.name, direction, dtype] = lowered(problem, algorithm.name, "cuda:sm_80")

@@ -7,7 +7,7 @@ import emulated
 import pytest
 import tvm
 from assembly import hottest_loop
-from helpers import built, kernel_with, lowered, require_target, workload
+from helpers import built, kernel_with, lowered, python, require_target, workload
 from tvm import tirx
 
 import convsmith as cs
@@ -18,7 +18,7 @@ from convsmith.compiler.choice import find_algorithm
 from convsmith.core import hardware
 from convsmith.runtime.kernel import make_kernel
 from convsmith.schedules.algorithm import Job
-from convsmith.targets.cpu import codegen, evaluate, intrinsics, vectors
+from convsmith.targets.cpu import codegen, halves, intrinsics, vectors
 
 SHAPES = {
     "direct": "mb1ic20ih7oc40kh3ph1",
@@ -35,6 +35,9 @@ AVX512 = [
     *(("avx512-vnni", *case) for case in INT8),
     ("avx512-vnni", "direct", f"--dt=s8:u8:s8 --layout=channels_first {SHAPES['direct']}"),
     ("avx512", "direct", f"--dt=u8:s8:s32 {SHAPES['direct']}"),
+    ("avx512", "direct", f"--dt=u8:s4:s32 {SHAPES['direct']}"),
+    ("avx512-vnni", "direct", f"--dt=s4:u4:s16 {SHAPES['direct']}"),
+    ("avx512", "depthwise", f"--dt=u8:s8:s16 {SHAPES['depthwise']}"),
     ("avx512", "col2im", "--dir=BWD_D mb1ic3ih12oc20kh5sh2ph2"),
     *(
         ("avx512", name, f"--dir=BWD_W {SHAPES[name]}")
@@ -76,8 +79,7 @@ def test_avx_vnni_code_is_executed(algorithm, descriptor, where, monkeypatch, tm
     require_target("avx-vnni" if where == "native" else "avx2")
     if where == "swapped":
         target = dataclasses.replace(target, needs=hardware.TARGETS["avx2"].needs, llvm_features=())
-        for module in (intrinsics, evaluate):
-            monkeypatch.setattr(module, "apply_dot", spelled_out)
+        monkeypatch.setattr(intrinsics, "apply_dot", spelled_out)
     job = Job(problem, hardware.this_machine(target, 2))
     chosen = find_algorithm(job, algorithm)
     low = lower(job, chosen, chosen.default(job))
@@ -110,12 +112,43 @@ def test_inner_loop_multiplies_and_spills_nothing(problem, target, dtype, instru
     assert "vpmaddubsw" not in assembly
 
 
-def test_generic_builds_for_arm():
-    job = Job(
-        cs.Problem.parse("ic16ih9oc32kh3ph1"), hardware.this_machine(hardware.generic_target("aarch64"), 2)
-    )
-    direct = find_algorithm(job, "direct")
-    assert "fmla" in lower(job, direct, direct.default(job)).source()
+def summed_in_pairs(dot, sums, a, b, lanes, depth):
+    """`vdpbf16ps` in plain vector arithmetic."""
+    wide = [halves.widened(None, vectors.Value(v.spread(2 * lanes), v.dtype, 2 * lanes)) for v in (a, b)]
+    products = intrinsics.operate("Mul", "float32", wide).expr
+    for i in (1, 0):
+        part = vectors.Value(vectors.shuffle([products], range(i, 2 * lanes, 2)), "float32", lanes)
+        sums = intrinsics.operate("Add", "float32", [sums, part])
+    return sums
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "pointwise", "first_layer", "im2col"])
+@pytest.mark.parametrize("where", ["native", "swapped"])
+def test_bfloat16_pairs_are_executed(algorithm, where, monkeypatch, tmp_path):
+    problem, target = cs.Problem.parse(f"--dt=bf16 {SHAPES[algorithm]}"), hardware.TARGETS["avx512-bf16"]
+    assert "vdpbf16ps" in lowered(problem, algorithm, target.name).source()
+    require_target(target.name if where == "native" else "generic")
+    if where == "swapped":
+        target = dataclasses.replace(hardware.TARGETS["generic"], dots=(hardware.VDPBF16PS,))
+        monkeypatch.setattr(intrinsics, "apply_dot", summed_in_pairs)
+    job = Job(problem, hardware.this_machine(target, 2))
+    chosen = find_algorithm(job, algorithm)
+    low = lower(job, chosen, chosen.default(job))
+    entry = cache.store(tmp_path / "kernel", low.artefact, low.code())
+    assert random_case(problem).check(make_kernel(low.artefact, entry.load)) <= 4e-3
+
+
+def test_tvm_still_has_no_bfloat16_for_llvm():
+    """When this fails, targets/cpu/bfloat.py can call the intrinsics."""
+    program = """
+        import tvm
+        from tvm import tirx
+        bits, target = tirx.Var("bits", "uint16"), tvm.target.Target("llvm")
+        use = tirx.Evaluate(tirx.call_extern("int32", "use", tirx.reinterpret("bfloat16", bits)))
+        function = tirx.PrimFunc([bits], use).with_attr({"global_symbol": "f", "target": target})
+        tvm.get_global_func("target.build.llvm")(tvm.IRModule({"f": function}), target)
+    """
+    assert python(program, check=False).returncode
 
 
 def test_tvm_still_refuses_a_widening_shuffle():

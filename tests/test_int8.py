@@ -9,7 +9,7 @@ from helpers import RUNNABLE, kernel_with, random
 
 import convsmith as cs
 from convsmith.compiler.checking import random_case
-from convsmith.core.problem import MAX_INT8_TERMS
+from convsmith.core.problem import most_terms
 from convsmith.ops import reference
 
 FAMILIES = {
@@ -43,14 +43,14 @@ def test_extreme_values_everywhere(algorithm, target):
 @pytest.mark.parametrize("target", RUNNABLE)
 def test_longest_sums(target):
     quant = cs.Quant(w_zero_point=-128)
-    for algorithm, inputs, kernel in (("pointwise", MAX_INT8_TERMS, 1), ("winograd", 917, 3)):
+    for algorithm, inputs, kernel in (("pointwise", most_terms(), 1), ("winograd", 917, 3)):
         x, w = np.full((1, inputs, 4, 4), 255, "uint8"), np.full((4, inputs, kernel, kernel), 127, "int8")
         assert (cs.conv(x, w, quant=quant, target=target, algorithm=algorithm) == w[0].size * 255 * 255).all()
 
 
 def test_sum_that_could_overflow_is_refused():
     with pytest.raises(cs.Error, match="could overflow int32"):
-        cs.Problem((1, MAX_INT8_TERMS + 1, 1), (1, MAX_INT8_TERMS + 1, 1), dtype="uint8")
+        cs.Problem((1, most_terms() + 1, 1), (1, most_terms() + 1, 1), dtype="uint8")
 
 
 @pytest.mark.parametrize("target", RUNNABLE)

@@ -94,8 +94,8 @@ class Depthwise(Algorithm):
         if config["input"] == "image":
             whole = config["lanes"] % 4 == 0 and shape.groups % config["lanes"] == 0 and shape.outputs == 1
             whole = whole and shape.inputs == 1
-            if shape.element.is_integer or not shape.layout.channels_last or not whole:
-                return "an image needs floating-point channels-last vectors of whole four-channel pixels"
+            if shape.element.kind != "f" or not shape.layout.channels_last or not whole:
+                return "an image needs float32 or float16 channels-last vectors of whole four-channel pixels"
             if max(math.prod(job.problem.x_shape), math.prod(job.problem.y_shape)) > 4 * limits.image_pixels:
                 return f"the input is over the device's limit of {limits.image_pixels} pixels for an image"
         if config["filter"] == "constant" and tiles.most_packed_bytes > limits.constant_bytes:

@@ -17,8 +17,9 @@ from typing import ClassVar
 
 from tvm import te
 
+from convsmith.core.elements import HALF_TYPES
 from convsmith.core.problem import Problem
-from convsmith.ops.arithmetic import BYTE_QUADS, HALVES, Arithmetic
+from convsmith.ops.arithmetic import BYTE_QUADS, Arithmetic, halves
 from convsmith.ops.convolution import Element
 from convsmith.ops.phases import Phases
 from convsmith.ops.stages import Axes, Expr, unravel
@@ -99,7 +100,7 @@ class Gemm(Algorithm):
     def _product(self, job: Job) -> Product:
         shape, phases, order = job.geometry, Phases(job.geometry), _order(job)
         rows, columns = (rewrites.images(job) * math.prod(phases.out), shape.outputs)[::order]
-        packs_along_depth = self.arithmetic(job) in (BYTE_QUADS, HALVES)
+        packs_along_depth = self.arithmetic(job) in (BYTE_QUADS, *map(halves, HALF_TYPES))
         left, right = (not shape.layout.channels_first, packs_along_depth)[::order]
         depth = math.prod(phases.kernel) * shape.inputs
         return Product(shape.groups * phases.count, rows, columns, depth, (left, right))
@@ -129,7 +130,7 @@ class TensorCoreGemm(Gemm):
         return tensor_cores.refusal(job) or super().refusal(job)
 
     def arithmetic(self, job: Job) -> Arithmetic:
-        return BYTE_QUADS if job.geometry.element.is_integer else HALVES
+        return BYTE_QUADS if job.geometry.element.is_integer else halves(job.problem.dtype)
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
         return super().schedule(_with_one_axis(job) if is_plain_product(job.problem) else job, config)

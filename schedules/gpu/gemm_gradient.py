@@ -15,7 +15,7 @@ import math
 from collections.abc import Callable
 from typing import ClassVar
 
-from convsmith.ops.arithmetic import FLOAT, HALVES, Arithmetic
+from convsmith.ops.arithmetic import FLOAT, Arithmetic, halves
 from convsmith.ops.signature import Place
 from convsmith.ops.stages import Axes, Expr, unravel
 from convsmith.ops.weight_gradient import WeightGradient, gradient_geometry, gradient_images
@@ -35,24 +35,26 @@ class GemmGradient(Algorithm):
     name = "gemm"
     directions = ("backward_weight",)
     engine: ClassVar[type[Engine]] = RegisterTiles
-    arithmetic: ClassVar[Arithmetic] = FLOAT
     later_knobs = rewrites.EARLIER_RESIDENCY
     is_atomic = False
 
     def refusal(self, job: Job) -> str | None:
         return split_k.atomic_refusal(job) if self.is_atomic else None
 
+    def arithmetic(self, job: Job) -> Arithmetic:
+        return FLOAT
+
     def knobs(self, job: Job) -> Knobs:
         merges = tuple(count for count in (1, 2, 4, 8, 16) if count <= job.geometry.groups)
-        return self.engine.knobs(job, self.arithmetic) | {"merge": merges, "splits": split_k.SPLITS}
+        return self.engine.knobs(job, self.arithmetic(job)) | {"merge": merges, "splits": split_k.SPLITS}
 
     def default(self, job: Job) -> Config:
         width = max(job.geometry.inputs, job.geometry.outputs)
         merge = max(
             count for count in self.knobs(job)["merge"] if count == 1 or count * width <= MERGED_CHANNELS
         )
-        config = default_config(self.engine, job, self.arithmetic, _whole_product(job, merge), 1)
-        unsplit = self.engine(job, self.arithmetic, _whole_product(job, merge), config)
+        config = default_config(self.engine, job, self.arithmetic(job), _whole_product(job, merge), 1)
+        unsplit = self.engine(job, self.arithmetic(job), _whole_product(job, merge), config)
         splits = split_k.usual_splits(
             job, math.prod(unsplit.grid), math.prod(unsplit.block), unsplit.steps // LEAST_STEPS
         )
@@ -76,13 +78,13 @@ class GemmGradient(Algorithm):
         def dy(number: Expr, row: Expr, k: Expr, _: Expr) -> Expr:
             image, *at = position(number, k)
             value = gradient.padded(gradient.dy, image, number % sets * product.rows + row, at)
-            return value.astype(self.arithmetic.x)
+            return value.astype(self.arithmetic(job).x)
 
         def x(number: Expr, column: Expr, k: Expr, _: Expr) -> Expr:
             (image, *at), (tap, input) = position(number, k), unravel(column, window)
             at = gradient.input_position(at, unravel(tap, shape.kernel))
             return gradient.padded(gradient.x, image, number % sets * window[1] + input, at).astype(
-                self.arithmetic.x
+                self.arithmetic(job).x
             )
 
         joined = split_k.SplitSums(
@@ -113,7 +115,7 @@ class GemmGradient(Algorithm):
         whole, depth = _whole_product(job, config["merge"]), config["depth"]
         splits, steps = split_k.share(ceil_div(whole.depth, depth), depth, config["splits"])
         product = whole._replace(products=splits * whole.products, depth=steps * depth)
-        return self.engine(job, self.arithmetic, product, config)
+        return self.engine(job, self.arithmetic(job), product, config)
 
 
 class AtomicGemmGradient(GemmGradient):
@@ -121,7 +123,10 @@ class AtomicGemmGradient(GemmGradient):
 
 
 class TensorCoreGradient(GemmGradient):
-    name, engine, arithmetic = "tensor_cores", tensor_cores.TensorCores, HALVES
+    name, engine = "tensor_cores", tensor_cores.TensorCores
+
+    def arithmetic(self, job: Job) -> Arithmetic:
+        return halves(job.problem.dtype)
 
     def refusal(self, job: Job) -> str | None:
         return tensor_cores.refusal(job) or super().refusal(job)

@@ -22,12 +22,15 @@ from .product import Engine, Factor, Product, Tile, Write, buffer_counts
 from .rewrites import WARP, WIDEST_ACCESS
 
 FRAGMENT, FRAGMENT_BYTES = 16, 32  # its rows or columns, and its depth
+FIRST_BFLOAT_SM = 80
 MOST_FRAGMENTS = 16  # each takes 8 of a thread's registers
 
 
 def refusal(job: Job) -> str | None:
     if job.device.target.api != "cuda" or job.problem.dtype == "float32":
-        return "tensor cores are for float16 and int8 on CUDA"
+        return "tensor cores are for 16-bit floats and integers on CUDA"
+    if job.problem.dtype == "bfloat16" and job.device.target.sm < FIRST_BFLOAT_SM:
+        return f"tensor cores take bfloat16 from sm_{FIRST_BFLOAT_SM}"
     if job.geometry.element.is_integer and job.geometry.layout.channels_first:
         return "tensor cores can't transpose bytes, so int8 needs its channels last or in blocks"
     return None

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from convsmith.ops.arithmetic import FLOAT, HALVES, SHORTS, Arithmetic
+from convsmith.core.elements import HALF_TYPES
+from convsmith.ops.arithmetic import FLOAT, SHORTS, Arithmetic, halves
 from convsmith.ops.convolution import Element
 from convsmith.ops.phases import Phases
 from convsmith.ops.stages import Expr, where
@@ -15,11 +16,8 @@ def plain_arithmetic(job: Job) -> Arithmetic:
 
 def sliding_arithmetic(job: Job) -> Arithmetic:
     """On CUDA halves stay halves until they are multiplied, so 16 bytes hold eight inputs or weights."""
-    return (
-        HALVES
-        if job.problem.dtype == "float16" and job.device.target.api == "cuda"
-        else plain_arithmetic(job)
-    )
+    is_half = job.problem.dtype in HALF_TYPES and job.device.target.api == "cuda"
+    return halves(job.problem.dtype) if is_half else plain_arithmetic(job)
 
 
 class Windows:

@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from convsmith.core.elements import SUM_BYTES
 from convsmith.ops.geometry import Geometry
 from convsmith.ops.stages import Expr, unravel
 from convsmith.ops.weight_gradient import gradient_geometry, is_plain_product
@@ -173,6 +174,8 @@ class DenseGradient(SplitKAlgorithm):
         shape = job.geometry
         passes_over_dy = shape.inputs * shape.taps / _as_product(tile)["pixels"]
         if not shape.layout.channels_last or (passes_over_dy > 32 and shape.taps > 1):
+            return "x+dy"
+        if shape.element.bytes < SUM_BYTES:  # a value that is broadcast can't be converted on its way
             return "x+dy"
         if job.target.vector_bytes < CACHE_LINE and _is_crowded(job):  # narrow vectors return to a line
             return "x+dy"

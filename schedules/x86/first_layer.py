@@ -46,13 +46,11 @@ class FirstLayer(GemmAlgorithm):
 
     def default(self, job: Job) -> Config:
         # One tap at a time: across taps, LLVM would keep the values that neighbours share, and spill.
-        return super().default(job) | {
-            "unroll": 1 if job.geometry.element.is_integer else job.geometry.inputs
-        }
+        return super().default(job) | {"unroll": 1 if self.arithmetic(job).depth > 1 else job.geometry.inputs}
 
     def window(self, product: Product, job: Job) -> Window:
         # Floats are broadcast one at a time, so planes can stay planes; a dot product needs neighbours.
-        if job.geometry.layout.channels_first and not job.geometry.element.is_integer:
+        if job.geometry.layout.channels_first and product.conv.arithmetic.depth == 1:
             return product.staged(stage_planes, job.geometry.inputs)
         spare = product.conv.arithmetic.depth - 1
         return product.staged(functools.partial(stage_rows, spare=spare), job.geometry.inputs)

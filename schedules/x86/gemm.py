@@ -19,8 +19,9 @@ from typing import ClassVar, NamedTuple
 from tvm.s_tir import Schedule
 
 from convsmith.core.elements import SUM_BYTES
-from convsmith.ops.arithmetic import BYTE_QUADS, Arithmetic
+from convsmith.ops.arithmetic import Arithmetic
 from convsmith.ops.convolution import Convolution, Element
+from convsmith.ops.panels import pack_panels
 from convsmith.ops.stages import Expr, live, reduction, stage, total, unravel, where
 from convsmith.ops.staging import Corner, Piece, Reader
 from convsmith.schedules.algorithm import Algorithm, Config, Counts, Features, Job, Knobs, Scheduled
@@ -151,12 +152,9 @@ def stage_band(
 
 def can_read_in_place(job: Job) -> bool:
     """Whether x is already what the dot-product instruction takes, with no padding to supply."""
-    shape = job.geometry
-    is_ready = (
-        tiles.arithmetic_for(job) == BYTE_QUADS and job.problem.dtype == "uint8" and shape.inputs % 4 == 0
-    )
+    shape, kind = job.geometry, tiles.dense_arithmetic(job)
     is_plain = shape.layout.channels_last and not (shape.is_padded or job.has_load_formula)
-    return is_plain and (is_ready or not shape.element.is_integer)
+    return is_plain and kind.x == job.problem.dtype and shape.inputs % kind.depth == 0
 
 
 class GemmAlgorithm(Algorithm):
@@ -185,7 +183,8 @@ class GemmAlgorithm(Algorithm):
         return job.geometry.is_open
 
     def arithmetic(self, job: Job) -> Arithmetic:
-        return tiles.arithmetic_for(job)
+        shape = job.geometry
+        return tiles.dense_arithmetic(job, shape.inputs * (shape.kernel[-1] if self.merges_rows(job) else 1))
 
     def band_bytes(self, job: Job, bands: Bands) -> int:
         """What one task reads over and over, for each block of output channels."""
@@ -333,15 +332,11 @@ def _define(product: Product, window: Window, blocks: int) -> None:
     conv, bands, width = product.conv, product.bands, product.tile.channels
     shape, arithmetic = conv.geometry, conv.arithmetic
 
-    def packed_weight(
-        summand: Expr, group: Expr, block: Expr, taps: list[Expr], step: Expr, channel: Expr, depth: Expr
-    ) -> Expr:
+    def weight(group: Expr, block: Expr, taps: list[Expr], step: Expr, channel: Expr, depth: Expr) -> Expr:
         window, input = product.taps_and_channel(taps, step, depth)
-        return arithmetic.stored_weight(conv.weight(group, block * width + channel, input, window), summand)
+        return conv.weight(group, block * width + channel, input, window)
 
-    layout = {"summand": arithmetic.passes, "group": shape.groups, "block": blocks, "taps": product.taps}
-    layout |= {"step": product.steps, "channel": width, "depth": arithmetic.depth}
-    weights = conv.packed(stage("weights", layout, packed_weight))
+    weights = pack_panels(conv, weight, blocks, product.taps, product.steps, width)
     k = reduction(summand=arithmetic.passes, taps=product.taps, step=product.steps, depth=arithmetic.depth)
 
     def sums(task: list[Expr], phase: Expr, item: Expr, channel: Expr) -> Expr:
@@ -356,7 +351,7 @@ def _define(product: Product, window: Window, blocks: int) -> None:
         on_an_input += conv.x.holds(position, product.skipped_axes)
         on_an_input += bands.exists(band, item) if shape.is_open else []
         x = where(on_an_input, window(Term(task, item, taps, input, position)))
-        w = weights(k.summand, group, channel // width, *k.taps, k.step, channel % width, k.depth)
+        w = weights(k.summand, group, channel // width, k.taps, k.step, channel % width, k.depth)
         return total(arithmetic.product(x, w), k)
 
     def element(task: list[Expr], phase: Expr, item: Expr, channel: Expr) -> Element:

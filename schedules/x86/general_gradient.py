@@ -45,10 +45,10 @@ class GeneralGradient(Algorithm):
             image, *outputs = which
             outputs[-1] = outputs[-1] * run + step
             input, *taps = unravel(column, (shape.inputs, *shape.kernel))
-            x = gradient.padded(
+            x = gradient.widened(
                 gradient.x, image, group * shape.inputs + input, gradient.input_position(outputs, taps)
             )
-            dy = gradient.padded(gradient.dy, image, group * shape.outputs + vector * lanes + lane, outputs)
+            dy = gradient.widened(gradient.dy, image, group * shape.outputs + vector * lanes + lane, outputs)
             return total(where([outputs[-1] < live(width)], x) * dy, [step])
 
         def over_runs(group: Expr, vector: Expr, column: Expr, lane: Expr) -> Expr:

@@ -68,8 +68,10 @@ class InputLanesGradient(DenseGradient):
         config, shape, positions = super().default(job), job.geometry, _positions(job)
         if shape.taps > 1 or positions > SHORT_SUM:
             return config
-        is_ready = shape.layout.channels_last and (
-            job.target.vector_bytes >= CACHE_LINE or positions < FEW_STEPS
+        is_ready = (
+            shape.layout.channels_last
+            and job.problem.dtype == "float32"
+            and (job.target.vector_bytes >= CACHE_LINE or positions < FEW_STEPS)
         )
         whole = config | {
             "inputs": min(config["inputs"], max(positions, 4)),

@@ -1,9 +1,12 @@
 """Functions that only multiply, or only move a problem's bytes, to measure what the machine can do."""
 
+from dataclasses import replace
+
 from tvm import te, tirx
 
 from convsmith.core.elements import SUM_BYTES
 from convsmith.core.problem import operand_bytes
+from convsmith.ops.arithmetic import Arithmetic
 from convsmith.ops.signature import Signature
 from convsmith.ops.stages import Expr, reduction, stage, total
 from convsmith.schedules.algorithm import Config, Job, Probe, Scheduled
@@ -22,11 +25,11 @@ class ArithmeticProbe(Probe):
     name = "arithmetic_probe"
 
     def operations(self, job: Job) -> int:
-        tile, depth = self._tile(job), tiles.arithmetic_for(job).depth
+        tile, depth = self._tile(job), _arithmetic(job).depth
         return 2 * job.machine.threads * REPEATS * STEPS * depth * tile.pixels * tile.channels
 
     def schedule(self, job: Job, config: Config) -> Scheduled:
-        tile, kind, signature = self._tile(job), tiles.arithmetic_for(job), Signature("x", "w", "out")
+        tile, kind, signature = self._tile(job), _arithmetic(job), Signature("x", "w", "out")
         x = signature.tensor("x", (STEPS, tile.pixels, kind.depth), kind.x)
         w = signature.tensor("w", (STEPS, tile.channels, kind.depth), kind.w)
         k = reduction(repeat=REPEATS, step=STEPS, depth=kind.depth)
@@ -93,3 +96,8 @@ def _total(operand: te.Tensor, tasks: int, vectors: int) -> te.Tensor:
         return total(operand[tirx.min(task * vectors + step, used - 1), lane], [step])
 
     return stage(f"{operand.op.name}_total", {"task": tasks, "lane": lanes}, add_up)
+
+
+def _arithmetic(job: Job) -> Arithmetic:
+    dense = tiles.dense_arithmetic(job)
+    return replace(dense, w="int8") if dense.packs_nibbles else dense

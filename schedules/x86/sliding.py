@@ -12,7 +12,8 @@ from typing import ClassVar
 
 from tvm.s_tir import Schedule
 
-from convsmith.ops.arithmetic import BYTE_PAIRS, BYTE_QUADS, FLOAT, SHORT_PAIRS, WIDENED, Arithmetic
+from convsmith.core.elements import ELEMENTS
+from convsmith.ops.arithmetic import BYTE_PAIRS, BYTE_QUADS, FLOAT, SHORT_PAIRS, WIDENED, WRAPPING, Arithmetic
 from convsmith.ops.convolution import Convolution, Element
 from convsmith.ops.geometry import Geometry
 from convsmith.ops.stages import Expr, Named, reduction, stage, total, where
@@ -215,6 +216,8 @@ def slide_along(
 def _arithmetic(job: Job) -> Arithmetic:
     if not job.geometry.element.is_integer:
         return FLOAT
+    if job.problem.out_dtype == "int16" and job.geometry.inputs == 1:
+        return WRAPPING
     widest = tiles.arithmetic_for(job)
     return next(a for a in (widest, SHORT_PAIRS, WIDENED) if job.geometry.inputs % a.depth == 0)
 
@@ -222,7 +225,7 @@ def _arithmetic(job: Job) -> Arithmetic:
 def _tap_rows(job: Job) -> tuple[int, ...]:
     """With one input channel, a dot product's terms can only come from several rows."""
     shape = job.geometry
-    if not shape.element.is_integer or shape.inputs > 1 or shape.is_spread or (1, *shape.kernel)[-2] == 1:
+    if _arithmetic(job) != WIDENED or shape.inputs > 1 or shape.is_spread or (1, *shape.kernel)[-2] == 1:
         return (1,)
     return (1, *(depth for depth, first in ((2, "int16"), (4, "uint8")) if job.target.dot(first)))
 
@@ -230,18 +233,21 @@ def _tap_rows(job: Job) -> tuple[int, ...]:
 def _must_stage(job: Job) -> bool:
     shape = job.geometry
     is_blocked_narrowly = 0 < shape.layout.block < job.target.lanes
-    is_signed = _arithmetic(job) == BYTE_QUADS and job.problem.dtype == "int8"
+    is_converted = _arithmetic(job) == BYTE_QUADS and job.problem.dtype != "uint8"
     return (
         shape.layout.channels_first
         or is_blocked_narrowly
-        or is_signed
+        or is_converted
         or job.has_load_formula
         or shape.kernel[-1] > MAX_UNROLLED_TAPS
     )
 
 
 def _lanes(job: Job, sweep: int) -> GroupLanes:
-    return GroupLanes.of(job.geometry, job.target.lanes, _arithmetic(job).depth, sweep)
+    kind = _arithmetic(job)
+    return GroupLanes.of(
+        job.geometry, job.target.vector_bytes // ELEMENTS[kind.sums].bytes, kind.depth, sweep
+    )
 
 
 def _slide(job: Job, config: Config) -> Slide:

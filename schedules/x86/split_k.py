@@ -268,10 +268,12 @@ def _define(gradient: WeightGradient, chunking: Chunking, columns: int) -> None:
     def reader(name: str, piece: Piece, operand: Image) -> Reader:
         def in_place(image: Expr, channel: Expr, position: Sequence[Expr]) -> Expr:
             borders = operand.holds(position) if name == "x" and shape.is_padded else []
-            return where([channel < operand.channels, *borders], operand.at(image, channel, position))
+            return where(
+                [channel < operand.channels, *borders], operand.at(image, channel, position).astype("float32")
+            )
 
         if name in chunking.staged:
-            return stage_pixels(piece, functools.partial(gradient.padded, operand), f"staged_{name}")
+            return stage_pixels(piece, functools.partial(gradient.widened, operand), f"staged_{name}")
         return piece.in_place(in_place)
 
     read_x, read_dy = reader("x", x_piece, gradient.x), reader("dy", dy_piece, gradient.dy)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from tvm.s_tir import Schedule
 
-from convsmith.ops.arithmetic import BYTE_QUADS, FLOAT, SHORT_PAIRS, Arithmetic
+from convsmith.ops.arithmetic import BFLOAT_PAIRS, BYTE_QUADS, FLOAT, SHORT_PAIRS, Arithmetic, nibbles
 from convsmith.ops.stages import Named
 from convsmith.schedules.algorithm import Config, Job, Knobs
 from convsmith.schedules.loops import extent, split, unroll
-from convsmith.schedules.sizes import ceil_div, divisor_at_most, pieces, power_of_two_at_least
+from convsmith.schedules.sizes import ceil_div, divisor_at_most, pieces, power_of_two_at_least, round_up
 
 from . import rewrites
 from .rewrites import Loop
@@ -40,8 +40,27 @@ def arithmetic_for(job: Job) -> Arithmetic:
     return BYTE_QUADS if job.target.dot(BYTE_QUADS.x) and not skips_taps else SHORT_PAIRS
 
 
+def dense_arithmetic(job: Job, run: int = 0) -> Arithmetic:
+    """With the instructions that only a matrix product can use. `run` is its sum's, if not the channels."""
+    run, problem = run or job.geometry.inputs, job.problem
+    # An odd run would multiply the next input by 0, which spreads its NaN.
+    if problem.dtype == "bfloat16" and job.target.dot(problem.dtype) and (job.fast_math or run % 2 == 0):
+        return BFLOAT_PAIRS
+    packs = job.geometry.weight.bits == 4 and problem.direction == "forward" and not job.widens_weights
+    if packs and (dot := job.target.dot("uint8", of_nibbles=True)):
+        # Sixteen products still fit 16 bits, and are then widened together.
+        return nibbles(16 if dot.saturates and round_up(run, 16) < 1.25 * round_up(run, 8) else 8)
+    return arithmetic_for(job)
+
+
+def weight_registers(job: Job) -> int:
+    """For one vector of channels."""
+    kind = dense_arithmetic(job)
+    return kind.depth // 4 if kind.packs_nibbles else 1
+
+
 def lanes_for(job: Job) -> int:
-    narrowest = 4 if job.geometry.element.is_integer else 1  # of the dot-product instructions
+    narrowest = 4 if dense_arithmetic(job).depth > 1 else 1  # of the dot-product instructions
     return min(job.target.lanes, max(power_of_two_at_least(job.geometry.outputs), narrowest))
 
 
@@ -50,9 +69,9 @@ def tile_of(job: Job, config: Config) -> Tile:
 
 
 def spare_registers(job: Job) -> int:
-    """One for the broadcast value, and one for the product where no instruction also adds it."""
+    """One for the broadcast value, one for the product if no instruction also adds it, and two to unpack."""
     if job.geometry.element.is_integer:
-        return 1 if any(dot.accumulates for dot in job.target.dots) else 2
+        return (1 if any(dot.accumulates for dot in job.target.dots) else 2) + 2 * (weight_registers(job) > 1)
     return 1 if job.target.has_fma else 2
 
 
@@ -65,7 +84,7 @@ def tile_knobs(job: Job, items: int) -> Knobs:
 
 
 def registers(job: Job, config: Config) -> int:
-    return int((config["pixels"] + 1) * config["vectors"]) + spare_registers(job)
+    return int((config["pixels"] + weight_registers(job)) * config["vectors"]) + spare_registers(job)
 
 
 def tile_conflict(job: Job, config: Config) -> str | None:
@@ -84,6 +103,7 @@ def step_cycles(job: Job, config: Config, items: int, row: int = 0, far_weights:
     total, parts, vectors = 0.0, config.get("parts", 1), ceil_div(job.geometry.outputs, lanes_for(job))
     pixel_bytes = job.geometry.inputs * arithmetic_for(job).x_bytes
     crowd = L1_WAYS * PAGE // math.gcd(pixel_bytes, PAGE)  # more pixels than this push each other out of L1
+    unpacking = 2.5 * (weight_registers(job) > 1)  # instructions for each vector of weights
     share = min(vectors, ceil_div(vectors, parts * config["vectors"]) * config["vectors"])
     for (rows, pixels), (columns, vectors) in itertools.product(
         pieces(items, config["pixels"]), pieces(share, config["vectors"])
@@ -94,11 +114,8 @@ def step_cycles(job: Job, config: Config, items: int, row: int = 0, far_weights:
         if pixels > crowd and job.problem.direction != "backward_weight":
             loads += 2 * pixels
         fetching_weights = vectors * lanes_for(job) / (4 if far_weights else 8)
-        total += (
-            rows
-            * columns
-            * (max(pixels * vectors / 2, loads / 2, fetching_weights, job.target.latency) + loads / 6)
-        )
+        products = (pixels + unpacking) * vectors / 2
+        total += rows * columns * (max(products, loads / 2, fetching_weights, job.target.latency) + loads / 6)
         if job.geometry.out_layout.channels_first and job.problem.direction != "backward_weight":
             stores = vectors * lanes_for(job)  # one for each channel, however few the pixels
             total += rows * columns * 3 * stores / (job.geometry.inputs * job.geometry.taps)

@@ -22,7 +22,7 @@ from tvm.s_tir import Schedule
 from convsmith.core.elements import SUM_BYTES
 from convsmith.core.hardware import LAST_CACHE_SHARE
 from convsmith.ops import winograd
-from convsmith.ops.arithmetic import BYTE_QUADS, FLOAT, SHORT_PAIRS, Arithmetic
+from convsmith.ops.arithmetic import FLOAT, SHORT_PAIRS, Arithmetic
 from convsmith.ops.convolution import Convolution, Element
 from convsmith.ops.stages import Axes, Expr, only_if, opaque, reduction, stage, total, where
 from convsmith.ops.staging import stage_pixels
@@ -37,6 +37,8 @@ from .costs import L3_BYTES_PER_CYCLE, MEMORY_BYTES_PER_CYCLE, Costs, image_byte
 from .open_bands import Patches, Runs
 from .rewrites import Loop
 from .winograd_tiles import Tiling, define_spectra, schedule_spectra, size_knobs, unroll_stage
+
+NIBBLES_A_STEP = 2.7  # products of 4-bit weights, without VNNI, in the time of a pair of 16-bit ones
 
 
 @dataclass(frozen=True)
@@ -86,21 +88,16 @@ class Winograd(Algorithm):
     later_knobs: ClassVar[Config] = {"images": 1}
 
     def refusal(self, job: Job) -> str | None:
-        shape = job.geometry
-        if refusal := winograd_tiles.refusal(job) or super().refusal(job):
-            return refusal
-        if shape.element.is_integer and shape.inputs * shape.taps * 255 * 255 << shape.rank >= 2**31:
-            return "the scaled sums could overflow int32"
-        return self.conflict(job, self.default(job))
+        return winograd_tiles.refusal(job) or super().refusal(job) or self.conflict(job, self.default(job))
 
     def is_preferred(self, job: Job) -> bool:
         shape, pixels = job.geometry, math.prod(job.geometry.out)
-        if shape.element.is_integer and job.target.dot(BYTE_QUADS.x):
+        if shape.element.is_integer and job.target.dot("uint8"):
             return False
         taps = math.prod(min(a.kernel, a.size) if a.out == 1 else a.kernel / a.spacing for a in shape.axes)
-        steps = shape.inputs * taps / tiles.arithmetic_for(job).depth
+        steps = shape.inputs * taps / min(tiles.dense_arithmetic(job).depth, NIBBLES_A_STEP)
         return _cycles(job, self.default(job)) < 0.9 * steps * tiles.step_cycles(
-            job, tiles.best_tile(job, pixels), pixels
+            _widening(job), tiles.best_tile(_widening(job), pixels), pixels
         )
 
     def knobs(self, job: Job) -> Knobs:
@@ -119,7 +116,7 @@ class Winograd(Algorithm):
     def default(self, job: Job) -> Config:
         every = Tiling.every(job.geometry)
         tilings = [tiling for tiling in every if not _is_fragile(job, tiling)] or every[:1]
-        configs = [config for tiling in tilings for config in _configs_for(job, tiling)]
+        configs = [config for tiling in tilings for config in _configs_for(_widening(job), tiling)]
         best = min(configs, key=lambda config: (bool(self.conflict(job, config)), _cycles(job, config)))
         return best if best.get("images", 1) > 1 else work.for_the_batch(job, best)
 
@@ -127,7 +124,9 @@ class Winograd(Algorithm):
         spectra = _spectra(job, config)
         if spectra.band_bytes(tiles.tile_of(job, config).channels) > 2 * work.MAX_STAGED_BYTES:
             return "a band of tiles is too large"
-        return spectra.tiling.fault or work.image_conflict(config) or tiles.tile_conflict(job, config)
+        return (
+            spectra.tiling.fault or work.image_conflict(config) or tiles.tile_conflict(_widening(job), config)
+        )
 
     def features(self, job: Job, config: Config) -> Features:
         shape, spectra, tile = job.geometry, _spectra(job, config), tiles.tile_of(job, config)
@@ -148,7 +147,7 @@ class Winograd(Algorithm):
             far_traffic=x * parts + y + missed,
             copies=inputs + products,
             sums=tile.pixels * tile.vectors,
-            registers=tiles.registers(job, config),
+            registers=tiles.registers(_widening(job), config),
             steps=shape.inputs / spectra.arithmetic.depth,
             tails=waste((bands.total, tile.pixels), (shape.outputs, tile.channels), *edges),
             tasks=planes * parts * max(bands.total / bands.length, 1),
@@ -181,6 +180,11 @@ class Winograd(Algorithm):
         unroll(sch, *rows[-1:])
         rewrites.store_tile(sch, shape.out_layout, column, lane, neighbours=shape.axes[-1].dilation == 1)
         return rewrites.scheduled(conv, sch, _schedule_pack(conv, tile))
+
+
+def _widening(job: Job) -> Job:
+    """As the register tile sees it, since transformed weights don't fit four bits."""
+    return replace(job, widens_weights=True) if job.geometry.weight.bits == 4 else job
 
 
 def _spectra(job: Job, config: Config) -> Spectra:
@@ -236,7 +240,7 @@ def _cycles(job: Job, config: Config) -> float:
         shape.outputs, job.target.lanes
     )
     for count, items in pieces(spectra.bands.total, spectra.bands.length):
-        products = steps * tiles.step_cycles(job, config, items)
+        products = steps * tiles.step_cycles(_widening(job), config, items)
         total += count * (
             max(products, streaming)
             + min(products, streaming) / 2
@@ -290,13 +294,12 @@ def _define(conv: Convolution, spectra: Spectra, tile: tiles.Tile, blocks: int) 
     sums = stage("sums", by_point, product)
     matrices = [t.output for t in tiling.transforms]
     outputs = winograd.transform(stage("products", by_tile, kept), matrices, range(shape.rank), "output")
-    doublings = sum(size > 1 for size in tiling.sizes) * shape.element.is_integer
-    exact = (lambda *i: outputs(*i) >> doublings) if doublings else outputs
+    exact = (lambda *i: winograd.unscaled(outputs(*i), tiling.scale)) if shape.element.is_integer else outputs
     conv.write({**by_tile, "points": tiling.out}, exact, element)
 
 
 def _define_weights(conv: Convolution, spectra: Spectra, tile: tiles.Tile, blocks: int) -> te.Tensor:
-    """Integer weights are doubled along each transformed axis, which clears the halves of F(2, 3)."""
+    """Integer weights are scaled along each transformed axis, which clears their fractions."""
     shape, tiling, depth, width = conv.geometry, spectra.tiling, spectra.arithmetic.depth, tile.channels
     steps = ceil_div(shape.inputs, depth)
 
@@ -305,7 +308,7 @@ def _define_weights(conv: Convolution, spectra: Spectra, tile: tiles.Tile, block
         return conv.weight(group, block * width + lane, step * depth + within, taps)
 
     axes = {"tiles": (shape.groups, blocks, steps), "item": depth, "points": shape.kernel, "lane": width}
-    factors = [2 if shape.element.is_integer and size > 1 else 1 for size in tiling.sizes]
+    factors = [winograd.GROWTH[size].scale if shape.element.is_integer else 1 for size in tiling.sizes]
     matrices = [t.weight.scaled(factor) for t, factor in zip(tiling.transforms, factors, strict=True)]
     w_spectra = winograd.transform(stage("given", axes, given), matrices, range(shape.rank)[::-1], "filter")
 

@@ -209,13 +209,17 @@ def _define_partial(gradient: WeightGradient, cuts: TileSums) -> te.Tensor:
         (image, tile, exists), channel = locate(task, item), task[3] * cuts.inputs + channel
         position = tiling.inputs(tile, point)
         inside = [*exists, channel < shape.inputs, *gradient.x.holds(position)]
-        return where(inside, gradient.x.at(image, task[1] * shape.inputs + channel, position))
+        return where(
+            inside, gradient.x.at(image, task[1] * shape.inputs + channel, position).astype("float32")
+        )
 
     def read_dy(task: Sequence[Expr], item: Expr, within: Sequence[Expr], channel: Expr) -> Expr:
         (image, tile, exists), channel = locate(task, item), task[2] * cuts.outputs + channel
         position = tiling.outputs(tile, within)
         inside = [*exists, channel < shape.outputs, *tiling.exist(position)]
-        return where(inside, gradient.dy.at(image, task[1] * shape.outputs + channel, position))
+        return where(
+            inside, gradient.dy.at(image, task[1] * shape.outputs + channel, position).astype("float32")
+        )
 
     def wanted(task: Sequence[Expr], item: Expr) -> list[Expr]:
         return locate(task, item)[-1] if shape.is_open else []

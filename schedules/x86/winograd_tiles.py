@@ -55,7 +55,24 @@ class Tiling:
     def fault(self) -> str | None:
         if max(self.sizes) == 1 or self.count > MAX_POINTS:
             return f"a tile must have several outputs and at most {MAX_POINTS} points"
-        return None
+        return "its integers could overflow" if self.geometry.element.is_integer and self._overflows else None
+
+    @property
+    def scale(self) -> int:
+        """By which integer weights, and so the sums, are too large."""
+        return math.prod(winograd.GROWTH[size].scale for size in self.sizes)
+
+    @property
+    def _overflows(self) -> bool:
+        shape, growths = self.geometry, [winograd.GROWTH[size] for size in self.sizes]
+        x, w = (each.most - each.least for each in (shape.element, shape.weight))
+        spectra = (
+            x * math.prod(each.input for each in growths),
+            w * math.prod(each.weight for each in growths),
+        )
+        return (
+            max(spectra) >= 2**15 or shape.inputs * shape.taps * x * w * (self.scale & -self.scale) >= 2**31
+        )
 
     @property
     def points(self) -> tuple[int, ...]:
@@ -73,7 +90,10 @@ class Tiling:
 
     @property
     def transforms(self) -> list[winograd.Transforms]:
-        return list(map(winograd.transforms, self.geometry.axes, self.sizes))
+        return [
+            winograd.transforms(axis, size, self.geometry.element.is_integer)
+            for axis, size in zip(self.geometry.axes, self.sizes, strict=True)
+        ]
 
     @property
     def reaches(self) -> list[Reach]:
@@ -120,7 +140,9 @@ def refusal(job: Job) -> str | None:
     if all(sizes == (1,) for sizes in size_knobs(shape).values()):
         return "no axis has " + ("3 taps at stride 1" if shape.element.is_integer else "taps that overlap")
     if not Tiling.every(shape):
-        return "the kernel is too large"
+        return (
+            "the scaled sums could overflow int32" if shape.element.is_integer else "the kernel is too large"
+        )
     if shape.inputs < 2:
         return "with one input channel the transforms cost more than they save"
     return None
@@ -188,8 +210,8 @@ def _sizes(shape: Geometry, axis: Axis) -> tuple[int, ...]:
     step = max(axis.stride, axis.spacing)
     if axis.kernel <= step or min(step, axis.dilation) > 1:
         return (1,)
-    if shape.element.is_integer:  # only F(2, 3) keeps its transforms within 16 bits
-        return (1, 2) if (axis.kernel, step) == (3, 1) else (1,)
+    if shape.element.is_integer:  # F(4, 3) scales the sums by more than 8-bit weights leave room for
+        return (1, 2, 4)[: 2 + (shape.weight.bits == 4)] if (axis.kernel, step) == (3, 1) else (1,)
     return tuple(range(1, MAX_SIZE + (axis.kernel <= 2 * step)))
 
 

@@ -7,10 +7,11 @@ from .compiler import kernels
 from .compiler.records import Records
 from .compiler.request import make_request
 from .core import geometry
+from .core.elements import QUANTIZED_TYPES
 from .core.errors import ArgumentError
 from .core.geometry import Padding, PerAxis
 from .core.layout import Layout
-from .core.problem import BYTE_TYPES, Problem, operand_shapes
+from .core.problem import Problem, operand_shapes
 from .core.quant import Quant, require_quant, result_type
 from .runtime import arrays
 from .runtime.arrays import Array
@@ -186,7 +187,7 @@ def _backward_data(
 def _types(image: Array, weights: Array, quant: Quant | None) -> dict[str, Any]:
     require_quant(quant)
     dtype = image.dtype.name
-    out_dtype = result_type(quant, dtype) if dtype in BYTE_TYPES else dtype
+    out_dtype = result_type(quant, dtype) if dtype in QUANTIZED_TYPES else dtype
     return {"dtype": dtype, "w_dtype": weights.dtype, "out_dtype": out_dtype}
 
 

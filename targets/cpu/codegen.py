@@ -12,10 +12,11 @@ from convsmith.core.hardware import Target
 
 from ..nest import Nest
 from .access import Accessor
+from .bfloat import with_bfloat_instructions
 from .expand import Expander
 from .guards import sequence
 from .skipping import skip_zero_terms
-from .vectors import int64
+from .vectors import int64, vector_type
 
 # The schedule has unrolled and ordered the instructions to fit the registers. LLVM's own unrolling and
 # reordering would lengthen live ranges and spill, and they double the time of a build.
@@ -46,7 +47,8 @@ def generate(nests: dict[str, Nest], target: Target) -> Any:
     module = tvm.IRModule()
     for symbol, nest in nests.items():
         module.update(_expanded(symbol, nest, target))
-    return tvm.get_global_func("target.build.llvm")(module, llvm_target(target))
+    built = tvm.get_global_func("target.build.llvm")(module, llvm_target(target))
+    return with_bfloat_instructions(built) if target.dot("bfloat16") else built
 
 
 def object_code(module: Any) -> bytes:
@@ -110,13 +112,12 @@ def _expanded(symbol: str, nest: Nest, target: Target) -> tvm.IRModule:
     extents = [tirx.Var(f"extent{i}", "int64") for i in range(nest.extents)]
     buffers, statements = {}, []
     for name, memory in nest.memories.items():
+        dtype = vector_type(memory.dtype, 1)
         if memory.operand is None:
-            buffers[name] = tirx.decl_buffer((memory.size,), memory.dtype, name, scope="local", layout=None)
+            buffers[name] = tirx.decl_buffer((memory.size,), dtype, name, scope="local", layout=None)
             statements.append(tirx.AllocBuffer(buffers[name]))
         else:  # users' arrays are only aligned to their elements
-            buffers[name] = tirx.decl_buffer(
-                (int64(2**40),), memory.dtype, name, data_alignment=1, layout=None
-            )
+            buffers[name] = tirx.decl_buffer((int64(2**40),), dtype, name, data_alignment=1, layout=None)
             statements.append(tirx.DeclBuffer(buffers[name], data=pointers[memory.operand]))
     access = Accessor(target, buffers, nest.extents, statements)
     for depth, value in enumerate([*extents, tirx.Div(_PHASE, int64(len(nest.phases)))]):

@@ -6,11 +6,13 @@ import numpy as np
 from tvm import tirx
 
 from convsmith.core import index as ix
+from convsmith.core.elements import HALF_TYPES
 from convsmith.core.index import Index
 
 from ..nest import Choice, Constant, Expression, Let, Load, Memory, Name, Operation
+from . import halves
 from .access import Accessor
-from .intrinsics import apply_dot, dot_instruction, interleaved, multiply_add, multiply_add_widened, operate
+from .intrinsics import apply_dots, dot_instruction, interleaved, multiply_add, multiply_add_widened, operate
 from .scope import Lane, Mask, Scope
 from .vectors import Value, literal, named, transposed
 
@@ -41,35 +43,47 @@ class Evaluator:
             for other, product in (node.args, node.args[::-1]):
                 if isinstance(product, Operation) and product.name == "Mul":
                     return self._multiply_add(product.args[0], product.args[1], other, scope)
-        return operate(node.name, node.dtype, [self.value(arg, scope) for arg in node.args])
+        args = [self.value(arg, scope) for arg in node.args]
+        if node.name == "Cast" and not args[0].is_zero:
+            return self._converted(args[0], node.dtype)
+        return operate(node.name, node.dtype, args)
+
+    def _converted(self, value: Value, dtype: str) -> Value:
+        if value.dtype in HALF_TYPES:
+            value = halves.widened(self.access.target, value)
+        if dtype in HALF_TYPES:
+            return halves.narrowed(
+                self.access.target, operate("Cast", "float32", [value]), dtype, self.prelude
+            )
+        return operate("Cast", dtype, [value])
 
     def dot(self, update: Expression, short: Lane, scope: Scope, interleaves: bool) -> Value | None:
-        """`sums + int32(a) * int32(b)` over the whole `short` loop in one instruction, if there is one."""
+        """`sums + widened(a) * widened(b)` over the whole `short` loop, if an instruction does that."""
         lane = scope.lane
         match update:
             case Operation(args=(sums, Operation(args=(Operation(args=(a,)), Operation(args=(b,)))))):
-                dtype = "int16" if short.count == 2 else a.dtype
-                instruction = lane and dot_instruction(self.access.target, dtype, lane.count)
+                dtype = "int16" if short.count == 2 and a.dtype != "bfloat16" else a.dtype
+                depth = min(short.count, 4)
+                instruction = lane and dot_instruction(self.access.target, dtype, lane.count, short.count > 4)
             case _:  # TVM has seen that only padding is multiplied
                 return None
         if not (lane and instruction):
             return None
-        elements = Lane(short.depth + 1, lane.count * short.count)
-        element = ix.variable(*elements)
-        values = {
-            lane.depth: ix.quotient(element, short.count),
-            short.depth: ix.remainder(element, short.count),
-        }
-        wide = scope._replace(values=scope.values | values, lane=elements)
-        before = self.value(sums, scope)
-        if interleaves:
-            steps = [self.value(a, scope.at(short.depth, step)) for step in range(short.count)]
-            first = interleaved(steps, dtype, lane.count)
-        else:
-            first = self.value(a, wide)
-        if first.is_zero:
-            return before
-        return apply_dot(instruction, before, first, self.value(b, wide), lane.count, short.count)
+        elements = Lane(short.depth + 1, lane.count * depth)
+        element, before, factors = ix.variable(*elements), self.value(sums, scope), []
+        for start in range(0, short.count, depth):
+            values = {
+                lane.depth: ix.quotient(element, depth),
+                short.depth: ix.remainder(element, depth).shifted(start),
+            }
+            wide = scope._replace(values=scope.values | values, lane=elements)
+            if interleaves:
+                steps = [self.value(a, scope.at(short.depth, step)) for step in range(depth)]
+                first = interleaved(steps, dtype, lane.count)
+            else:
+                first = self.value(a, wide)
+            factors += [] if first.is_zero else [(first, self.value(b, wide))]
+        return apply_dots(instruction, before, factors, lane.count, depth) if factors else before
 
     def note_access(self, memory: Memory, offset: Index, scope: Scope) -> None:
         if distance := self.prefetch_distances.get(memory.name):

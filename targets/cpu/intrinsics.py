@@ -4,8 +4,9 @@ from typing import Any
 
 from tvm import tirx
 
-from convsmith.core.hardware import Dot, Target
+from convsmith.core.hardware import VPMADDWD, Dot, Target
 
+from .bfloat import bfloat_instruction
 from .vectors import Value, literal, reinterpreted, vector_type
 
 _LLVM_NAMES = {  # by the number of lanes
@@ -16,19 +17,45 @@ _LLVM_NAMES = {  # by the number of lanes
         8: "llvm.x86.avx2.pmadd.wd",
         16: "llvm.x86.avx512.pmaddw.d.512",
     },
+    "vpmaddubsw": {
+        4: "llvm.x86.ssse3.pmadd.ub.sw.128",
+        8: "llvm.x86.avx2.pmadd.ub.sw",
+        16: "llvm.x86.avx512.pmaddubs.w.512",
+    },
 }
 
 
-def dot_instruction(target: Target, dtype: str, lanes: int) -> Dot | None:
+def dot_instruction(target: Target, dtype: str, lanes: int, of_nibbles: bool = False) -> Dot | None:
     """The instruction whose first factor is of `dtype`."""
-    return target.dot(dtype) if 4 <= lanes <= target.lanes else None
+    return target.dot(dtype, of_nibbles=of_nibbles) if 4 <= lanes <= target.lanes else None
 
 
 def apply_dot(dot: Dot, sums: Value, a: Value, b: Value, lanes: int, depth: int) -> Value:
+    if dot.first == "bfloat16":
+        words = (
+            reinterpreted(Value(v.spread(2 * lanes), v.dtype, 2 * lanes), "int32", lanes) for v in (a, b)
+        )
+        call = bfloat_instruction("dpbf16ps", "float32", lanes, sums.spread(lanes), *(v.expr for v in words))
+        return Value(call, "float32", lanes)
     operands = [sums.spread(lanes)] * dot.accumulates + [a.spread(lanes * depth), b.spread(lanes * depth)]
     call = tirx.call_llvm_pure_intrin(f"int32x{lanes}", _LLVM_NAMES[dot.name][lanes], *operands)
     result = Value(call, "int32", lanes)
     return result if dot.accumulates else operate("Add", "int32", [sums, result])
+
+
+def apply_dots(dot: Dot, sums: Value, factors: list[tuple[Value, Value]], lanes: int, depth: int) -> Value:
+    """A saturating one's results are added up in 16 bits, and only their total is widened."""
+    if not dot.saturates:
+        for a, b in factors:
+            sums = apply_dot(dot, sums, a, b, lanes, depth)
+        return sums
+    total, name = literal(0, "int16"), _LLVM_NAMES[dot.name][lanes]
+    for pair in factors:
+        call = tirx.call_llvm_pure_intrin(
+            f"int16x{2 * lanes}", name, *(v.spread(depth * lanes) for v in pair)
+        )
+        total = operate("Add", "int16", [total, Value(call, "int16", 2 * lanes)])
+    return apply_dot(VPMADDWD, sums, total, literal(1, "int16"), lanes, 2)
 
 
 def interleaved(rows: list[Value], dtype: str, lanes: int) -> Value:
@@ -79,7 +106,7 @@ def operate(name: str, dtype: str, args: list[Value]) -> Value:
     operands = [arg.spread(lanes) for arg in args]
     if name == "Cast":
         return Value(tirx.Cast(vector_type(dtype, lanes), *operands), dtype, lanes)
-    if dtype == "int32" and name in ("Add", "Sub"):
+    if dtype == "int32" and name in ("Add", "Sub", "Mul"):
         # Partial sums may wrap, but TVM tells LLVM that no 32-bit sum does, signed or not. LLVM narrows
         # this to the 32-bit instruction without that promise.
         wide = [tirx.Cast(vector_type("int64", lanes), operand) for operand in operands]

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from tvm import tirx
 
+from convsmith.core.elements import HALF_TYPES
+
 
 class Value(NamedTuple):
     """A TIR expression. One that all lanes share stays scalar until it meets a vector."""
@@ -21,12 +23,15 @@ class Value(NamedTuple):
 
 
 def vector_type(dtype: str, lanes: int) -> str:
+    """A 16-bit float is only ever moved or converted, so it is held as its bits."""
+    dtype = "uint16" if dtype in HALF_TYPES else dtype
     return dtype if lanes == 1 else f"{dtype}x{lanes}"
 
 
 @functools.lru_cache(maxsize=4096)
 def literal(value: float, dtype: str) -> Value:
-    return Value(tirx.const(value, dtype), dtype, 1, value == 0)
+    held = int(np.array(value, dtype).view("uint16")) if dtype in HALF_TYPES else value
+    return Value(tirx.const(held, vector_type(dtype, 1)), dtype, 1, value == 0)
 
 
 def int64(value: int) -> Any:

@@ -22,6 +22,7 @@ class Cuda(Dialect):
     types: ClassVar = {
         "float32": "float",
         "float16": "__half",
+        "bfloat16": "Bfloat",
         "int32": "int",
         "int16": "short",
         "int8": "signed char",

@@ -22,6 +22,7 @@ _SCALAR = _ARITHMETIC | {
     "Max": "({0} > {1} ? {0} : {1})",
     "fabs": "fabs({})",
     "BitwiseXor": "({} ^ {})",
+    "BitwiseAnd": "({} & {})",
     "LShift": "({} << {})",
 }
 
@@ -51,7 +52,7 @@ class Expressions:
         return value._replace(parts=tuple(names))
 
     def _constant(self, dtype: str, number: float) -> Value:
-        text = f"{np.float32(number)!s}f" if dtype.startswith("float") else str(int(number))
+        text = f"{np.float32(number)!s}f" if "float" in dtype else str(int(number))
         text = f"({text})" if number < 0 else text
         return Value(dtype, (text if dtype in ("float32", "int32") else self.dialect.convert(text, dtype),))
 

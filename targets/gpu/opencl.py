@@ -1,4 +1,4 @@
-"""OpenCL C 1.2. A half is a float while it is in a register, so no kernel needs cl_khr_fp16.
+"""OpenCL C 1.2. A 16-bit float is a float while it is in a register, so no kernel needs cl_khr_fp16.
 
 Built-in functions get at most four lanes: on a CPU that its LLVM doesn't know, PoCL passes wider vectors
 to them in the wrong registers.
@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from convsmith.core import index as ix
+from convsmith.core.elements import HALF_TYPES
 from convsmith.core.index import Index
 from convsmith.runtime.gpu.plan import Launch
 
@@ -22,8 +23,10 @@ class Opencl(Dialect):
     types: ClassVar = {
         "float32": "float",
         "float16": "float",
+        "bfloat16": "float",
         "int32": "int",
         "int16": "short",
+        "uint16": "ushort",
         "int8": "char",
         "uint8": "uchar",
         "bool": "bool",
@@ -68,6 +71,9 @@ class Opencl(Dialect):
         if memory.scope == "local":
             return f"{self._register(memory, offset, lanes)} = {text};"
         address, aligned = self._address(memory, offset), is_aligned(offset, lanes)
+        if memory.dtype == "bfloat16":
+            bits = tuple(f"to_bfloat({lane})" for lane in self.lanes_of(value, lanes))
+            return self.store(memory._replace(dtype="uint16"), offset, lanes, Value("uint16", bits))
         if lanes > QUAD and (memory.dtype == "float16" or not aligned):
             quads = enumerate(_quads(self.out.named(self.type(value.dtype, lanes), text), lanes))
             return " ".join(
@@ -107,7 +113,7 @@ class Opencl(Dialect):
             return f"__local {array} __attribute__((aligned(64)));"
         if memory.name == self.image:
             return ""
-        element = "half" if memory.dtype == "float16" else self.type(memory.dtype)
+        element = {"float16": "half", "bfloat16": "ushort"}.get(memory.dtype) or self.type(memory.dtype)
         pointer = self._pointer(memory, is_written, element)
         return f"{pointer}{memory.name} = ({pointer}){parameter(memory)};"
 
@@ -115,9 +121,14 @@ class Opencl(Dialect):
         if memory.scope == "local":
             return self._register(memory, offset, lanes)
         aligned = is_aligned(offset, lanes)
-        if lanes > QUAD and (memory.name == self.image or memory.dtype == "float16" or not aligned):
+        if lanes > QUAD and (memory.name == self.image or memory.dtype in HALF_TYPES or not aligned):
             quads = (self._read(memory, offset.shifted(i), QUAD) for i in range(0, lanes, QUAD))
             return self.vector(Value(memory.dtype, tuple(quads)), lanes)
+        if memory.dtype == "bfloat16":
+            bits = self._read(memory._replace(dtype="uint16"), offset, lanes)
+            return (
+                f"as_float{lanes}(convert_uint{lanes}({bits}) << 16)" if lanes > 1 else f"from_bfloat({bits})"
+            )
         if memory.name == self.image:
             assert aligned and lanes == QUAD, "an image is read in whole pixels"
             read = "READ_HALF_PIXEL" if memory.dtype == "float16" else "read_imagef"

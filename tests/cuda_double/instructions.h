@@ -72,6 +72,14 @@ template <class... R> void mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32(flo
     static_assert(sizeof...(r) == 6);
     mma<__half, __half>({&a, &b, &c, &d}, {r...});
 }
+struct UpperHalf {
+    uint16_t bits;
+    operator float() const { return __int_as_float(bits << 16); }
+};
+template <class... R> void mma_sync_aligned_m16n8k16_row_col_f32_bf16_bf16_f32(float &a, float &b, float &c, float &d, R... r) {
+    static_assert(sizeof...(r) == 6);
+    mma<UpperHalf, UpperHalf>({&a, &b, &c, &d}, {r...});
+}
 template <class... R> void mma_sync_aligned_m16n8k8_row_col_f32_f16_f16_f32(float &a, float &b, float &c, float &d, R... r) {
     static_assert(sizeof...(r) == 3);
     mma<__half, __half>({&a, &b, &c, &d}, {r...});

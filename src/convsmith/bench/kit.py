@@ -47,7 +47,14 @@ def _measure(kit: Kit, device: str | None, out: Path, seconds: float | None) -> 
         raise ArgumentError(f"--target is {device!r}, but the kit is for {kit.target.name}")
     target.require_runnable()
     machine, has_peer = hardware_for(target, threads.count), target.architecture == "cuda"
-    requests = [Request(each.problem, machine, fast_math=kit.fast_math) for each in kit.entrants]
+    requests = [
+        Request(
+            each.problem,
+            hardware_for(each.target, threads.count) if target.is_cpu else machine,
+            fast_math=kit.fast_math,
+        )
+        for each in kit.entrants
+    ]
     most = max(len(each.binaries) for each in kit.entrants)
     _note(f"measuring up to {most} candidates of each of {len(requests)} problems on {machine.name}")
     with KitCrew(kit) as crew:

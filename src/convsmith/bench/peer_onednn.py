@@ -16,7 +16,7 @@ from convsmith.tuning.timing import Run
 from .peers import find_onednn
 
 # From oneDNN's dnnl_types.h.
-TYPES = {"float32": 3, "int32": 4, "int8": 5, "uint8": 6}
+TYPES = {"float16": 1, "bfloat16": 2, "float32": 3, "int32": 4, "int8": 5, "uint8": 6}
 CPU, IN_ORDER, ANY_FORMAT, DIRECT, TRAINING, INFERENCE = 1, 1, 1, 1, 64, 96
 # For x, w and y: (the query for its description, its argument number).
 PLAIN, GRADIENT = ((129, 1), (131, 33), (133, 17)), ((130, 129), (132, 161), (134, 145))
@@ -64,6 +64,8 @@ def ways(problem: Problem, threads: int) -> list[Run]:
 
 def prepare(problem: Problem, channels_last: bool) -> tuple[Run, list[np.ndarray]]:
     """The call, and the flat memory of x, w and y."""
+    if lacking := {problem.dtype, problem.w_dtype, problem.out_dtype} - TYPES.keys():
+        raise UnsupportedError(f"oneDNN has no convolution of {lacking.pop()}")
     library, axes, groups = _library(), problem._axes, problem.groups
     engine = _create("engine_create", CPU, ctypes.c_size_t(0))
     stream = _create("stream_create", engine, IN_ORDER)

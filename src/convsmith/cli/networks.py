@@ -144,7 +144,7 @@ def bench(recipe: Recipe, args: Namespace) -> int:
 def verify(recipe: Recipe, args: Namespace) -> int:
     recipe.choices.machine.target.require_runnable()
     planner = recipe.planner()
-    network, bound = recipe.network(planner), error_bound(planner.reading.graph)
+    network, bound = recipe.network(planner), error_bound(planner.reading)
     inputs = made_up_inputs(network._program)
     pairs = zip(network.outputs, network(**inputs), recipe.model.expected(inputs), strict=True)
     errors = {name: largest_error([found], [expected]) for name, found, expected in pairs}

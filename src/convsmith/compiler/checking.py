@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.elements import ELEMENTS, QUANTIZED_TYPES
 from ..core.errors import CheckError
 from ..core.problem import Problem, is_quantized, operand_shapes, result_channels
 from ..core.quant import Quant
@@ -13,7 +14,8 @@ from ..ops import reference
 from ..runtime import arrays
 from ..runtime.kernel import Kernel
 
-FAST_MATH_BOUND, STRICT_BOUND, HALF_BOUND = 1e-4, 2e-5, 2e-3
+FAST_MATH_BOUND, STRICT_BOUND = 1e-4, 2e-5
+HALF_BOUNDS = {"float16": 2e-3, "bfloat16": 8e-3}
 TIE_MARGIN = 2.0**-21  # a few float32 roundings
 
 
@@ -32,11 +34,12 @@ class Case:
     def empty_result(self) -> np.ndarray:
         """Filled with values that no kernel should leave behind."""
         out = arrays.empty(self.lowest.shape, self.problem.out_dtype)
-        out[...] = 0x55 if is_quantized(self.problem) else np.nan
+        out[...] = np.int8(0x55) if ELEMENTS[self.problem.out_dtype].is_integer else np.nan
         return out
 
     def error(self, result: np.ndarray) -> float:
         """As a share of the scale; for integers, in steps."""
+        result = result.astype("float64") if result.dtype.kind == "V" else result  # as ml_dtypes's are
         excess = float(
             np.maximum((self.lowest - result).max(initial=0), (result - self.highest).max(initial=0))
         )
@@ -54,17 +57,17 @@ class Case:
 
 def error_bound(problem: Problem, fast_math: bool = True) -> float:
     """In the unit of `Case.error`."""
-    bounds = {"float32": FAST_MATH_BOUND if fast_math else STRICT_BOUND, "float16": HALF_BOUND}
-    return bounds.get(problem.dtype, 0)
+    single = FAST_MATH_BOUND if fast_math and not is_quantized(problem) else STRICT_BOUND
+    return (HALF_BOUNDS | {"float32": single}).get(problem.out_dtype, 0)
 
 
 def random_array(rng: np.random.Generator, shape: tuple[int, ...], dtype: str) -> np.ndarray:
     """Integers cover their whole range."""
     array = arrays.empty(shape, dtype)
-    if dtype.startswith("float"):
-        array[...] = rng.standard_normal(shape, np.float32)
+    if (kind := ELEMENTS[dtype]).is_integer:
+        array[...] = rng.integers(kind.least, kind.most, shape, dtype.replace("4", "8"), endpoint=True)
     else:
-        array[...] = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+        array[...] = rng.standard_normal(shape, np.float32)
     return array
 
 
@@ -91,9 +94,12 @@ def random_case(problem: Problem, seed: int = 0) -> Case:
 def case_for(problem: Problem, first: np.ndarray, second: np.ndarray, options: dict[str, Any]) -> Case:
     values = reference.sums(problem, first, second, options.get("quant"))
     if "bias" in options:
-        values = reference.add_bias(problem, values + options.get("residual", 0), options["bias"])
-    scale = 1.0 if is_quantized(problem) else float(np.abs(values).max(initial=0)) or 1.0
-    if problem.out_dtype in ("uint8", "int8"):
+        residual = options["residual"].astype("float64") if "residual" in options else 0
+        values = reference.add_bias(problem, values + residual, options["bias"])
+    if is_quantized(problem) and problem.out_dtype not in QUANTIZED_TYPES:
+        values = reference.unrounded(problem, values, options.get("quant") or Quant())
+    scale = 1.0 if ELEMENTS[problem.out_dtype].is_integer else float(np.abs(values).max(initial=0)) or 1.0
+    if problem.out_dtype in QUANTIZED_TYPES:
         ends = [
             reference.requantize(problem, values, options["quant"], 1 + side * TIE_MARGIN) for side in (-1, 1)
         ]
@@ -106,15 +112,14 @@ def _random_quant(problem: Problem, rng: np.random.Generator) -> Quant:
     def zero_point(dtype: str) -> int:
         return int(random_array(rng, (1,), dtype)[0])
 
-    inputs = {"x_zero_point": zero_point(problem.dtype), "w_zero_point": 128 * (problem.w_dtype == "uint8")}
-    if problem.out_dtype == "int32":
-        return Quant(**inputs)
-    typical_sum = 74 * 100 * math.sqrt(math.prod(problem.w_shape[1:]))
-    return Quant(
-        **inputs,
-        x_scale=0.02,
-        w_scale=rng.uniform(100, 200, problem.w_shape[0]) / typical_sum,
-        y_scale=0.05,
-        y_zero_point=zero_point(problem.out_dtype) // 2,
-        y_dtype=problem.out_dtype,
+    x, w, y = (ELEMENTS[name] for name in (problem.dtype, problem.w_dtype, problem.out_dtype))
+    given: dict[str, Any] = {"x_zero_point": zero_point(x.name), "w_zero_point": w.middle, "y_dtype": y.name}
+    if y.name in ("int32", "int16"):
+        return Quant(**given)
+    typical_sum = (
+        74 * 100 * math.sqrt(math.prod(problem.w_shape[1:])) * 2.0 ** (x.bits + w.bits - min(y.bits, 8) - 8)
     )
+    scales = problem.w_shape[0] if problem.direction == "forward" else 1
+    given |= {"x_scale": 0.02, "w_scale": rng.uniform(100, 200, scales) / typical_sum}
+    given |= {"y_scale": 0.05, "y_zero_point": zero_point(y.name) // 2} if y.is_integer else {}
+    return Quant(**given)

@@ -3,8 +3,10 @@
 import hashlib
 from dataclasses import dataclass, replace
 
+from ..core.elements import QUANTIZED_TYPES
 from ..core.errors import ArgumentTypeError, UnsupportedError
 from ..core.geometry import integer
+from ..core.hardware import Machine
 from ..core.operations import Fusion
 from ..core.problem import Problem, is_quantized
 from ..runtime import threads
@@ -37,14 +39,14 @@ class Request:
 
     def __post_init__(self) -> None:
         problem, on_cpu = self.problem, self.machine.target.is_cpu
-        if problem.dtype == "float16" and on_cpu:
-            raise UnsupportedError("only the targets opencl and cuda take float16; a CPU expects float32")
         if problem._is_open and not on_cpu:
             raise UnsupportedError(f"any_size is for CPU targets, and not for {self.machine.target.name}")
         if is_quantized(problem) and problem.direction == "backward_weight":
             raise UnsupportedError("no target takes an 8-bit weight gradient; expected float32")
-        if problem.direction == "backward_data" and problem.out_dtype in ("uint8", "int8"):
-            raise UnsupportedError("no target requantizes a data gradient; expected an int32 result")
+        if problem.direction == "backward_data" and problem.out_dtype in QUANTIZED_TYPES:
+            raise UnsupportedError(
+                "no target requantizes a data gradient; expected an int32, int16 or float32 result"
+            )
         if is_quantized(problem) and problem.direction == "backward_data" and not on_cpu:
             raise UnsupportedError("only CPU targets, such as host, take an 8-bit data gradient")
 
@@ -72,6 +74,8 @@ def make_request(
     if workspace_limit is not None:
         workspace_limit = integer("workspace_limit", workspace_limit, 0)
     machine = target if isinstance(target, Hardware) else hardware_for(find_target(target), threads.count)
+    if isinstance(machine, Machine):
+        machine = replace(machine, target=machine.target.for_operands(problem.dtype))
     if to_ship and isinstance(machine, Device) and not machine.target.device:
         own = read(records_path(records), problem, machine.target.name)
         if not any(record.final and record.is_from(machine) for record in own):

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from .elements import ELEMENTS
+from .elements import ELEMENTS, FLOAT_TYPES, QUANTIZED_TYPES, UNROUNDED_TYPES
 from .errors import ArgumentError, UnsupportedError
 from .geometry import Axis
 from .layout import Layout
@@ -16,7 +16,7 @@ DIRECTIONS = {
     "BWD_W": "backward_weight",
     "BWD_WB": "backward_weight",
 }
-TYPES = {ELEMENTS[name].short: name for name in ("float32", "float16", "uint8", "int8", "int32")}
+TYPES = {ELEMENTS[name].short: name for name in (*FLOAT_TYPES, *QUANTIZED_TYPES, *UNROUNDED_TYPES)}
 FLAGS = ("dir", "dt", "cfg", "mb", "layout", "activation", "flip", "residual")
 
 _WORD = re.compile(r'(?:"[^"\n]*"|[^\s"])+|"')
@@ -82,7 +82,7 @@ def _padding(axis: Axis) -> tuple[int, int]:
 def render(problem: Any) -> str:
     types = [ELEMENTS[t].short for t in (problem.dtype, problem.w_dtype, problem.out_dtype)]
     direction = next(key for key, long in DIRECTIONS.items() if long == problem.direction)
-    flags = [f"--dir={direction}", f"--dt={types[0] if types[0][0] == 'f' else ':'.join(types)}"]
+    flags = [f"--dir={direction}", f"--dt={types[0] if problem.dtype in FLOAT_TYPES else ':'.join(types)}"]
     flags += [f"--layout={problem.layout}"] * (problem.layout != "channels_last")
     flags += [f"--activation={problem.activation}"] * bool(problem.activation)
     flags += ["--flip"] * problem.flip + ["--residual"] * problem.residual
@@ -111,7 +111,7 @@ def _types(text: str, direction: str) -> dict[str, str]:
     if len(keys) not in (1, 3):
         raise ArgumentError(f"--dt is {text!r}; expected one type or three, like f32 or u8:s8:s32")
     names = [_lookup("dt", key, TYPES) for key in keys * (3 // len(keys))]
-    if direction == "backward_data" and names[0] == "int32":  # benchdnn names the result first here
+    if direction == "backward_data" and names[0] in UNROUNDED_TYPES:  # benchdnn names the result first here
         names.reverse()
     return dict(zip(("dtype", "w_dtype", "out_dtype"), names, strict=True))
 

@@ -177,7 +177,7 @@ def broadcast(*shapes: Sequence[Dim]) -> tuple[Dim, ...]:
 
 
 def converted(x: Node, dtype: str) -> Node:
-    """A copy in another type, which must hold its values exactly."""
+    """A copy in another type, which must hold its values exactly; only an output may be rounded."""
     return x if x.dtype == dtype else Node("map", (x,), x.shape, dtype, {"formula": COPY})
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -14,16 +14,19 @@ LAST_CACHE_SHARE = 16 << 20  # what a program can count on, with other cores and
 
 
 class Dot(NamedTuple):
-    """An instruction that adds up the products of neighbouring elements in each lane, without saturating."""
+    """An instruction that adds up the products of neighbouring elements in each lane."""
 
     name: str
     first: str  # the type of its first factor
     accumulates: bool  # whether it also adds the running sums
+    saturates: bool = False  # unless the second factor comes from four bits
 
 
 VPDPBUSD = Dot("vpdpbusd", "uint8", True)
 VPDPWSSD = Dot("vpdpwssd", "int16", True)
 VPMADDWD = Dot("vpmaddwd", "int16", False)
+VPMADDUBSW = Dot("vpmaddubsw", "uint8", False, saturates=True)
+VDPBF16PS = Dot("vdpbf16ps", "bfloat16", True)
 
 
 @dataclass(frozen=True)
@@ -43,15 +46,25 @@ class Target:
     llvm_cpu: str
     needs: tuple[str, ...] = ()  # flags of /proc/cpuinfo
     llvm_features: tuple[str, ...] = ()
+    for_bfloat16: "Target | None" = field(default=None, compare=False)  # what "host" means for that type
 
     @property
     def lanes(self) -> int:
         """Sums in a vector."""
         return self.vector_bytes // SUM_BYTES
 
-    def dot(self, first: str) -> Dot | None:
-        """The instruction whose first factor is of that type."""
-        return next((dot for dot in self.dots if dot.first == first), None)
+    @property
+    def converts_float16(self) -> bool:
+        return "f16c" in self.needs or self.architecture == "aarch64"
+
+    def dot(self, first: str, *, of_nibbles: bool = False) -> Dot | None:
+        """The exact instruction whose first factor is of that type."""
+        return next(
+            (dot for dot in self.dots if dot.first == first and (of_nibbles or not dot.saturates)), None
+        )
+
+    def for_operands(self, dtype: str) -> "Target":
+        return (dtype == "bfloat16" and self.for_bfloat16) or replace(self, for_bfloat16=None)
 
     def missing(self) -> list[str]:
         """What this CPU lacks to run the target's code."""
@@ -80,9 +93,8 @@ class Machine:
 
 _AVX2 = ("avx2", "fma", "bmi1", "bmi2", "movbe", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512cd")
-
-
-_VNNI = (VPDPBUSD, VPDPWSSD)
+_VNNI, _PAIRS = (VPDPBUSD, VPDPWSSD), (VPMADDWD, VPMADDUBSW)
+BFLOAT16_TARGET = "avx512-bf16"
 
 
 def generic_target(architecture: str) -> Target:
@@ -94,12 +106,14 @@ def generic_target(architecture: str) -> Target:
 # fmt: off
 TARGETS = {target.name: target for target in (  # best first
     #      name                     bytes, registers, latency, fma, masks
+    Target("avx512-bf16", "x86_64", 64, 32, 4, True, True,  (*_VNNI, VDPBF16PS), "cooperlake",
+           (*_AVX512, "avx512_vnni", "avx512_bf16")),
     Target("avx512-vnni", "x86_64", 64, 32, 4, True, True,  _VNNI,       "cascadelake",
            (*_AVX512, "avx512_vnni")),
-    Target("avx512",      "x86_64", 64, 32, 4, True, True,  (VPMADDWD,), "skylake-avx512", _AVX512),
+    Target("avx512",      "x86_64", 64, 32, 4, True, True,  _PAIRS,      "skylake-avx512", _AVX512),
     Target("avx-vnni",    "x86_64", 32, 16, 4, True, False, _VNNI,       "haswell",
            (*_AVX2, "avx_vnni"), ("+avxvnni",)),
-    Target("avx2",        "x86_64", 32, 16, 4, True, False, (VPMADDWD,), "haswell", _AVX2),
+    Target("avx2",        "x86_64", 32, 16, 4, True, False, _PAIRS,      "haswell", _AVX2),
     generic_target(platform.machine()),
 )}
 # fmt: on
@@ -107,7 +121,9 @@ TARGETS = {target.name: target for target in (  # best first
 
 @functools.cache
 def host_target() -> Target:
-    return next(target for target in TARGETS.values() if not target.missing())
+    """Other types have no use for bfloat16's instructions, so their records and exports serve more CPUs."""
+    best, *others = (target for target in TARGETS.values() if not target.missing())
+    return replace(others[0], for_bfloat16=best) if best.name == BFLOAT16_TARGET else best
 
 
 def this_machine(target: Target, threads: int) -> Machine:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from . import descriptor
+from .elements import ELEMENTS, FLOAT_TYPES, QUANTIZED_TYPES, UNROUNDED_TYPES
 from .errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from .geometry import Axis, Padding, PerAxis, integer, make_axes, padding_pairs, shape_of
 from .layout import Layout
@@ -16,11 +17,9 @@ from .sizes import Unknowns
 
 DIRECTIONS = ("forward", "backward_data", "backward_weight")
 ACTIVATIONS = ("relu", "relu6", "leaky_relu", "hardswish", "sigmoid", "silu", "gelu")
-BYTE_TYPES = ("uint8", "int8")
 MAX_ELEMENTS = 2**31 - 1
 MAX_EXTENT = 2**30
 MAX_OPEN_STEP = 2**16  # of a stride or a window, in a kernel for any size
-MAX_INT8_TERMS = (2**31 - 1) // (255 * 255)  # with zero points, each factor reaches 255
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -69,7 +68,7 @@ class Problem:
         groups, arrangement = integer("groups", groups, 1), Layout.named(layout)
         _check_shapes(x_shape, w_shape, groups, arrangement)
         dtype = _type_name("dtype", dtype)
-        quantized = dtype in BYTE_TYPES
+        quantized = dtype in QUANTIZED_TYPES
         if name is not None and not isinstance(name, str):
             raise ArgumentTypeError(f"name is {name!r}; expected a string")
         vars(self).update(
@@ -89,7 +88,8 @@ class Problem:
         )
         is_named = isinstance(padding, str)
         vars(self)["_rule"] = padding if is_named else tuple(padding_pairs(padding, len(self._axes)))
-        _check_types(self)
+        if fault := type_fault(self.dtype, self.w_dtype, self.out_dtype):
+            raise ArgumentTypeError(fault)
         _check_finish(self)
         _check_limits(self)
 
@@ -186,8 +186,13 @@ class Problem:
         return 2 * self.batch * math.prod(axis.out for axis in self._axes) * math.prod(self.w_shape)
 
 
+def most_terms(dtype: str = "uint8", w_dtype: str = "int8") -> int:
+    """That int32 can add up. With zero points, each factor reaches the whole width of its type."""
+    return (2**31 - 1) // math.prod((1 << ELEMENTS[each].bits) - 1 for each in (dtype, w_dtype))
+
+
 def is_quantized(problem: Problem) -> bool:
-    return problem.dtype in BYTE_TYPES
+    return problem.dtype in QUANTIZED_TYPES
 
 
 def operand_shapes(problem: Problem) -> dict[str, tuple[int, ...]]:
@@ -221,7 +226,8 @@ def _type_name(name: str, value: Any, default: str = "float32") -> str:
     try:
         return default if value is None else np.dtype(value).name
     except TypeError:
-        raise ArgumentTypeError(f"{name} is {value!r}; expected a NumPy type such as 'float32'") from None
+        expected = "ml_dtypes to be installed" if str(value) in ELEMENTS else "a NumPy type such as 'float32'"
+        raise ArgumentTypeError(f"{name} is {value!r}; expected {expected}") from None
 
 
 def _check_shapes(x_shape: tuple[int, ...], w_shape: tuple[int, ...], groups: int, layout: Layout) -> None:
@@ -245,17 +251,17 @@ def _check_shapes(x_shape: tuple[int, ...], w_shape: tuple[int, ...], groups: in
         )
 
 
-def _check_types(problem: Problem) -> None:
-    types = (problem.dtype, problem.w_dtype, problem.out_dtype)
-    if is_quantized(problem):
-        valid = problem.w_dtype in BYTE_TYPES and problem.out_dtype in (*BYTE_TYPES, "int32")
+def type_fault(first: str, second: str, result: str) -> str | None:
+    if first in QUANTIZED_TYPES:
+        valid = second in QUANTIZED_TYPES and result in (*QUANTIZED_TYPES, *UNROUNDED_TYPES)
     else:
-        valid = types in (("float32",) * 3, ("float16",) * 3)
-    if not valid:
-        raise ArgumentTypeError(
-            "the operands are {} and {} and the result {}; expected float32 throughout, or uint8 or int8 "
-            "operands with an int32, uint8 or int8 result".format(*types)
-        )
+        valid = first in FLOAT_TYPES and first == second == result
+    if valid:
+        return None
+    return (
+        f"the operands are {first} and {second} and the result {result}; expected float32, float16 or "
+        "bfloat16 throughout, or 8-bit or 4-bit operands with such a result, or int32, int16 or float32"
+    )
 
 
 def _check_finish(problem: Problem) -> None:
@@ -263,8 +269,8 @@ def _check_finish(problem: Problem) -> None:
         raise UnsupportedError("residual is only fused into a floating-point forward convolution")
     if problem.activation and problem.direction == "backward_weight":
         raise UnsupportedError(f"activation is {problem.activation!r}; a weight gradient takes none")
-    allowed = (None, "relu") if problem.out_dtype == "int32" else (None, "relu", "relu6")
-    if is_quantized(problem) and problem.activation not in allowed:
+    allowed = (None, "relu", "relu6") if problem.out_dtype in QUANTIZED_TYPES else (None, "relu")
+    if ELEMENTS[problem.out_dtype].is_integer and problem.activation not in allowed:
         raise UnsupportedError(
             f"activation is {problem.activation!r}; with a {problem.out_dtype} result expected "
             + " or ".join(map(str, allowed))
@@ -285,8 +291,7 @@ def _check_limits(problem: Problem) -> None:
         is_forward = problem.direction == "forward"
         taps = math.prod((axis if is_forward else axis.transposed()).terms for axis in problem._axes)
         terms = taps * math.prod(problem.w_shape[:2]) // result_channels(problem)
-        if terms > MAX_INT8_TERMS:
+        if terms > (most := most_terms(problem.dtype, problem.w_dtype)):
             raise UnsupportedError(
-                f"each result sums {terms} products, which could overflow int32; "
-                f"expected at most {MAX_INT8_TERMS}"
+                f"each result sums {terms} products, which could overflow int32; expected at most {most}"
             )

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convsmith.compiler.checking import case_for, error_bound
-from convsmith.core.problem import BYTE_TYPES, Problem, is_quantized, operand_shapes, result_channels
+from convsmith.core.elements import ELEMENTS, FLOAT_TYPES, QUANTIZED_TYPES
+from convsmith.core.problem import Problem, is_quantized, operand_shapes, result_channels
 from convsmith.core.quant import Quant
 
 from .manifest import Exported
@@ -34,7 +35,7 @@ def trial(kernel: Exported) -> Trial:
         made_up(problem.w_dtype, second, SEEDS["second"]),
     )
     case = case_for(problem, *operands, options)
-    is_rounded = problem.out_dtype in BYTE_TYPES  # and a tie may go either way
+    is_rounded = problem.out_dtype in QUANTIZED_TYPES  # and a tie may go either way
     return Trial(
         options.get("quant"), samples(case.lowest), 1 if is_rounded else error_bound(problem) * case.scale
     )
@@ -49,13 +50,13 @@ def made_up(dtype: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
     """As the C function of that name."""
     mixed = (np.arange(math.prod(shape), dtype="uint32") + np.uint32(seed % 16 << 28)) * np.uint32(2654435761)
     values = ((mixed ^ mixed >> 15) * np.uint32(2246822519) >> 24).astype("int32").reshape(shape) - 128
-    return (values / 128 if dtype.startswith("float") else values + 128 * (dtype == "uint8")).astype(dtype)
+    return (values / 128 if dtype in FLOAT_TYPES else values + 128 * (dtype == "uint8")).astype(dtype)
 
 
 def _quant(problem: Problem) -> Quant:
-    x, w, y = (128 * (dtype == "uint8") for dtype in (problem.dtype, problem.w_dtype, problem.out_dtype))
-    if problem.out_dtype == "int32":
-        return Quant(x_zero_point=x + 3, w_zero_point=w)
-    w_scale = 2.0 ** -round(6 + math.log2(math.prod(problem.w_shape[1:])) / 2)  # so that few results saturate
-    scales = {"x_scale": 1 / 32, "w_scale": w_scale, "y_scale": 1 / 16}
-    return Quant(**scales, x_zero_point=x + 3, w_zero_point=w, y_zero_point=y - 5, y_dtype=problem.out_dtype)
+    x, w, y = (ELEMENTS[dtype] for dtype in (problem.dtype, problem.w_dtype, problem.out_dtype))
+    # So that few results saturate.
+    shift = x.bits + w.bits - min(y.bits, 8) - 2 + math.log2(math.prod(problem.w_shape[1:])) / 2
+    given: dict[str, Any] = {"x_scale": 1 / 32, "w_scale": 2.0 ** -round(shift), "y_dtype": y.name}
+    given |= {"y_scale": 1 / 16, "y_zero_point": y.middle - 5} if y.name in QUANTIZED_TYPES else {}
+    return Quant(**given, x_zero_point=x.middle + 3, w_zero_point=w.middle)

@@ -19,6 +19,9 @@ class CLibrary:
 
     def __init__(self, kind: str, name: str, targets: Sequence[AnyTarget], **values: Any) -> None:
         self._kind, self._name, self._on_cpu = kind, name, targets[0].is_cpu
+        self._tools: dict[str, Any] = {
+            "architecture": targets[0].architecture if self._on_cpu else toolchain.NATIVE
+        }
         self._values = {
             "name": name,
             "NAME": name.upper(),
@@ -37,16 +40,18 @@ class CLibrary:
         with tempfile.TemporaryDirectory(prefix="convsmith-") as scratch:
             whole, flags = Path(scratch, f"{name}.o"), (*shim.LINK_FLAGS, *libraries)
             own = self._compiled(Path(scratch), embedded, for_tvm=False)
-            toolchain.link([own, *objects], folder / f"lib{name}.so", f"-Wl,-soname,lib{name}.so", *flags)
-            _join([own, *objects], whole, f"{name}_*")
-            toolchain.binutil("ar", "rcsD", folder / f"lib{name}.a", whole)
+            toolchain.link(
+                [own, *objects], folder / f"lib{name}.so", f"-Wl,-soname,lib{name}.so", *flags, **self._tools
+            )
+            self._join([own, *objects], whole, f"{name}_*")
+            toolchain.binutil("ar", "rcsD", folder / f"lib{name}.a", whole, **self._tools)
             if for_tvm:
                 own = self._compiled(Path(scratch), embedded, for_tvm=True)
-                toolchain.link([own, *objects], folder / f"{name}.tvm.so", *flags)
+                toolchain.link([own, *objects], folder / f"{name}.tvm.so", *flags, **self._tools)
 
     def write_tvm_object(self, path: Path, objects: Sequence[Path]) -> None:
         """For TVM to link into a module of its own. It uses the path's folder as scratch."""
-        _join([self._compiled(path.parent, path.parent, for_tvm=True), *objects], path, "__tvm_ffi_*")
+        self._join([self._compiled(path.parent, path.parent, for_tvm=True), *objects], path, "__tvm_ffi_*")
 
     def _compiled(self, scratch: Path, embedded: Path, *, for_tvm: bool) -> Path:
         source, own = scratch / "library.c", scratch / "library.o"
@@ -54,18 +59,23 @@ class CLibrary:
         source.with_suffix(".h").write_text(self._text(f"{self._kind}.h"))
         source.write_text(self._text(f"{self._kind}.c", header="library.h", for_tvm=for_tvm))
         toolchain.compile_to(
-            own, "-c", source, *_INCLUDES, *[_tvm_headers()] if for_tvm else [], folder=embedded
+            own,
+            "-c",
+            source,
+            *_INCLUDES,
+            *[_tvm_headers()] if for_tvm else [],
+            folder=embedded,
+            **self._tools,
         )
         return own
 
     def _text(self, template: str, **more: Any) -> str:
         return render("convsmith.export", template, **self._values, **more)
 
-
-def _join(objects: Sequence[Path], whole: Path, public: str) -> None:
-    """One object whose other symbols are local, so that two exports can be linked into one program."""
-    toolchain.compile_to(whole, "-r", "-nostdlib", "-Wl,-z,noexecstack", *objects)
-    toolchain.binutil("objcopy", "--wildcard", f"--keep-global-symbol={public}", whole)
+    def _join(self, objects: Sequence[Path], whole: Path, public: str) -> None:
+        """One object whose other symbols are local, so that two exports can be linked into one program."""
+        toolchain.compile_to(whole, "-r", "-nostdlib", "-Wl,-z,noexecstack", *objects, **self._tools)
+        toolchain.binutil("objcopy", "--wildcard", f"--keep-global-symbol={public}", whole, **self._tools)
 
 
 def _tvm_headers() -> str:

@@ -9,6 +9,7 @@ from convsmith.core.errors import ArgumentError, BuildError
 from convsmith.core.storage import draft_beside, writing
 from convsmith.runtime import shim
 from convsmith.runtime.built import CODE, LIBRARY, Built
+from convsmith.runtime.toolchain import NATIVE
 from convsmith.tuning.candidate import Binary, Candidate
 from convsmith.tuning.crew import Crew
 from convsmith.tuning.kit import CONTENTS, SHIM, Entrants, Kit
@@ -33,6 +34,8 @@ def write(
     """`progress` is told how many more candidates are done."""
     require_usable(folder)
     target = requests[0].machine.target
+    if target.is_cpu and target.architecture != NATIVE:
+        raise ArgumentError(f"a kit for {target.architecture} must be built on such a machine")
     with Crew(target.name, only_builds=True) as crew, draft_beside(folder.resolve()) as draft:
         entrants = [
             Entrants(request.problem, count, _binaries(crew, request, trials, draft, progress))

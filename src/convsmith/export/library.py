@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from ..core.errors import ArgumentError, Error, MissingKernelError, SetupError
+from ..core.hardware import Target
 from ..core.problem import Problem
 from ..runtime.cpu_module import CpuModule
 from ..runtime.executable import Executable
@@ -99,6 +100,8 @@ def _choose_target(manifest: Manifest, name: str | None) -> AnyTarget:
     if name is None:
         return next((target for target in held.values() if not target.missing()), [*held.values()][-1])
     asked = find_target(name)
+    if isinstance(asked, Target) and asked.name not in held:
+        asked = asked.for_operands("bfloat16")
     if asked.name not in held:
         raise ArgumentError(f"target is {name!r}, but the library holds {', '.join(held)}")
     return held[asked.name] if asked.is_cpu else asked

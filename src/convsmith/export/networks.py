@@ -21,7 +21,7 @@ from .library import Library
 from .manifest import ExportedNetwork, Manifest
 from .writer import best_first, checksums, require_valid
 
-MADE_UP_TYPES = ("float32", "uint8", "int8")  # any other input is all ones
+MADE_UP_TYPES = ("float32", "float16", "uint8", "int8")  # any other input is all ones
 
 
 @eviction.afterwards()
@@ -35,7 +35,7 @@ def write(recipe: Recipe, machines: Sequence[Machine], folder: Path, name: str) 
         choices = (recipe.choosing(machine=by_target[target]).choices for target in targets)
         programs = [planner.program(each, weights, builders) for each in choices]
     inputs = {port.name: _made_up(port, seed) for seed, port in enumerate(programs[0].inputs, 1)}
-    expected, bound = recipe.model.expected(inputs), error_bound(planner.reading.graph)
+    expected, bound = recipe.model.expected(inputs), error_bound(planner.reading)
     trials = [_trial(each, bound) for each in expected]
     values = {"programs": programs, "program": programs[0], "trials": trials, "made_up_types": MADE_UP_TYPES}
     objects = {

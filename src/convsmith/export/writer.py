@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from convsmith.compiler import cache, eviction, kernels
@@ -12,7 +13,7 @@ from convsmith.compiler.checking import random_case
 from convsmith.compiler.request import Request
 from convsmith.core.elements import ELEMENTS
 from convsmith.core.errors import ArgumentError
-from convsmith.core.hardware import TARGETS
+from convsmith.core.hardware import BFLOAT16_TARGET, TARGETS, host_target
 from convsmith.core.problem import Problem
 from convsmith.runtime.shim import file_digest
 from convsmith.runtime.targets import AnyTarget
@@ -41,6 +42,8 @@ def require_valid(targets: Sequence[AnyTarget], name: object, format: object) ->
         raise ArgumentError(f"format is {format!r}; expected {' or '.join(FORMATS)}")
     if not all(target.is_cpu for target in targets) and (len(set(targets)) > 1 or format == "tvm"):
         raise ArgumentError("several targets in one library, and the format tvm, are for CPU targets only")
+    if len(kinds := {target.architecture for target in targets}) > 1:
+        raise ArgumentError(f"the targets are for {' and '.join(sorted(kinds))}; expected one architecture")
 
 
 @eviction.afterwards()
@@ -72,12 +75,23 @@ def write_tvm_object(requests: Sequence[Request], path: Path) -> None:
 
 
 def _library(requests: Sequence[Request], name: str) -> tuple[CLibrary, list[tuple[Path, Exported]]]:
+    requests = _with_equal_targets(requests)
     targets = best_first(request.machine.target for request in requests)
     built = _checked_builds(sorted(requests, key=lambda r: targets.index(r.machine.target)), name)
     builds = [exported for _, exported in built]
     own = [each for each in builds if each.artefact.target.name == targets[0].name]
     values = {"builds": builds, "kernels": own, "elements": ELEMENTS, "seeds": c_example.SEEDS}
     return CLibrary("kernels", name, targets, **values, trials=[(k, c_example.trial(k)) for k in own]), built
+
+
+def _with_equal_targets(requests: Sequence[Request]) -> list[Request]:
+    """For bfloat16 "host" may mean a later target. The other problems then follow, with their records."""
+    later = {r.problem: r.machine for r in requests if r.machine.target.name == BFLOAT16_TARGET}
+    host, machine = host_target(), next(iter(later.values()), None)
+    return [
+        replace(r, machine=machine) if machine and r.problem not in later and r.machine.target == host else r
+        for r in requests
+    ]
 
 
 def best_first(targets: Iterable[AnyTarget]) -> list[AnyTarget]:

@@ -15,6 +15,7 @@ from .cache import executable
 from .planning import Choices, Planner, Reading
 
 FLOAT_BOUND = 1e-3
+HALF_BOUND = 1e-2  # the reference rounds between its nodes too
 QUANTIZED_BOUND = 5e-2  # a rounding that falls the other way changes all that follows by a step
 
 
@@ -45,8 +46,10 @@ def run_in_onnx_runtime(
         raise CheckError(f"ONNX Runtime, the reference, can't run it: {reason}") from error
 
 
-def error_bound(graph: Graph) -> float:
-    return QUANTIZED_BOUND if any(node.kind == "quantize" for node in graph.nodes) else FLOAT_BOUND
+def error_bound(reading: Reading) -> float:
+    if any(node.kind == "quantize" for node in reading.graph.nodes):
+        return QUANTIZED_BOUND
+    return HALF_BOUND if reading.has_halves else FLOAT_BOUND
 
 
 def largest_error(found: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:

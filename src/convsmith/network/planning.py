@@ -35,6 +35,7 @@ class Reading(NamedTuple):
     symbolic: list[str]  # the inputs whose first axis the model leaves open
     files: list[Path]  # that hold weights
     unknowns: Unknowns | None = None  # if it is for any size
+    has_halves: bool = False
 
 
 Read = Callable[[int], Reading]  # its argument multiplies those first axes

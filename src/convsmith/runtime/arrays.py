@@ -47,12 +47,25 @@ def view(name: str, value: Any) -> Array:
         )
     try:
         if _is_instance(value, "torch", "Tensor"):
-            return TorchArray(value) if value.is_cuda else value.detach().resolve_neg().numpy()
+            return TorchArray(value) if value.is_cuda else _from_torch(value.detach().resolve_neg())
         return CupyArray(value) if _is_instance(value, "cupy", "ndarray") else np.from_dlpack(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentTypeError(
             f"{name} can't be read as an array in CPU memory, or as PyTorch's or CuPy's on a GPU: {error}"
         ) from error
+
+
+def _from_torch(tensor: Any) -> np.ndarray:
+    torch = sys.modules["torch"]
+    is_foreign = tensor.dtype == torch.bfloat16  # PyTorch doesn't know ml_dtypes
+    return np.asarray(tensor.view(torch.int16).numpy().view("bfloat16") if is_foreign else tensor.numpy())
+
+
+def _to_torch(array: np.ndarray) -> Any:
+    torch = sys.modules["torch"]
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+    return array if array.dtype.kind == "V" else torch.from_numpy(array)  # it has no 4-bit tensors
 
 
 def on_host(array: Array) -> np.ndarray:
@@ -117,7 +130,7 @@ def like(model: Any, array: Array) -> Any:
     if isinstance(model, np.ndarray):
         return array
     if _is_instance(model, "torch", "Tensor"):
-        return sys.modules["torch"].from_numpy(array)
+        return _to_torch(array)
     if hasattr(model, "__array_namespace__"):
         return model.__array_namespace__().from_dlpack(array)
     home = sys.modules.get(type(model).__module__.partition(".")[0])

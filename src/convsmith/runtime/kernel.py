@@ -279,7 +279,7 @@ def parameters_for(problem: Problem, bias: Array, quant: Quant | None) -> Array:
     if is_quantized(problem):
         return parameter_table(problem, quant, arrays.on_host(bias))
     if quant is not None:
-        raise ArgumentError(f"quant was given, but x holds {problem.dtype}; expected uint8 or int8")
+        raise ArgumentError(f"quant was given, but x holds {problem.dtype}; expected 8-bit or 4-bit integers")
     return bias
 
 

@@ -16,9 +16,13 @@ def find_target(name: object) -> AnyTarget:
         return GpuTarget.named(name)
     if name == "host":
         return hardware.host_target()
+    if name in ("generic:aarch64", "generic:x86_64"):
+        return hardware.generic_target(name.partition(":")[2])
     if not isinstance(name, str) or name not in hardware.TARGETS:
         known = ", ".join(hardware.TARGETS)
-        raise ArgumentError(f"target is {name!r}; expected host, {known}, opencl[:device] or cuda[:sm_90]")
+        raise ArgumentError(
+            f"target is {name!r}; expected host, {known}[:aarch64], opencl[:device] or cuda[:sm_90]"
+        )
     return hardware.TARGETS[name]
 
 

@@ -1,6 +1,7 @@
 """The C compiler, which links kernels and builds the shim."""
 
 import os
+import platform
 import shlex
 import shutil
 import subprocess
@@ -9,8 +10,12 @@ from pathlib import Path
 
 from ..core.errors import BuildError, SetupError
 
+NATIVE = platform.machine()
 
-def c_compiler() -> list[str]:
+
+def c_compiler(architecture: str = NATIVE) -> list[str]:
+    if architecture != NATIVE:
+        return [_cross_tool("gcc", architecture)]
     named = shlex.split(os.environ.get("CC", ""))
     for command in [named] if named else [["cc"], ["gcc"], ["clang"]]:
         if shutil.which(command[0]):
@@ -19,19 +24,29 @@ def c_compiler() -> list[str]:
     raise SetupError(f"convsmith needs a C compiler to link kernels, but {found}; install gcc or set CC")
 
 
-def link(inputs: Sequence[Path], library: Path, *flags: str) -> None:
-    compile_to(library, "-shared", *inputs, *flags)
+def _cross_tool(name: str, architecture: str) -> str:
+    if not shutil.which(tool := f"{architecture}-linux-gnu-{name}"):
+        package = f"gcc-{architecture.replace('_', '-')}-linux-gnu"
+        raise SetupError(f"an export for {architecture} needs {tool}; on Debian, install {package}")
+    return tool
 
 
-def compile_to(result: Path, *arguments: str | Path, folder: Path | None = None) -> None:
+def link(inputs: Sequence[Path], library: Path, *flags: str, architecture: str = NATIVE) -> None:
+    compile_to(library, "-shared", *inputs, *flags, architecture=architecture)
+
+
+def compile_to(
+    result: Path, *arguments: str | Path, folder: Path | None = None, architecture: str = NATIVE
+) -> None:
     _run(
-        [*c_compiler(), "-fPIC", "-O2", *arguments, "-o", result],
+        [*c_compiler(architecture), "-fPIC", "-O2", *arguments, "-o", result],
         f"the C compiler failed on {result.name}",
         folder,
     )
 
 
-def binutil(name: str, *arguments: str | Path) -> None:
+def binutil(name: str, *arguments: str | Path, architecture: str = NATIVE) -> None:
+    name = name if architecture == NATIVE else _cross_tool(name, architecture)
     if not shutil.which(name):
         raise SetupError(f"an export's static library needs {name}; install binutils")
     _run([name, *arguments], f"{name} failed")

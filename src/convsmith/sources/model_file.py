@@ -66,6 +66,7 @@ class ModelFile:
             [each.name for each in model.batched],
             model.external_files(),
             model.unknowns if self.any_size else None,
+            model.has_halves,
         )
 
     def expected(self, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:

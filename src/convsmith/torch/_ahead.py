@@ -84,19 +84,23 @@ def build_ahead(
     learns = is_training and torch.is_grad_enabled() and call.w.requires_grad
     ends = tuple(call.x.shape), tuple(call.shape)
     own = _requests(
-        *ends, Sketch(tuple(call.w.shape), call.transposed, activation, {}), call.settings, learns
+        *ends,
+        Sketch(tuple(call.w.shape), call.transposed, activation, {}),
+        call.settings,
+        learns,
+        call.x.dtype,
     )
     crew = _crews.setdefault(os.getpid(), _Crew())
     if missing := [each for each in own[: None if call.x.requires_grad else 2] if not steps.find(each)]:
         with crew.lock, eviction.afterwards():
-            guessed = _guesses(ends, sketches[place + 1 :], call.settings.channels_last, learns)
+            guessed = _guesses(ends, sketches[place + 1 :], call.settings.channels_last, learns, call.x.dtype)
             crew.build(missing, guessed, place, len(sketches))
     if place + 1 >= len(sketches):
         crew.dismiss()
 
 
 def _guesses(
-    ends: Sequence[Any], later: Sequence[Any], channels_last: bool, learns: bool
+    ends: Sequence[Any], later: Sequence[Any], channels_last: bool, learns: bool, dtype: torch.dtype
 ) -> Iterator[Request]:
     """Each layer takes the latest tensor that has its channels."""
     shapes, seen = list(ends), set[Request]()
@@ -106,16 +110,20 @@ def _guesses(
             if found := geometry(x, sketch.w_shape, sketch.transposed, channels_last, 0, **sketch.options):
                 shapes.append(found[0])
                 requests = [
-                    each for each in _requests(x, found[0], sketch, found[1], learns) if each not in seen
+                    each
+                    for each in _requests(x, found[0], sketch, found[1], learns, dtype)
+                    if each not in seen
                 ]
                 seen.update(requests)
                 yield from requests
                 break
 
 
-def _requests(x: Any, y: Any, sketch: Sketch, settings: Settings, learns: bool) -> list[Request]:
+def _requests(
+    x: Any, y: Any, sketch: Sketch, settings: Settings, learns: bool, dtype: torch.dtype
+) -> list[Request]:
     """For the call itself, the weights' gradient and the input's."""
     there, back = ("backward_data", "forward") if sketch.transposed else ("forward", "backward_data")
     image, others = y if sketch.transposed else x, ["backward_weight", back] * learns
-    own = problem_of(there, image, sketch.w_shape, settings, sketch.activation)
+    own = problem_of(there, image, sketch.w_shape, settings, sketch.activation, dtype)
     return [request_for(each) for each in (own, *(own._with(direction=other) for other in others))]

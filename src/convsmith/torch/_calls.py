@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from convsmith.core.problem import MAX_ELEMENTS, MAX_OPEN_STEP
 
-from ._kernels import Settings, result_shape
+from ._kernels import TYPE_NAMES, Settings, result_shape
 
 _FORWARD = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _TRANSPOSED = ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation")
@@ -40,6 +40,10 @@ def read_call(function: Any, args: Sequence[Any], named: dict[str, Any], caller:
     x, w, bias = given.pop("input"), given.pop("weight"), given.pop("bias", None)
     if reason := refusal([x, w] if bias is None else [x, w, bias]):
         return reason
+    if torch.is_autocast_enabled("cpu"):
+        x = x.to(torch.get_autocast_dtype("cpu"))  # the weights follow as they are packed
+    elif any(each is not None and each.dtype != x.dtype for each in (w, bias)):
+        return UNUSUAL
     if w.dim() != rank + 2 or x.dim() not in (rank + 1, rank + 2):
         return UNUSUAL
     has_batch, transposed = x.dim() == w.dim(), names is _TRANSPOSED
@@ -55,10 +59,8 @@ def refusal(tensors: Sequence[Any]) -> str | None:
     for each in tensors:
         if type(each) not in (Tensor, nn.Parameter) or each.layout != torch.strided or each.is_nested:
             return f"an operand is a special {type(each).__name__}"
-        if each.dtype != torch.float32 or not each.is_cpu:
-            return f"an operand is {each.dtype} on {each.device}; expected float32 on the CPU"
-    if torch.is_autocast_enabled("cpu"):
-        return "autocast is on"
+        if each.dtype not in TYPE_NAMES or not each.is_cpu:
+            return f"an operand is {each.dtype} on {each.device}; expected 32-bit or 16-bit floats on the CPU"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "a torch.func transform or forward-mode differentiation is on"
     return None

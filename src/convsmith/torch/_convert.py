@@ -2,7 +2,6 @@
 
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
 
 from convsmith.core.errors import ArgumentTypeError
@@ -71,6 +70,8 @@ def refusal(layer: Any) -> str | None:
     for each in layer.parameters():
         if nn.parameter.is_lazy(each):
             return "it is lazy; convert it after its first call"
-        if each.dtype != torch.float32 or not each.is_cpu:
-            return f"its weights are {each.dtype} on {each.device}; expected float32 on the CPU"
+        if each.dtype not in _kernels.TYPE_NAMES or not each.is_cpu:
+            return (
+                f"its weights are {each.dtype} on {each.device}; expected 32-bit or 16-bit floats on the CPU"
+            )
     return None

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from convsmith.compiler import kernels, records
 from convsmith.compiler.request import Request, make_request
+from convsmith.core.elements import FLOAT_TYPES
 from convsmith.core.layout import Layout
 from convsmith.core.problem import Problem
 from convsmith.runtime.kernel import Kernel
@@ -24,6 +25,7 @@ HUGE_PAGE = 2 << 20
 MOST_PACKINGS = 4  # of one weight, when the size of its input keeps changing
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _ALPHA_AND_BETA = torch.tensor([1, 0], dtype=torch.float32, device="cpu")
+TYPE_NAMES = {getattr(torch, name): name for name in FLOAT_TYPES}
 FIXED_SIZE, TRACED = 0, 1  # callers; a layer is its `id`
 
 
@@ -52,7 +54,8 @@ def problem_of(
     image: Sequence[int],
     w_shape: Sequence[int],
     settings: Settings,
-    activation: str | None = None,
+    activation: str | None,
+    dtype: torch.dtype,
 ) -> Problem:
     """`image` is the shape of the forward convolution's input, channels first."""
     layout = Layout.named("channels_last" if settings.channels_last else "channels_first")
@@ -65,6 +68,7 @@ def problem_of(
         groups=settings.groups,
         direction=direction,
         layout=layout.name,
+        dtype=TYPE_NAMES[dtype],
         activation=activation,
     )
 
@@ -84,11 +88,13 @@ def request_for(problem: Problem) -> Request:
 
 
 @functools.lru_cache(maxsize=8192)
-def _kernel(direction: str, image: Any, w_shape: Any, settings: Settings, activation: str | None) -> Kernel:
-    settled = _for_every_size(direction, w_shape, settings, activation)
+def _kernel(
+    direction: str, image: Any, w_shape: Any, settings: Settings, activation: str | None, dtype: torch.dtype
+) -> Kernel:
+    settled = _for_every_size(direction, w_shape, settings, activation, dtype)
     if settled:
         return settled[0]
-    request = request_for(problem_of(direction, image, w_shape, settings, activation))
+    request = request_for(problem_of(direction, image, w_shape, settings, activation, dtype))
     if settings.caller == FIXED_SIZE:
         return kernels.kernel_for(request)
     kernel = kernels.kernel_for_call(request, settings.caller)
@@ -128,7 +134,7 @@ def convolve(
 ) -> Tensor:
     """`keep` keeps the packed weights."""
     direction, image = ("backward_data", tuple(shape)) if transposed else ("forward", tuple(x.shape))
-    kernel = _kernel(direction, image, tuple(w.shape), settings, finish.activation)
+    kernel = _kernel(direction, image, tuple(w.shape), settings, finish.activation, x.dtype)
     x, out = in_format(x, settings), empty_image(x, shape, settings.channels_last)
     _prefer_huge_pages(out)
     with on_pytorchs_threads:
@@ -137,19 +143,24 @@ def convolve(
             if len(kept) >= MOST_PACKINGS:
                 kept.clear()
             w, bias = _folded(w, bias, finish, settings.groups, transposed) if finish.norm else (w, bias)
-            packed = kept[kernel] = _pack(kernel, w, w.new_zeros(shape[1]) if bias is None else bias)
+            packed = kept[kernel] = _pack(
+                kernel, w.to(x.dtype), x.new_zeros(shape[1]) if bias is None else bias.to(x.dtype)
+            )
         _launch(kernel, "run", (x, packed, out), image)
     return out
 
 
 def weight_gradient(x: Tensor, dy: Tensor, w_shape: Sequence[int], settings: Settings) -> Tensor:
     kernel, out = (
-        _kernel("backward_weight", tuple(x.shape), tuple(w_shape), settings, None),
+        _kernel("backward_weight", tuple(x.shape), tuple(w_shape), settings, None, x.dtype),
         x.new_empty(w_shape),
     )
     with on_pytorchs_threads:
         _launch(
-            kernel, "run", (in_format(x, settings), in_format(dy, settings), _ALPHA_AND_BETA, out), x.shape
+            kernel,
+            "run",
+            (in_format(x, settings), in_format(dy.to(x.dtype), settings), _ALPHA_AND_BETA, out),
+            x.shape,
         )
     return out
 
@@ -190,7 +201,7 @@ def _kept(w: Tensor, others: Sequence[Tensor | None], eps: float) -> dict[Kernel
 @torch.no_grad()
 def _folded(w: Tensor, bias: Any, finish: Finish, groups: int, transposed: bool) -> tuple[Tensor, Tensor]:
     mean, variance, gain, offset = finish.norm
-    scale = (variance + finish.eps).rsqrt() * (1 if gain is None else gain)
+    scale = (variance.float() + finish.eps).rsqrt() * (1 if gain is None else gain)
     shift = ((0 if bias is None else bias) - mean) * scale + (0 if offset is None else offset)
     by_weight = scale.view(groups, 1, -1, 1) if transposed else scale.view(groups, -1, 1, 1)
     return (w.reshape(groups, len(w) // groups, w.shape[1], -1) * by_weight).reshape(w.shape), shift

@@ -49,7 +49,7 @@ class _Listing(TorchFunctionMode):
                 direction, image = (
                     ("backward_data", call.shape) if call.transposed else ("forward", call.x.shape)
                 )
-                problem = problem_of(direction, image, call.w.shape, call.settings, activation)
+                problem = problem_of(direction, image, call.w.shape, call.settings, activation, call.x.dtype)
                 self.workload.add(problem._named(name or None), 1)
         return function(*args, **named)
 

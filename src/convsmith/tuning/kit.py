@@ -26,6 +26,10 @@ class Entrants:
     count: int  # how often the problem occurs
     binaries: dict[Candidate, Binary]  # the default, then the most promising
 
+    @property
+    def target(self) -> AnyTarget:
+        return next(iter(self.binaries.values())).built.artefact.target
+
 
 @dataclass(frozen=True)
 class Kit:
@@ -64,7 +68,7 @@ class Kit:
 
     @property
     def target(self) -> AnyTarget:
-        return next(iter(self.entrants[0].binaries.values())).built.artefact.target
+        return self.entrants[0].target
 
 
 def _entrants(folder: Path, stored: dict[str, Any]) -> Entrants:

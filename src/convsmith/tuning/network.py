@@ -67,7 +67,7 @@ class NetworkSearch(contextlib.AbstractContextManager["NetworkSearch"]):
             records.append(path)
         self._stored, self._usual = recipe.choosing(records=path), recipe.choosing(records=None, winners={})
         self.planner, self._weights = recipe.planner(), Weights()
-        self._bound = error_bound(self.planner.reading.graph) / 2
+        self._bound = error_bound(self.planner.reading) / 2
         self._stack = contextlib.ExitStack()
         self._folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="convsmith-")))
         self._builders, self._searcher = (

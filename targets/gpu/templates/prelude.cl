@@ -17,3 +17,9 @@ void add_atomically(volatile __global float *sum, float term) {
         seen = atomic_cmpxchg(bits, expected, as_uint(as_float(expected) + term));
     } while (seen != expected);
 }
+
+float from_bfloat(ushort bits) { return as_float((uint)bits << 16); }
+ushort to_bfloat(float value) {
+    uint word = as_uint(value);
+    return value != value ? 0x7FC0 : (word + 0x7FFF + (word >> 16 & 1)) >> 16;
+}

@@ -1,6 +1,16 @@
 #include <cuda_fp16.h>
 #define HELPER __device__ __forceinline__
 
+struct Bfloat {
+    unsigned short bits;
+    Bfloat() = default;
+    HELPER explicit Bfloat(float value) {
+        unsigned word = __float_as_int(value);
+        bits = value != value ? 0x7FC0 : (word + 0x7FFF + (word >> 16 & 1)) >> 16;
+    }
+    HELPER explicit operator float() const { return __int_as_float(bits << 16); }
+};
+
 // A vector moves as one word. As a structure of halves, it would be taken apart and put together again.
 template <class Word> HELPER Word load(const void *from) { return *(const Word *)from; }
 template <class Word> HELPER void store(void *to, Word word) { *(Word *)to = word; }
@@ -53,6 +63,12 @@ HELPER void mma_float16(float &c0, float &c1, float &c2, float &c3, uint4 a, uns
         asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3) : "r"(i ? a.z : a.x), "r"(i ? a.w : a.y), "r"(i ? b1 : b0));
 #endif
 }
+
+#if __CUDA_ARCH__ >= 800
+HELPER void mma_bfloat16(float &c0, float &c1, float &c2, float &c3, uint4 a, unsigned b0, unsigned b1) {
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+#endif
 
 HELPER void mma_uint8(int &c0, int &c1, int &c2, int &c3, uint4 a, unsigned b0, unsigned b1) {
 #if __CUDA_ARCH__ >= 800

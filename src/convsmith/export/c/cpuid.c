@@ -2,7 +2,7 @@
 enum {
     HAS_fma = 1 << 0, HAS_movbe = 1 << 1, HAS_f16c = 1 << 2, HAS_bmi1 = 1 << 3, HAS_avx2 = 1 << 4, HAS_bmi2 = 1 << 5,
     HAS_avx_vnni = 1 << 6, HAS_avx512f = 1 << 7, HAS_avx512dq = 1 << 8, HAS_avx512cd = 1 << 9,
-    HAS_avx512bw = 1 << 10, HAS_avx512vl = 1 << 11, HAS_avx512_vnni = 1 << 12,
+    HAS_avx512bw = 1 << 10, HAS_avx512vl = 1 << 11, HAS_avx512_vnni = 1 << 12, HAS_avx512_bf16 = 1 << 13,
 };
 
 #ifdef __x86_64__
@@ -19,7 +19,7 @@ static unsigned cpu_features(void) {
     if ((saved & 0xe0) == 0xe0)
         found |= IF_BIT(b, 16, avx512f) | IF_BIT(b, 17, avx512dq) | IF_BIT(b, 28, avx512cd) |
                  IF_BIT(b, 30, avx512bw) | IF_BIT(b, 31, avx512vl) | IF_BIT(c, 11, avx512_vnni);
-    if (subleaves && __get_cpuid_count(7, 1, &a, &b, &c, &d)) found |= IF_BIT(a, 4, avx_vnni);
+    if (subleaves && __get_cpuid_count(7, 1, &a, &b, &c, &d)) found |= IF_BIT(a, 4, avx_vnni) | IF_BIT(a, 5, avx512_bf16);
     return found;
 }
 #else

@@ -27,7 +27,7 @@ static void *take_tensor(Arguments *arguments, const char *name, Type type, int 
     if (!value || (value->type_index != kTVMFFITensor && value->type_index != kTVMFFIDLTensorPtr))
         return refuse(arguments, name, "a tensor");
     const DLTensor *tensor = (const DLTensor *)((char *)value->v_ptr + (value->type_index == kTVMFFITensor) * sizeof(TVMFFIObject));
-    int code = type.kind == 'f' ? kDLFloat : type.kind == 'u' ? kDLUInt : kDLInt;
+    int code = type.kind == 'f' ? kDLFloat : type.kind == 'b' ? kDLBfloat : type.kind == 'u' || type.bits == 4 ? kDLUInt : kDLInt;
     if (tensor->dtype.code != code || tensor->dtype.bits != 8 * type.bytes || tensor->dtype.lanes != 1)
         return refuse(arguments, name, "another element type");
     if (tensor->ndim == rank && first < 0 && arguments->batch < 0) arguments->batch = tensor->shape[0];
@@ -66,7 +66,7 @@ typedef struct { void *w, *bias; PUBLIC(quant) quant; } Constants;
 static Constants take_constants(Arguments *arguments) {
     const Problem *problem = &problems[arguments->kernel];
     Constants taken = {.w = take_operand(arguments, "w", SECOND), .quant.w_count = problem->w_rows};
-    taken.bias = take_vector(arguments, "bias", (Type){is_quantized(problem) ? 'i' : 'f', 4}, problem->channels);
+    taken.bias = take_vector(arguments, "bias", is_quantized(problem) ? (Type){'i', 4} : problem->types[FIRST], problem->channels);
     if (!is_quantized(problem)) return taken;
     taken.quant.x_scale = take_number(arguments, "x_scale");
     taken.quant.x_zero_point = take_number(arguments, "x_zero_point");

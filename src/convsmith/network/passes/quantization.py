@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from convsmith.core.elements import BYTE_TYPES
 from convsmith.core.errors import UnsupportedError
 from convsmith.core.formula import Formula
 from convsmith.core.graph import VIEWS, Graph, Node, apply, concat, constant, converted
-from convsmith.core.problem import BYTE_TYPES, MAX_INT8_TERMS
+from convsmith.core.problem import most_terms
 from convsmith.core.quant import Quant
 
 _SUM = Formula.of("add", Formula.input(0), Formula.input(1))
@@ -101,7 +102,7 @@ def _on_codes(conv: Node, x: Node) -> Node | None:
         return None
     w, w_scale, w_zero_point = codes
     is_by_output = all(each.size in (1, each.shape[:1] and len(each)) for each in (w_scale, w_zero_point))
-    if problem.direction != "forward" or not is_by_output or w[0].size > MAX_INT8_TERMS:
+    if problem.direction != "forward" or not is_by_output or w[0].size > most_terms():
         return None
     by_channel = (-1, *[1] * (conv.rank - 2))
     scale, bias = (x["scale"].ravel() * w_scale.ravel()).reshape(by_channel), conv["bias"]
@@ -132,7 +133,7 @@ def _on_codes(conv: Node, x: Node) -> Node | None:
 def _on_floats(node: Node) -> Node | None:
     if node.kind == "conv" and node.dtype == "int32":
         raise UnsupportedError(
-            f"{node.origins[0][1]!r} sums more than {MAX_INT8_TERMS} products, which could overflow"
+            f"{node.origins[0][1]!r} sums more than {most_terms()} products, which could overflow"
         )
     return None
 

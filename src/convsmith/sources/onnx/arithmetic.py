@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from convsmith.core.elements import BYTE_TYPES, QUANTIZED_TYPES
 from convsmith.core.errors import UnsupportedError
 from convsmith.core.graph import Node, Operand, apply, constant, converted
-from convsmith.core.problem import BYTE_TYPES
 
 from .call import Call, translates
 
@@ -121,7 +121,8 @@ def dequantize(x: Node, scale: np.ndarray, zero_point: np.ndarray) -> Node:
     """A constant remembers its `codes`, for a convolution that can use those."""
     if x.kind == "constant":
         real = constant((x["value"].astype("float32") - zero_point.astype("float32")) * scale)
-        return real.changed((), codes=(x["value"], scale, zero_point))
+        byte = x.dtype.replace("int4", "int8") if x.dtype in QUANTIZED_TYPES else x.dtype
+        return real.changed((), codes=(x["value"].astype(byte), scale, zero_point.astype(byte)))
     if x.dtype not in (*BYTE_TYPES, "int32"):
         raise UnsupportedError(f"it dequantizes {x.dtype}; expected uint8 or int8")
     return Node("dequantize", (x,), x.shape, "float32", {"scale": scale, "zero_point": zero_point})

@@ -3,8 +3,9 @@
 import math
 from typing import Any
 
+from convsmith.core.elements import QUANTIZED_TYPES
 from convsmith.core.errors import ArgumentError, Error, UnsupportedError
-from convsmith.core.problem import BYTE_TYPES, Problem
+from convsmith.core.problem import Problem, type_fault
 
 from ..workload import Workload
 from . import windows
@@ -47,17 +48,19 @@ def _types_and_activation(node: Any, x: Any, w: Any) -> dict[str, Any]:
         types, activation = [dtype_of(node.inputs[i]) for i in (2, 5, 7)], None
     elif node.op_type == "ConvInteger":
         types, activation = [dtype_of(x), dtype_of(w), "int32"], None
-    elif all(s and s.op_type == "DequantizeLinear" and dtype_of(s.inputs[0]) in BYTE_TYPES for s in sources):
+    elif all(
+        s and s.op_type == "DequantizeLinear" and dtype_of(s.inputs[0]) in QUANTIZED_TYPES for s in sources
+    ):
         result = result if activation in ("relu", "relu6") else node.outputs[0]
         users = _users(result) if node.op_type == "Conv" else []
         quantizers = {dtype_of(user.outputs[0]) if user.op_type == "QuantizeLinear" else "" for user in users}
-        out = quantizers.pop() if len(quantizers) == 1 and quantizers <= {*BYTE_TYPES} else "int32"
+        out = quantizers.pop() if len(quantizers) == 1 and quantizers <= {*QUANTIZED_TYPES} else "int32"
         types = [*(dtype_of(source.inputs[0]) for source in sources), out]
         activation = activation if out != "int32" and result is not node.outputs[0] else None
     else:
         types = [dtype_of(x if x.dtype else w)] * 3
-    if not {*types} <= {"float32", "float16", "int32", *BYTE_TYPES}:
-        raise UnsupportedError(f"it is in {types[0]}; expected float32, float16, uint8 or int8")
+    if fault := type_fault(*types):
+        raise UnsupportedError(fault)
     return {"dtype": types[0], "w_dtype": types[1], "out_dtype": types[2], "activation": activation}
 
 

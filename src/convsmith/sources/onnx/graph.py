@@ -18,7 +18,11 @@ from .integers import worked_out
 from .model import Model, attributes, constant_of, dtype_of, label, shape_of
 
 OLDEST_OPSET = 7  # before it, broadcasting had other rules
-TYPES = ("float32", "float64", "bool", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)))
+TYPES = (
+    *(f"float{bits}" for bits in (16, 32, 64)),
+    "bool",
+    *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)),
+)
 _UNMIXED = ("LRN", "GridSample", "LpPool", "GlobalLpPool", "Conv", "ConvTranspose", "MatMul", "MaxPool")
 
 
@@ -31,7 +35,7 @@ def translate(model: Model) -> tuple[Graph, list[str]]:
     reader = _Reader(model)
     for node in model.graph:
         reader.read(node)
-    outputs = {value.name: reader.node_for(value) for value in model.graph.outputs}
+    outputs = {value.name: reader.output_for(value) for value in model.graph.outputs}
     known = {name: node for name, node in outputs.items() if node}
     reader.refusals += [
         f"the output {name!r} (it holds sizes)" for name, n in known.items() if n.dtype == "object"
@@ -51,7 +55,12 @@ class _Reader:
             )
         except UnsupportedError as error:
             raise UnsupportedError(f"an input of {model.name} can't be taken: {error}") from error
-        self._nodes.update(zip(model.inputs, self.inputs, strict=True))
+        widened = (graph.converted(each, _inside(each.dtype)) for each in self.inputs)
+        self._nodes.update(zip(model.inputs, widened, strict=True))
+
+    def output_for(self, value: Any) -> Node | None:
+        node = self.node_for(value)
+        return graph.converted(node, "float16") if node and dtype_of(value) == "float16" else node
 
     def node_for(self, value: Any) -> Node | None:
         """None behind a node that can't run and whose result has no known shape."""
@@ -66,12 +75,16 @@ class _Reader:
                 raise ArgumentError(
                     f"{self._model.name} uses the tensor {value.name!r}, which nothing defines"
                 )
-            self._nodes[value] = graph.constant(array)
+            self._nodes[value] = graph.constant(
+                array.astype("float32") if array.dtype == "float16" else array
+            )
         return self._nodes[value]
 
     def read(self, node: Any) -> None:
         if node.op_type == "Constant":
             return
+        if node.op_type == "Cast" and attributes(node).get("to") == ir.DataType.FLOAT16:
+            node.attributes["to"] = ir.AttrInt64("to", ir.DataType.FLOAT)
         given = [None if value is None else self.node_for(value) for value in node.inputs]
         wanted = [i for i, value in enumerate(node.outputs) if value.uses() or value.is_graph_output()]
         self._nodes.update(dict.fromkeys(node.outputs))
@@ -97,7 +110,7 @@ class _Reader:
         """So that the nodes behind a refused one are examined too."""
         for value in values:
             if value.shape is not None and value.shape.is_static():
-                self._nodes[value] = _stand_in(value)
+                self._nodes[value] = graph.converted(_stand_in(value), _inside(dtype_of(value)))
 
     def _results(self, node: Any, given: list[Node | None], wanted: list[int]) -> list[Node]:
         call = Call(node.op_type, given, attributes(node), len(node.outputs), self._model.opset)
@@ -120,7 +133,11 @@ class _Reader:
         names = ["" if each is None else f"x{i}" for i, each in enumerate(call.inputs)]
         present = {name: each for name, each in zip(names, call.inputs, strict=True) if each}
         variable = {name: _typed(each) for name, each in present.items() if each.kind != "constant"}
-        shape, dtype, helper = shape_of(node.outputs[result]), dtype_of(node.outputs[result]), onnx.helper
+        shape, dtype, helper = (
+            shape_of(node.outputs[result]),
+            _inside(dtype_of(node.outputs[result])),
+            onnx.helper,
+        )
         if dtype not in TYPES:
             raise UnsupportedError(f"its result is {dtype}")
         only = helper.make_node(node.op_type, names, [f"y{i}" for i in range(len(node.outputs))])
@@ -156,6 +173,11 @@ def _keeps_images_apart(call: Call, shape: tuple[int, ...]) -> bool:
         "element-wise" in schema.doc or "elementwise" in schema.doc or call.operator in ("Cast", "Where")
     )
     return is_elementwise and all(each.rank < len(shape) or each.shape[0] == 1 for each in constants)
+
+
+def _inside(dtype: str) -> str:
+    """float16 is converted where it enters and leaves, and so rounded only once."""
+    return "float32" if dtype == "float16" else dtype
 
 
 def _stand_in(value: Any, shape: tuple[Any, ...] | None = None) -> Node:

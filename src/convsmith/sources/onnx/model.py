@@ -67,6 +67,12 @@ class Model:
         leading = [each.shape[0] for each in self.inputs if each.shape]
         return None if self.batched or not leading else int(leading[0])
 
+    @property
+    def has_halves(self) -> bool:
+        return any(
+            dtype_of(value) == "float16" for node in self.graph for value in node.inputs if value is not None
+        )
+
     def external_files(self) -> list[Path]:
         tensors = (value.const_value for graph in self.ir.graphs() for value in graph.initializers.values())
         return sorted({Path(each.path) for each in tensors if isinstance(each, ir.ExternalTensor)})

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from convsmith.core import graph
+from convsmith.core.elements import BYTE_TYPES
 from convsmith.core.errors import ArgumentError, UnsupportedError
 from convsmith.core.graph import Node
-from convsmith.core.problem import BYTE_TYPES
 
 from . import windows
 from .arithmetic import dequantize, quantize

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from convsmith.core import graph
+from convsmith.core.elements import BYTE_TYPES
 from convsmith.core.errors import ArgumentError, UnsupportedError
 from convsmith.core.geometry import Axis
 from convsmith.core.graph import Node, apply, mean, reduce, reshape
-from convsmith.core.problem import BYTE_TYPES
 from convsmith.core.sizes import Dim, bounds, is_open, larger, smaller
 
 from . import windows
