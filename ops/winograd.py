@@ -31,7 +31,7 @@ _WHOLE_POINTS = _POINTS | {6: ("0", "1", "-1", "2", "-2")}
 
 
 class Growth(NamedTuple):
-    """Of F(m, 3) in integers: the factor that clears the weights' fractions, and how much each operand grows."""
+    """Of F(m, 3) in integers: the factor that clears the weights' fractions, and each operand's growth."""
 
     scale: int
     input: int
