@@ -12,8 +12,7 @@ from test_algorithms import KINDS, draw_job
 
 import convsmith as cs
 from convsmith.compiler.build import lower
-from convsmith.compiler.checking import random_case
-from convsmith.core.problem import is_quantized
+from convsmith.compiler.checking import error_bound, random_case
 from convsmith.ops import reference
 from convsmith.schedules.algorithm import Job
 
@@ -39,9 +38,9 @@ def draw_sizes(rng, problem):
             yield sized
 
 
-@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
 @pytest.mark.parametrize(
-    ("algorithm", "direction", "dtype"), [k for k in KINDS if k.values[0].name != "auto"]
+    ("algorithm", "direction", "dtype", "seed"),
+    [k for k in KINDS if k.values[0].name != "auto" and k.values[3] in SEEDS[: len(SEEDS) // 2]],
 )
 def test_drawn_sizes(algorithm, direction, dtype, seed):
     rng = Random(f"any size {algorithm.name} {direction} {dtype} {seed}")
@@ -55,8 +54,7 @@ def test_drawn_sizes(algorithm, direction, dtype, seed):
         case = draw_case(rng, problem, seed)
         ways = guarded.on_threads(2), guarded.shuffled(3, rng)
         results = [guarded.run(kernel, case, way, at_end=(number + i) % 2) for i, way in enumerate(ways)]
-        bound = 0 if is_quantized(problem) else 1e-4 if algorithm.name == "winograd" else 2e-5
-        assert case.error(results[0]) <= bound
+        assert case.error(results[0]) <= error_bound(problem, fast_math=algorithm.name == "winograd")
         assert np.array_equal(*results)
 
 

@@ -88,7 +88,7 @@ def test_cpuid_agrees_with_the_system(tmp_path, target):
 
 
 def test_two_static_exports_in_one_program_through_cmake(folder, tmp_path, tool):
-    other = cs.export(PROBLEMS[3:], tmp_path / "other", name="other")
+    other = cs.export(PROBLEMS[3:], tmp_path / "other", name="other", target=RUNNABLE[0])
     (tmp_path / "main.cpp").write_text(
         '#include "kernels.h"\n#include "other.h"\n#include <cstring>\n'
         "int main() { return std::strcmp(kernels_target(), other_target()); }\n"
@@ -107,6 +107,12 @@ def test_two_static_exports_in_one_program_through_cmake(folder, tmp_path, tool)
     run("cmake", "--build", tmp_path / "build")
     for program in ("both_static", "both_shared"):
         run(tmp_path / "build" / program)
+
+
+def test_the_header_says_what_each_function_serves(folder):
+    header = (folder / "kernels.h").read_text()
+    assert 'kernels_odd_run serves "*\\/ odd".' in header
+    assert 'kernels_int8_run serves "int8".' in header
 
 
 class CQuant(ctypes.Structure):

@@ -96,12 +96,12 @@ def test_bad_file(run, tmp_path, content, message):
 
 def test_what_cannot_run_is_listed_not_dropped(run, tmp_path):
     (tmp_path / "shapes").write_text(
-        "ic4ih8oc4kh3\n--dt=bf16 ic4ih8oc4kh1\n--reset --attr-post-ops=sum ic2iw3oc2kw1"
+        "ic4ih8oc4kh3\n--dt=f64 ic4ih8oc4kh1\n--reset --attr-post-ops=tanh ic2iw3oc2kw1"
     )
     found, errors = run("list", tmp_path / "shapes", "--json")
     assert len(found) == 1
-    assert "shapes:2: ic4ih8oc4kh1: --dt holds 'bf16'" in errors
-    assert "shapes:3: ic2iw3oc2kw1: --attr-post-ops=sum" in errors
+    assert "shapes:2: ic4ih8oc4kh1: --dt holds 'f64'" in errors
+    assert "shapes:3: ic2iw3oc2kw1: --attr-post-ops=tanh" in errors
 
 
 def test_names_cannot_drive_the_terminal(run):

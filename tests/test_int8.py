@@ -136,7 +136,7 @@ def test_chain_of_blocked_layers(layout):
         ({"x_zero_point": [1, 2]}, "expected one value"),
         ({"w_zero_point": [1, 2, 3]}, "3 values; expected 1 or 2"),
         ({"y_zero_point": 3}, "need y_scale"),
-        ({"y_scale": 1, "y_dtype": "int16"}, "y_dtype is 'int16'"),
+        ({"y_scale": 1, "y_dtype": "int16"}, "y_dtype is int16"),
     ],
 )
 def test_bad_quant(fields, message):

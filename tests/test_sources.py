@@ -1,7 +1,8 @@
-"""Logs and ONNX models, as people bring them."""
+"""Batch files, logs and ONNX models, as people bring them."""
 
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +38,8 @@ MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver convfp16 -n 2 -c 8 -
    MIOpenDriver conv -n 1 -c 4 -H 5 -W 5 -k 6 \
 -y 3 -x 3 -u 2 -v 2 -Y 1 -X 1 -m trans -F 1 --in_layout NCHW | tee log
 MIOpenDriver conv -n 1 -c 2 --spatial_dim 3 --in_d 4 -H 5 -W 5 -k 2 --fil_d 2 --dilation_d 2 -F 1
-MIOpenDriver convbfp16 -n 1
+MIOpenDriver convbfp16 -n 1 -F 1
+MIOpenDriver convfp8 -n 1
 MIOpenDriver bnorm -n 1
 """
 IN_LOG = [
@@ -49,6 +51,8 @@ IN_LOG = [
     "--dir=BWD_W --dt=f16 g2mb2ic8ih9iw7oc4kh3kw1sh2sw1ph1pw0",
     "--dir=BWD_D --layout=channels_first mb1ic6ih12oc4oh5kh3sh2ph0",
     "mb1ic2id4ih5iw5oc2kd2kh3kw3dd1",
+    "--dt=bf16 mb1ic4iw5oc6kw1",
+    "--dt=bf16 mb1ic3ih32oc32kh3",
 ]
 
 
@@ -65,10 +69,7 @@ def test_logs_in_any_dress(tmp_path, encode):
     (tmp_path / "log.onnx").write_bytes(encode(LOG * 2))
     workload = read_sources([str(tmp_path / "log.onnx")], LAST)
     assert workload.counts == {cs.Problem.parse(descriptor): 2 for descriptor in IN_LOG}
-    assert [("bf16" in reason, "convbfp16" in reason) for reason in workload.skipped] == [
-        (True, False),
-        (False, True),
-    ]
+    assert ["convfp8" in reason for reason in workload.skipped] == [True]
 
 
 @pytest.mark.parametrize(
@@ -84,6 +85,92 @@ def test_bad_line_is_named(tmp_path, line, cause):
     (tmp_path / "log").write_text(f"hello\n\n{line}\n")
     with pytest.raises(ValueError, match=f"log:3: .*{cause}"):
         read_sources([str(tmp_path / "log")], LAST)
+
+
+def read(tmp_path, content):
+    (tmp_path / "file").write_text(content)
+    return read_sources([str(tmp_path / "file")], LAST)
+
+
+def counted(*descriptors):
+    return Counter(map(cs.Problem.parse, descriptors))
+
+
+LOGGED = "MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver conv "
+MIOPEN = LOGGED + "-n 2 -c 16 -H 20 -W 20 -k 24 -y 3 -x 3 -p 1 -q 1 -u 1 -v 1 -m conv -g 1 -F 1 -t 1"
+ONEDNN = "onednn_verbose,v1,primitive,exec,cpu,convolution,x,forward_inference,,,,mb2_ic16oc24_ih20kh3ph1,0.5"
+WHOLE = "mb2ic16ih20oc24kh3ph1"
+
+
+@pytest.mark.parametrize("line", [MIOPEN, ONEDNN])
+@pytest.mark.parametrize("after", ["", "\0\0\0\0", "\n"])
+def test_a_line_cut_anywhere_is_never_another_problem(tmp_path, line, after):
+    for end in range(1, len(line)):
+        workload = read(tmp_path, f"{line}\n{line[:end]}{after}")
+        assert set(workload.counts) == set(counted(WHOLE))
+        if end > line.index("conv") + 11 and sum(workload.counts.values()) == 1:
+            assert "file:2: " in workload.skipped[0]
+
+
+@pytest.mark.parametrize("line", [MIOPEN, ONEDNN])
+@pytest.mark.parametrize("log", ["{0}\n\0{0}\n", "{0}\0\n{0}", "\0\0\0\0\0{0}\n{0}\n\0", "{0}\n{0:.90}{0}\n"])
+def test_a_damaged_log_gives_its_whole_lines(tmp_path, line, log):
+    workload = read(tmp_path, log.format(line))
+    assert (workload.counts, len(workload.skipped)) == (counted(WHOLE, WHOLE), 1)
+
+
+@pytest.mark.parametrize(
+    ("log", "descriptors"),
+    [
+        (f"{MIOPEN.replace('LogCmd', 'LogCmdFind')}\n{MIOPEN}", [WHOLE]),
+        (MIOPEN.replace(LOGGED, "MIOpenDriver: conv "), [WHOLE]),
+        (f"{MIOPEN}\nMIOpenDriver conv --in_height 56", [WHOLE]),
+        (
+            LOGGED + "-n 1 -c 8 -H 5 -W 5 -k 4 -y 2 -x 2 -u 2 -v 2 -m trans -g 2 -F 1 -t 1",
+            ["--dir=BWD_D g2mb1ic8ih10oc8kh2sh2"],
+        ),
+        ("MIOpenDriver conv -n 1 -H 16 -W 15 -u 2 -v 2 -z same -F 1", ["mb1ic3ih16iw15oc32kh3kw3sh2sw2pw1"]),
+        ("MIOpenDriver conv -n 1 -p 1 -q 1 -z valid -F 1 -V 0 -i 9", ["mb1ic3ih32oc32kh3"]),
+    ],
+)
+def test_miopen_as_its_driver_reads_it(tmp_path, log, descriptors):
+    assert read(tmp_path, log + "\n").counts == counted(*descriptors)
+
+
+PLAIN, INT8 = "ic4ih8oc4kh3", "--dt=u8:s8:u8"
+
+
+@pytest.mark.parametrize(
+    ("batch", "flags", "skipped"),
+    [
+        ("--attr-post-ops=,relu,tanh", ["", "--activation=relu"], 1),
+        (
+            "--attr-post-ops=sum+clip:0:6.0, \\\n # why\n  swish:1",
+            ["--residual --activation=relu6", "--activation=silu"],
+            0,
+        ),
+        ("--dir=fwd_i,\\\n bwd_d --dt=f16 \\\n --stag=abx,axb", ["--dt=f16", "--dt=f16 --dir=BWD_D"], 0),
+        ("--dt=f32,bf16:bf16:f32,f8_e5m2,u8:s8:f32", ["", "--dt=u8:s8:f32"], 2),
+        ("--dt=f16 --mb=7 --dt= --mb= --attr-post-ops=abs --attr-post-ops=", [""], 0),
+        (
+            f"{INT8} --attr-scales=src:common:2+wei:per_oc,dst:per_oc --attr-zero-points=dst:common:1",
+            [INT8],
+            1,
+        ),
+        (f"--attr-scales=src:common:2 {PLAIN} --reset --cfg=u8s8u8", [INT8], 1),
+        ("--match=.*oh6kh3ph0 ic4ih8oc4kh1 --dt=f64 ic4ih8oc4kh5 --dt=f32", [""], 0),
+        ("--cpu-isa-hints=prefer_ymm --attr-fpmath=tf32 --global-skip-impl=ref -v5", [""], 0),
+        (f"--attr-rounding-mode=dst:stochastic {PLAIN} --reset", [""], 1),
+    ],
+)
+def test_batch_files_as_benchdnn_reads_them(tmp_path, batch, flags, skipped):
+    workload = read(tmp_path, f"{batch} {PLAIN}")
+    assert (workload.counts, len(workload.skipped)) == (counted(*(f"{f} {PLAIN}" for f in flags)), skipped)
+
+
+def test_the_last_of_a_repeated_key_holds(tmp_path):
+    with pytest.warns(UserWarning, match="ic twice"):
+        assert read(tmp_path, "ic9ih8oc4kh3ic4").counts == counted(PLAIN)
 
 
 def test_log_that_pytorch_really_prints(torch, tmp_path):
@@ -140,7 +227,9 @@ def small_network(path, x_shape):
 
 def test_symbolic_sizes_and_fused_activations(tmp_path):
     path = small_network(tmp_path / "model", ["batch", 4, "height", 8])
-    with pytest.raises(ValueError, match="symbolic shape 2x4xheightx8; pass --input-shape x="):
+    with pytest.raises(
+        ValueError, match=r"symbolic shape 2x4xheightx8; pass --input-shape x=2x4xheightx8.*axis 2"
+    ):
         read_sources([path], FIRST | {"mb": "2"})
     first, second, third = read_sources([path], FIRST, {"": (2, 4, 6, 8)}).counts
     assert (first.x_shape, first.padding) == ((2, 4, 6, 8), ((1, 0), (1, 0)))
@@ -171,7 +260,7 @@ def test_model_quantized_by_onnx_runtime(tmp_path, form):
 def test_what_cannot_run_or_be_read_is_named(tmp_path):
     conv = [helper.make_node("Conv", ["x", "w"], ["y"], name="wide")]
     path = save_model(tmp_path / "model", conv, [1, 4, 8], TensorProto.DOUBLE, w=np.ones((4, 4, 3)))
-    with pytest.raises(ValueError, match="wide: it is in float64"):
+    with pytest.raises(ValueError, match="wide: the operands are float64"):
         read_sources([path], FIRST)
     Path(path).write_bytes(Path(path).read_bytes()[:60])
     with pytest.raises(ValueError, match="cut or damaged ONNX model"):

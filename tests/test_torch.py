@@ -157,11 +157,11 @@ def test_state_dict_copies_and_other_types(torch, network):
 
 def test_layers_that_stay_are_listed(torch, nn):
     model = cs.torch.convert(
-        nn.Sequential(nn.Conv2d(2, 2, 1), nn.Conv2d(2, 2, 1).bfloat16(), nn.LazyConv1d(2, 1))
+        nn.Sequential(nn.Conv2d(2, 2, 1), nn.Conv2d(2, 2, 1).double(), nn.LazyConv1d(2, 1))
     )
     head, first, second = cs.torch.summary(model).splitlines()
     assert head == "1 of 3 convolutions run on convsmith; 1 of them have not run yet"
-    assert ("bfloat16" in first, "lazy" in second, type(model[1])) == (True, True, nn.Conv2d)
+    assert ("float64" in first, "lazy" in second, type(model[1])) == (True, True, nn.Conv2d)
     model[0].double()(torch.ones(1, 2, 3, 3).double())
     assert cs.torch.summary(model[0]).splitlines()[1].startswith("the model: an operand is torch.float64")
 

@@ -77,6 +77,8 @@ class Pretend:
     def __init__(self, best_seconds, clock):
         self.best_seconds, self.clock, self.spent = best_seconds, clock, 0
 
+    opening_seconds = 0
+
     def search(self, trials, deadline):
         self.spent, self.clock[0] = self.spent + deadline - self.clock[0], deadline
 

@@ -6,6 +6,7 @@ submodule is private.
 
 import importlib
 
+from . import _startup  # noqa: F401 (before the slow imports)
 from ._api import algorithms, compile, export, load, tune
 from ._functions import conv, conv_backward_data, conv_backward_weight, conv_transpose
 from ._networks import compile_network

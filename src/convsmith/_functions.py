@@ -205,7 +205,7 @@ class _Call:
     ) -> None:
         self.problem = built = Problem(x_shape, w_shape, layout=layout, **settings)
         self._is_view = (
-            layout == "channels_first"
+            built.layout == "channels_first"
             and image.ndim == len(x_shape)
             and not arrays.is_contiguous(image)
             and arrays.is_contiguous(arrays.move_axis(image, 1, -1))

@@ -1,6 +1,5 @@
 """Runs in a worker: the least time that this machine's arithmetic, or its memory, allows a problem."""
 
-import tempfile
 from pathlib import Path
 
 from convsmith.compiler import cache
@@ -9,6 +8,7 @@ from convsmith.compiler.build import lower
 from convsmith.compiler.choice import job_of
 from convsmith.compiler.request import Request
 from convsmith.core.problem import operand_bytes
+from convsmith.core.storage import scratch_folder
 from convsmith.runtime import arrays
 from convsmith.schedules.algorithm import Probe
 from convsmith.tuning.timing import Stopwatch, burst
@@ -43,7 +43,7 @@ def probe_stopwatch(request: Request, probe: Probe) -> Stopwatch:
         operand.fill(1)
     for config in probe.configs(job):
         lowered = lower(job, probe, config)
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             module = cache.store(Path(folder) / "probe", lowered.artefact, lowered.code()).load()
         ways.append(module.stopwatch((first, second, out)))
     return min(ways, key=lambda timed: burst(timed, 0.02))

@@ -13,6 +13,18 @@ from convsmith.export.writer import FORMATS, USUAL_NAME
 from . import benchmarking, bookkeeping, exporting, inspecting, serving, tuning
 
 _DESCRIPTOR_FLAGS = tuple(f"--{flag}" for flag in descriptor.FLAGS)
+EXAMPLES = {
+    "tune": ("model.onnx --network --seconds 120 --out net", "mb1ic64ih56oc64kh3ph1 --trials 32"),
+    "export": ("model.onnx --network --name net --out net", "shapes.txt --target avx2,avx512 --out kernels"),
+    "bench": ("model.onnx --network --against onnxruntime", "mb1ic64ih56oc64kh3ph1 --dt u8:s8:u8"),
+    "verify": ("model.onnx --network", "g32mb1ic32ih56oc32kh3ph1 --training"),
+    "explain": ("model.onnx --network", "mb1ic64ih56oc64kh3ph1 --source"),
+    "list": ("model.onnx --input-shape 1x3x224x224", "onednn.log --json"),
+    "targets": ("", "--json"),
+    "records": ("show", "merge laptop.jsonl server.jsonl --out all.jsonl"),
+    "tracker": ("--port 9190",),
+    "worker": ("--tracker 127.0.0.1:9190 --key zen4",),
+}
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -25,7 +37,14 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
     def command(name: str, run: Callable[[argparse.Namespace], int], *groups: Callable) -> Callable:
         commands[name] = sub = subparsers.add_parser(
-            name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
+            name,
+            help=run.__doc__,
+            description=run.__doc__,
+            epilog="\n  convsmith ".join(
+                ["examples:", *(f"{name} {each}".strip() for each in EXAMPLES[name])]
+            ),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
         )
         sub.set_defaults(
             run=run,
@@ -123,7 +142,11 @@ def _common(add: Callable) -> None:
         default="host",
         help="see `convsmith targets` (default: host); an export takes a comma list",
     )
-    add("--layout", default="channels_last", help="channels_last (default), channels_first or NCHW{4,8,16}c")
+    add(
+        "--layout",
+        default="channels_last",
+        help="channels_last or NHWC (default), channels_first or NCHW, or NCHW{4,8,16}c",
+    )
     add("--threads", type=_positive(int), metavar="N", help="default: OMP_NUM_THREADS, or the usable CPUs")
     add("--json", action="store_true", help="print the result as JSON")
     add("--verbose", action="store_true", help="show the stack trace of an error")
@@ -143,7 +166,7 @@ def _sources(add: Callable) -> None:
         help="a benchdnn descriptor or batch file, an ONNX model, a oneDNN or MIOpen log, or - for stdin",
     )
     add("--dir", action=_Once, help="FWD_I, BWD_D or BWD_W, where a source doesn't say")
-    add("--dt", action=_Once, help="f32, u8:s8:s32 and so on, where a source doesn't say")
+    add("--dt", action=_Once, help="f32, f16, bf16, u8:s8:s32 and so on, where a source doesn't say")
     add(
         "--batch",
         "--mb",

@@ -13,6 +13,8 @@ from convsmith.sources.workload import Workload
 
 from .output import label, note
 
+MOST_REASONS = 50
+
 
 def read_workload(args: Namespace) -> Workload:
     for name in args.target.split(",") if args.out else [args.target]:
@@ -25,8 +27,11 @@ def read_workload(args: Namespace) -> Workload:
         dict(args.input_shape or ()),
         args.training,
     )
-    for reason in workload.skipped:
+    shown = workload.skipped if args.verbose else workload.skipped[:MOST_REASONS]
+    for reason in shown:
         note(f"skipped {reason}")
+    if more := len(workload.skipped) - len(shown):
+        note(f"skipped {more} more; --verbose lists them all")
     args.lost += workload.lost
     return workload
 

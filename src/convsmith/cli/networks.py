@@ -5,12 +5,14 @@ import time
 from argparse import Namespace
 from collections.abc import Callable
 
+from convsmith import _startup
 from convsmith._networks import machine_for
 from convsmith.bench import networks as benchmarks
 from convsmith.bench import report
 from convsmith.bench.peers import NETWORK_PEERS
 from convsmith.compiler.records import records_path
 from convsmith.core.errors import ArgumentError
+from convsmith.core.layout import Layout
 from convsmith.core.text import duration, printable
 from convsmith.export import networks as exports
 from convsmith.export.manifest import Manifest
@@ -28,6 +30,7 @@ from .exporting import check_export
 from .inputs import batch_size
 from .tuning import tuned_target
 
+EXPORT_SECONDS = 3.0
 FOR_KERNELS_ONLY = (
     "algorithm",
     "workspace_limit",
@@ -50,7 +53,7 @@ def run(args: Namespace) -> int:
         if vars(args).get(flag) not in (None, False)
     ]
     given += ["--format tvm"] * (vars(args).get("format") == "tvm") + ["--layout"] * (
-        args.layout != "channels_last"
+        not Layout.named(args.layout).channels_last
     )
     if given:
         raise ArgumentError(f"{given[0]} is for kernels, and doesn't go with --network")
@@ -68,7 +71,8 @@ def run(args: Namespace) -> int:
 
 
 def tune(recipe: Recipe, args: Namespace) -> int:
-    start, budget = time.monotonic(), Budget(args.trials, args.seconds)
+    start = _startup.began()
+    budget = Budget(args.trials, args.seconds, EXPORT_SECONDS * bool(args.out))
     if args.report:
         report.require_writable(args.report)
     with NetworkSearch(recipe, recipe.choices.records) as search, output.progress_bar("tuning", 1) as bar:
@@ -77,9 +81,7 @@ def tune(recipe: Recipe, args: Namespace) -> int:
             trials = [each.trials for each in search.subjects.values() if each.request]
             by_trials = sum(trials) / budget.most_trials / max(len(trials), 1)
             bar.set_postfix_str(duration(search.seconds[""]), refresh=False)
-            bar.update(
-                min(max(by_trials, (time.monotonic() - start) / (args.seconds or math.inf)), 0.999) - bar.n
-            )
+            output.advance(bar, max(by_trials, (time.monotonic() - start) / (args.seconds or math.inf)))
 
         search.run(budget, start, show)
         network = search.recipe().network(search.planner)

@@ -11,6 +11,7 @@ from convsmith.core.problem import Problem
 from convsmith.core.text import printable, table
 
 Item = TypeVar("Item")
+BEFORE_CLOSING = 0.95
 
 
 def note(message: str) -> None:
@@ -38,6 +39,11 @@ def progress_bar(verb: str, total: float) -> tqdm:
         mininterval=interval,
         miniters=0,
     )
+
+
+def advance(bar: tqdm, share: float) -> None:
+    """For a search, whose closing rematches follow its last trial."""
+    bar.update(BEFORE_CLOSING * min(share, 1) - bar.n)
 
 
 def with_progress(verb: str, items: Iterable[Item], total: int) -> list[Item]:

@@ -7,7 +7,9 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from convsmith import _startup
 from convsmith.bench import report
+from convsmith.compiler import cache, records
 from convsmith.compiler.records import records_path
 from convsmith.core.errors import ArgumentError, Error
 from convsmith.core.hardware import TARGETS
@@ -23,10 +25,12 @@ from . import output
 from .exporting import check_export, write_export
 from .inputs import read_workload, requests_for
 
+EXPORT_SECONDS, REPORT_SECONDS = 1.0, 1.5  # and a tenth more for each problem
+
 
 def tune(args: Namespace) -> int:
     """Search for the fastest kernels, check them and record them."""
-    start, workload = time.monotonic(), read_workload(args)
+    start, workload = _startup.began(), read_workload(args)
     if args.kit:
         return _make_kit(workload, args)
     if args.out:
@@ -38,7 +42,8 @@ def tune(args: Namespace) -> int:
         args.records = kept or Path(scratch) / "records.jsonl"  # the export finds the winners there
         with Crew(tuned_target(args), args.tracker, args.key) as crew:
             requests = requests_for(workload.counts, args, with_records=False, hardware=crew.hardware)
-            budget = Budget(args.trials, args.seconds)
+            afterwards = EXPORT_SECONDS * bool(args.out) + REPORT_SECONDS * bool(args.report)
+            budget = Budget(args.trials, args.seconds, afterwards * (1 + len(requests) / 10))
             progress = _Progress(budget, len(requests), start)
             session = Session(requests, crew, args.records, progress.trial)
             try:
@@ -50,12 +55,27 @@ def tune(args: Namespace) -> int:
                 report.write(
                     args.report, session.contests, [_limits(crew, each) for each in session.contests]
                 )
+            if args.out:
+                _cache_winners(session, args)
         session.require_all()
         if kept:
             output.note(f"records are in {kept}")
         if args.out:
             write_export(workload, args, crew.hardware if args.tracker else None)
     return 0
+
+
+def _cache_winners(session: Session, args: Namespace) -> None:
+    """So that the export need not build them again."""
+    for contest in session.contests:
+        if (winner := contest.winner()) and (request := contest.request).machine.target.is_cpu:
+            found = records.best(args.records, request.problem, request.machine, request.algorithm)
+            if found and (found[0].algorithm, found[0].config) == (
+                winner.artefact.algorithm,
+                winner.artefact.config,
+            ):
+                code = (winner.folder / cache.CODE).read_bytes()
+                cache.store(cache.folder_for(request.with_records(found)), winner.artefact, code)
 
 
 def _make_kit(workload: Workload, args: Namespace) -> int:
@@ -109,7 +129,7 @@ class _Progress:
         self.bar.set_postfix_str(
             f"{label}: {duration(contest.best_seconds)}", refresh=len(self._trials) == contest.trials == 1
         )
-        self.bar.update(min(max(by_trials, by_time), 0.999) - self.bar.n)
+        output.advance(self.bar, min(max(by_trials, by_time), len(self._trials) / self._problems))
 
     def visit(self, contest: Contest) -> None:
         if tuned := contest.result():

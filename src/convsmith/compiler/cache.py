@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import convsmith.ops
 import convsmith.schedules
 import convsmith.targets
-from convsmith.core.storage import cache_folder, draft_beside
+from convsmith.core.storage import cache_entry, draft_beside, to_rewrite
 from convsmith.runtime import shim, toolchain
 from convsmith.runtime.artefact import Artefact, Config, Entry
 from convsmith.runtime.built import CODE, LIBRARY, Built
@@ -62,7 +62,7 @@ def keyed_folder(key: object) -> Path:
 
 
 def kernel_folder(name: str) -> Path:
-    return cache_folder() / "kernels" / name
+    return cache_entry("kernels", name)
 
 
 def description(folder: Path) -> dict[str, Any] | None:
@@ -85,13 +85,12 @@ def find(folder: Path) -> Built | None:
 
 
 def store(folder: Path, artefact: Artefact, code: bytes) -> Built:
-    store_code(folder, artefact.to_json(), code, artefact.target.architecture)
-    return Built(artefact, folder)
+    return Built(artefact, store_code(folder, artefact.to_json(), code, artefact.target.architecture))
 
 
-def store_code(folder: Path, about: dict[str, Any], code: bytes, architecture: str) -> None:
+def store_code(folder: Path, about: dict[str, Any], code: bytes, architecture: str) -> Path:
     """The entry appears whole or not at all. If two processes build it at once, the first one's stays."""
-    with draft_beside(folder) as draft:
+    with draft_beside(folder := to_rewrite(folder)) as draft:
         (draft / CODE).write_bytes(code)
         if architecture == platform.machine():  # the linker knows no other
             toolchain.link([draft / CODE], draft / LIBRARY, "-nostdlib", "-Wl,-z,noexecstack")
@@ -105,6 +104,7 @@ def store_code(folder: Path, about: dict[str, Any], code: bytes, architecture: s
             if not description(folder):
                 raise
     note_use(folder)
+    return folder
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from convsmith.core.errors import ArgumentError
-from convsmith.core.storage import cache_folder
+from convsmith.core.storage import known_cache_folder
 
 LIMIT, USUAL_LIMIT = "CONVSMITH_CACHE_MB", 2000
 KINDS = ("kernels", "networks")
@@ -46,7 +46,7 @@ def _limit() -> float:
 
 
 def _folders() -> list[Path]:
-    return [folder for kind in KINDS if (folder := cache_folder() / kind).is_dir()]
+    return [folder for kind in KINDS if os.path.isdir(folder := known_cache_folder() / kind)]
 
 
 def _last_changes() -> list[int]:

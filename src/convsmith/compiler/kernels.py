@@ -10,9 +10,10 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from convsmith.core.errors import UnsupportedError
+from convsmith.runtime.artefact import Artefact
 from convsmith.runtime.kernel import Kernel, Origin, Passport, make_kernel
 
-from . import cache, eviction
+from . import cache, eviction, stored
 from .installation import import_tvm
 from .request import Request
 
@@ -31,8 +32,12 @@ def build(request: Request) -> cache.Built:
     folder = cache.folder_for(request)
     if built := cache.find(folder):
         return built
-    import_tvm()
     with cache.BUILD_LOCK:
+        while stored.is_risky(request):
+            if made := stored.build(request):
+                return cache.store(folder, *made)
+            request = request.with_records(request.records[1:])
+        import_tvm()
         from .choice import choose
 
         lowered = choose(request)
@@ -111,7 +116,7 @@ def _remembered(request: Request, *also_keyed_by: str | None) -> Kernel:
     warn_of_last_resort(request, built.artefact.algorithm)
     # A stored problem has no name.
     artefact = dataclasses.replace(built.artefact, problem=request.problem)
-    kernel = make_kernel(artefact, lambda: build(request).load(), lambda: _origin(request))
+    kernel = make_kernel(artefact, lambda: build(request).load(), lambda: _origin(request, artefact))
     kernel._passport = Passport(functools.partial(kernel_for, request), built.folder.name)
     return kernel
 
@@ -131,8 +136,9 @@ def survey(request: Request) -> list[AlgorithmInfo]:
     return found
 
 
-def _origin(request: Request) -> Origin:
+def _origin(request: Request, artefact: Artefact) -> Origin:
     import_tvm()
-    from .choice import choose
+    from .choice import find_algorithm, job_of, lower
 
-    return choose(request)
+    job = job_of(request)
+    return lower(job, find_algorithm(job, artefact.algorithm), artefact.config)

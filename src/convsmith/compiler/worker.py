@@ -20,12 +20,15 @@ from typing import Any
 
 from ..core.cpus import allowed_cpus
 from ..core.errors import DeviceError, Error
+from ..core.storage import for_workers
 from .installation import import_tvm
 
 # In an export or a kit, this package has another name and lies in an archive.
 _PACKAGE, _HOME = __name__.partition(".")[0], str(Path(__file__).absolute().parents[2])
 _PROGRAM = f"import sys; sys.path.append({_HOME!r}); from {__name__} import serve; serve()"
 _COMMAND = [sys.executable, "-P", "-c", _PROGRAM]  # with -P, the current folder can't shadow modules
+
+is_serving = False  # whether this process is a worker
 
 
 class WorkerError(Error):
@@ -41,7 +44,12 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
 
     def __init__(self, environment: Mapping[str, str] | None = None) -> None:
         # NumPy's idle BLAS threads would spin beside what is being timed.
-        self._environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", **(environment or {})}
+        self._environment = {
+            **os.environ,
+            "OPENBLAS_NUM_THREADS": "1",
+            **for_workers(),
+            **(environment or {}),
+        }
         self._process: subprocess.Popen[bytes] | None = None
         self.deadline = 0.0
 
@@ -117,6 +125,8 @@ def end_with_parent() -> None:
 
 
 def serve() -> None:
+    global is_serving
+    is_serving = True
     end_with_parent()
     connection = Connection(os.dup(0))
     while True:

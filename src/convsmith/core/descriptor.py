@@ -1,6 +1,7 @@
 """benchdnn's convolution descriptors, with flags of our own for what they can't say."""
 
 import re
+import warnings
 from typing import Any
 
 from .elements import ELEMENTS, FLOAT_TYPES, QUANTIZED_TYPES, UNROUNDED_TYPES
@@ -46,9 +47,7 @@ def read_flag(word: str) -> tuple[str, str]:
 
 def arguments(shape: str, flags: dict[str, str]) -> dict[str, Any]:
     entries, name = _entries(shape)
-    if not re.fullmatch("[0-9]{1,18}", flags.get("mb", "0")):
-        raise ArgumentError(f"--mb is {flags['mb']!r}; expected a number")
-    batch, groups = int(flags.get("mb", 0)) or entries.get("mb", 2), entries.get("g", 1)
+    batch, groups = _batch(flags) or entries.get("mb", 2), entries.get("g", 1)
     for key in ("ic", "oc"):
         if key not in entries:
             raise ArgumentError(f"{shape!r} lacks {key}; expected a descriptor like ic16ih28oc32kh3")
@@ -100,6 +99,33 @@ def render(problem: Any) -> str:
     return " ".join([*flags, shape])
 
 
+def as_in_benchdnn(shape: str, flags: dict[str, str]) -> str:
+    """The text that its `--match` searches: no defaults, and one axis for a square or a cube."""
+    entries, name = _entries(shape)
+    axes, batch = _axes(entries, shape), _batch(flags) or entries.get("mb", 2)
+    named = list(zip("dhw"[-len(axes) :], axes, strict=True))[: 1 if len(set(axes)) == 1 else None]
+
+    def each(key: str, field: str, is_shown: bool = True, shift: int = 0) -> str:
+        return "".join(f"{key}{letter}{getattr(axis, field) + shift}" for letter, axis in named) * is_shown
+
+    usual = {"dir": "FWD_B", "dt": "f32"}
+    text = "--conv " + "".join(
+        f"--{key}={flags[key]} " for key in usual if flags.get(key, usual[key]) != usual[key]
+    )
+    text += f"g{entries.get('g')}" * ("g" in entries) + f"mb{batch}" * (batch != 2)
+    text += f"ic{entries.get('ic')}{each('i', 'size')}"
+    text += f"oc{entries.get('oc')}{each('o', 'out')}{each('k', 'kernel')}"
+    text += each("s", "stride", any(axis.stride > 1 for axis in axes)) + each("p", "before")
+    text += each("d", "dilation", any(axis.dilation > 1 for axis in axes), -1)
+    return text + f'n"{name}"' * bool(name)
+
+
+def _batch(flags: dict[str, str]) -> int:
+    if not re.fullmatch("[0-9]{1,18}", flags.get("mb", "0")):
+        raise ArgumentError(f"--mb is {flags['mb']!r}; expected a number")
+    return int(flags.get("mb", 0))
+
+
 def _lookup(flag: str, value: str, table: dict[str, Any]) -> Any:
     if value not in table:
         raise UnsupportedError(f"--{flag} holds {value!r}; expected one of {', '.join(table)}")
@@ -107,7 +133,10 @@ def _lookup(flag: str, value: str, table: dict[str, Any]) -> Any:
 
 
 def _types(text: str, direction: str) -> dict[str, str]:
-    keys = text.split(":") if ":" in text else re.findall(r"[a-z]+[0-9]+|.+", text.lower())
+    joined = re.fullmatch(
+        r"([a-z]+[0-9]+)([a-z]+[0-9]+)?([a-z]+[0-9]+)?(?:_wino|_full)?", text.lower()
+    )  # --cfg
+    keys = list(filter(None, joined.groups())) if joined else text.split(":")
     if len(keys) not in (1, 3):
         raise ArgumentError(f"--dt is {text!r}; expected one type or three, like f32 or u8:s8:s32")
     names = [_lookup("dt", key, TYPES) for key in keys * (3 // len(keys))]
@@ -130,14 +159,16 @@ def _entries(shape: str) -> tuple[dict[str, int], str | None]:
         least = 0 if key == "mb" or key[0] == "d" else 1
         if key[0] != "p" and value < least:
             raise ArgumentError(f"{key} is {value} in {shape!r}; expected at least {least}")
-        if entries.setdefault(key, value) != value:
-            raise ArgumentError(f"{shape!r} gives {key} twice; expected it once")
+        if entries.get(key, value) != value:
+            warnings.warn(f"{shape!r} gives {key} twice; the last holds, as in benchdnn", stacklevel=2)
+        entries[key] = value
         at = entry.end()
     return entries, shape[at + 1 :].strip('"') or None
 
 
 def _axes(entries: dict[str, int], shape: str) -> list[Axis]:
-    given = "".join(a for a in "dhw" if any(key + a in entries for key in "ioksdp"))
+    stated = {key for key, value in entries.items() if value != {"s": 1, "d": 0}.get(key[0])}
+    given = "".join(a for a in "dhw" if any(key + a in stated for key in "ioksdp"))
     # A lone h is a square and a lone d a cube.
     letters = {"w": "w", "h": "hh", "hw": "hw", "d": "ddd", "dhw": "dhw"}.get(given)
     if letters is None:

@@ -7,6 +7,10 @@ from typing import Any
 
 from .errors import ArgumentError
 
+ALIASES = {f"NC{axes}": "channels_first" for axes in ("W", "HW", "DHW")} | {
+    f"N{axes}C": "channels_last" for axes in ("W", "HW", "DHW")
+}
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -15,12 +19,14 @@ class Layout:
 
     @staticmethod
     def named(name: object) -> "Layout":
+        name = ALIASES.get(str(name).upper(), name)
         if name in ("channels_first", "channels_last"):
             return Layout(str(name))
         if blocked := re.fullmatch(r"NC(?:D?H)?W(4|8|16)c", str(name)):
             return Layout(f"NCHW{blocked[1]}c", int(blocked[1]))
         raise ArgumentError(
-            f"layout is {name!r}; expected channels_first, channels_last, NCHW4c, NCHW8c or NCHW16c"
+            f"layout is {name!r}; expected channels_first (NCHW), channels_last (NHWC), "
+            "NCHW4c, NCHW8c or NCHW16c"
         )
 
     @property

@@ -264,13 +264,20 @@ def type_fault(first: str, second: str, result: str) -> str | None:
     )
 
 
+def fusable_activations(problem: Problem) -> Sequence[str]:
+    if problem.direction == "backward_weight":
+        return ()
+    if not ELEMENTS[problem.out_dtype].is_integer:
+        return ACTIVATIONS
+    return ("relu", "relu6") if problem.out_dtype in QUANTIZED_TYPES else ("relu",)
+
+
 def _check_finish(problem: Problem) -> None:
     if problem.residual and (problem.direction != "forward" or is_quantized(problem)):
         raise UnsupportedError("residual is only fused into a floating-point forward convolution")
     if problem.activation and problem.direction == "backward_weight":
         raise UnsupportedError(f"activation is {problem.activation!r}; a weight gradient takes none")
-    allowed = (None, "relu", "relu6") if problem.out_dtype in QUANTIZED_TYPES else (None, "relu")
-    if ELEMENTS[problem.out_dtype].is_integer and problem.activation not in allowed:
+    if problem.activation not in (allowed := (None, *fusable_activations(problem))):
         raise UnsupportedError(
             f"activation is {problem.activation!r}; with a {problem.out_dtype} result expected "
             + " or ".join(map(str, allowed))

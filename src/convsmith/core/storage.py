@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import errno
 import functools
 import os
 import shutil
@@ -12,6 +13,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .errors import ArgumentTypeError, StorageError
+
+_SPARE = "_CONVSMITH_SPARE_CACHE"
+_spares: dict[Path, Path] = {}
 
 
 def as_path(name: str, value: object) -> Path:
@@ -25,21 +29,68 @@ def user_folder(variable: str, usual: str) -> Path:
 
 
 def cache_folder() -> Path:
-    chosen = os.environ.get("CONVSMITH_CACHE") or user_folder("XDG_CACHE_HOME", "~/.cache")
-    return _usable_cache(Path(chosen).absolute())
+    """Where new entries go: the user's cache, or a spare for this process if that can't be written."""
+    return _writable_cache(_chosen_cache())
+
+
+def cache_entry(*parts: str) -> Path:
+    """Where it is, or would go. A cache that can't be written still serves what it has."""
+    entry = _chosen_cache().joinpath(*parts)
+    if _chosen_cache() in _spares or _SPARE in os.environ or not os.path.exists(entry):
+        newer = cache_folder().joinpath(*parts)
+        return entry if os.path.exists(entry) and not newer.exists() else newer
+    return entry
+
+
+def to_rewrite(entry: Path) -> Path:
+    """Where a new version of the entry goes."""
+    chosen = _chosen_cache()
+    return cache_folder() / entry.relative_to(chosen) if entry.is_relative_to(chosen) else entry
+
+
+def known_cache_folder() -> Path:
+    """As `cache_folder`, but makes no spare."""
+    return _spares.get(_chosen_cache(), _chosen_cache())
+
+
+def for_workers() -> dict[str, str]:
+    """The environment in which another process has the same spare."""
+    return {_SPARE: str(cache_folder())} if cache_folder() != _chosen_cache() else {}
+
+
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """One that code can be loaded from, if the temporary folder or the cache is such."""
+    with writing(Path("a temporary folder")):
+        home = cache_folder() if is_noexec(Path(tempfile.gettempdir())) else None
+        return tempfile.TemporaryDirectory(prefix="convsmith-", dir=home)
+
+
+def is_noexec(path: Path) -> bool:
+    return bool(os.statvfs(path).f_flag & os.ST_NOEXEC)
+
+
+def _chosen_cache() -> Path:
+    return Path(os.environ.get("CONVSMITH_CACHE") or user_folder("XDG_CACHE_HOME", "~/.cache")).absolute()
 
 
 @functools.cache
-def _usable_cache(folder: Path) -> Path:
+def _writable_cache(folder: Path) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        for each in (folder, *folder.glob("*/")):
+            if each.is_dir() and not os.access(each, os.W_OK):
+                raise PermissionError(errno.EACCES, "it is read-only")
+        return folder
     except OSError as error:
-        warnings.warn(
-            f"can't use {folder} as the kernel cache ({error.strerror}); nothing is kept", stacklevel=2
-        )
-        folder = Path(tempfile.mkdtemp(prefix="convsmith-"))
-        atexit.register(_remove_unless_forked, folder, os.getpid())
-    return folder
+        cause = f"can't write to the kernel cache {folder} ({error.strerror})"
+    if not (spare := os.environ.get(_SPARE)):
+        try:
+            spare = tempfile.mkdtemp(prefix="convsmith-")
+        except OSError as error:
+            raise StorageError(f"{cause}, nor a temporary folder; set CONVSMITH_CACHE to another") from error
+        atexit.register(_remove_unless_forked, Path(spare), os.getpid())
+        warnings.warn(f"{cause}; new kernels are not kept. CONVSMITH_CACHE chooses another", stacklevel=2)
+    return _spares.setdefault(folder, Path(spare))
 
 
 def _remove_unless_forked(folder: Path, owner: int) -> None:

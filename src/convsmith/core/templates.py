@@ -1,6 +1,7 @@
 """Fills the Jinja templates that a package keeps in its folder templates/."""
 
 import functools
+import re
 from typing import Any
 
 from .text import printable
@@ -23,6 +24,7 @@ def _environment(package: str) -> Any:
         keep_trailing_newline=True,
     )
     environment.filters |= {"printable": lambda value: printable(str(value)), "in_c": _c_string}
+    environment.filters["in_comment"] = lambda text: re.sub(r"([*/?])(?=[*/?])", r"\1\\", printable(text))
     return environment
 
 

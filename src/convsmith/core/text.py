@@ -1,7 +1,13 @@
 """Text for people to read."""
 
+import itertools
+import math
+import shutil
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+GAP, NARROWEST = "  ", 8
 
 
 def printable(text: str) -> str:
@@ -21,12 +27,24 @@ def knobs(config: dict[str, Any]) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """A column whose title starts with ">" is aligned to the right."""
+    """A column whose title starts with ">" is aligned to the right. The others wrap, to fit a terminal."""
     lines = [
         [title.lstrip(">") for title in header],
         *([printable(str(cell)) for cell in row] for row in rows),
     ]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    widths = [max(1, *map(len, column)) for column in zip(*lines, strict=True)]
+    room = (shutil.get_terminal_size((0, 0)).columns or math.inf) - len(GAP) * (len(header) - 1)
+    wrapping = [i for i, title in enumerate(header) if title[:1] != ">"]
+    while sum(widths) > room and (wrapping := [i for i in wrapping if widths[i] > NARROWEST]):
+        widths[max(wrapping, key=widths.__getitem__)] -= 1
     aligns = [str.rjust if title[:1] == ">" else str.ljust for title in header]
-    cells = (zip(aligns, line, widths, strict=True) for line in lines)
-    return "\n".join("  ".join(align(cell, width) for align, cell, width in line).rstrip() for line in cells)
+    wrapped = ([_wrapped(cell, width) for cell, width in zip(line, widths, strict=True)] for line in lines)
+    return "\n".join(
+        GAP.join(align(cell, width) for align, cell, width in zip(aligns, part, widths, strict=True)).rstrip()
+        for line in wrapped
+        for part in itertools.zip_longest(*line, fillvalue="")
+    )
+
+
+def _wrapped(cell: str, width: int) -> list[str]:
+    return [cell] if len(cell) <= width else textwrap.wrap(cell, width, break_on_hyphens=False)

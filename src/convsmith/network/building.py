@@ -16,6 +16,7 @@ from tqdm import tqdm
 from convsmith.compiler import steps as step_cache
 from convsmith.compiler.cache import StepCode
 from convsmith.compiler.eviction import note_use
+from convsmith.compiler.request import Request
 from convsmith.compiler.steps import StepRequest
 from convsmith.compiler.worker import Worker
 from convsmith.core.cpus import usable_cpus
@@ -88,9 +89,9 @@ class Builders(contextlib.AbstractContextManager["Builders"]):
         built = self.each(missing, count) if count > 1 else map(step_cache.build, missing)
         shown = progress("building {n}/{total} kernels", len(missing), built)
         for request, code in zip(missing, shown, strict=True):
-            if isinstance(code, Error):
+            if isinstance(code, Error) and not (isinstance(request, Request) and request.records):
                 raise code
-            found[request] = code
+            found[request] = step_cache.build(request) if isinstance(code, Error) else code  # passes it over
         codes = {request: code for request, code in found.items() if code}
         for code in codes.values():  # workers built some
             note_use(code.folder)

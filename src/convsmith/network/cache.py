@@ -1,6 +1,5 @@
 """Planned networks on disk, so that a later process needs neither ONNX nor TVM."""
 
-import ctypes
 import hashlib
 import json
 import os
@@ -14,10 +13,10 @@ import numpy as np
 
 from convsmith.compiler import cache
 from convsmith.compiler.eviction import note_use
-from convsmith.core.storage import cache_folder, draft_beside
+from convsmith.core.storage import cache_entry, draft_beside, to_rewrite
 from convsmith.runtime.executable import Executable
 from convsmith.runtime.program import Program
-from convsmith.runtime.shim import file_digest, own_shim
+from convsmith.runtime.shim import file_digest, load_library, own_shim
 
 from .building import Builders, Weights
 from .planning import Choices, Planner
@@ -34,7 +33,7 @@ def planned(identity: object, home: Path, choices: Choices, planner: Callable[[]
     """`identity` stands for the model and its shapes, and `home` is the folder of its external weights."""
     sources = cache.source_digest(Path(__file__).parent, Path(__file__).parent.with_name("sources"))
     key = [cache.FORMAT, sources, identity, asdict(choices.machine), choices.fast_math, str(choices.records)]
-    folder = cache_folder() / "networks" / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+    folder = cache_entry("networks", hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32])
     note_use(folder)
     if found := _find(folder, home, choices):
         return found
@@ -42,7 +41,7 @@ def planned(identity: object, home: Path, choices: Choices, planner: Callable[[]
     with Builders() as builders:
         program = plan.program(choices, weights, builders)
     files = {os.path.relpath(path, home): file_digest(path) for path in plan.reading.files}
-    with draft_beside(folder) as draft:
+    with draft_beside(folder := to_rewrite(folder)) as draft:
         weights.block().tofile(draft / WEIGHTS)
         stored = {"program": program.to_json(), "files": files, "weights": file_digest(draft / WEIGHTS)}
         (draft / PROGRAM).write_text(json.dumps(stored | {"leaders": _leaders(program, choices)}))
@@ -63,7 +62,7 @@ def mapped_weights(path: Path) -> np.ndarray:
 def executable(program: Program, weights: np.ndarray) -> Executable:
     """From the kernels in the cache."""
     program.target.require_runnable()
-    libraries = {s.code: ctypes.CDLL(str(cache.kernel_folder(s.code) / cache.LIBRARY)) for s in program.steps}
+    libraries = {s.code: load_library(cache.kernel_folder(s.code) / cache.LIBRARY) for s in program.steps}
     return Executable(program, own_shim(), lambda step: libraries[step.code], weights)
 
 

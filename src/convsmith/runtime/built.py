@@ -1,6 +1,5 @@
 """A built kernel's folder."""
 
-import ctypes
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,4 +20,4 @@ class Built:
     def load(self) -> Module:
         if not self.artefact.target.is_cpu:
             return GpuModule(self.artefact, (self.folder / CODE).read_bytes())
-        return CpuModule(self.artefact, ctypes.CDLL(str(self.folder / LIBRARY)), shim.own_shim())
+        return CpuModule(self.artefact, shim.load_library(self.folder / LIBRARY), shim.own_shim())

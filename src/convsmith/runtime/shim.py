@@ -8,8 +8,8 @@ import platform
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..core.errors import Error
-from ..core.storage import cache_folder, draft_beside
+from ..core.errors import Error, SetupError
+from ..core.storage import cache_entry, draft_beside, is_noexec, to_rewrite
 from .toolchain import link
 
 SOURCE = Path(__file__).with_name("c") / "python.c"
@@ -57,7 +57,7 @@ class Shim:
     """The shim's functions in one library: its own, or an export. ctypes releases the GIL around each."""
 
     def __init__(self, path: Path | str) -> None:
-        self.library = ctypes.CDLL(str(path))
+        self.library = load_library(Path(path))
         self.call = self.library.convsmith_call
         self.call.argtypes = (ctypes.c_void_p, *[ctypes.py_object] * 3, ctypes.c_int)
 
@@ -88,15 +88,28 @@ def own_shim() -> Shim:
 
 def built_shim() -> Path:
     digest = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(SOURCE.parent.glob("*.c")))))
-    path = cache_folder() / f"shim-{platform.machine()}-{digest.hexdigest()[:16]}.so"
+    path = cache_entry(f"shim-{platform.machine()}-{digest.hexdigest()[:16]}.so")
     checksum = path.with_suffix(".sha256")
     if not (path.exists() and checksum.exists() and checksum.read_bytes() == file_digest(path).encode()):
+        path, checksum = to_rewrite(path), to_rewrite(checksum)
         with draft_beside(path) as draft:
             link([SOURCE], draft / path.name, *LINK_FLAGS)
             (draft / checksum.name).write_text(file_digest(draft / path.name))
             for built in (path, checksum):
                 (draft / built.name).replace(built)
     return path
+
+
+def load_library(path: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        if path.exists() and is_noexec(path):
+            raise SetupError(
+                f"can't run {path}, since its file system is mounted noexec; "
+                "set CONVSMITH_CACHE to a folder where code may run, or move an export to one"
+            ) from error
+        raise SetupError(f"can't load {error}") from error
 
 
 def file_digest(path: Path) -> str:

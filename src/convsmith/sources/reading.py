@@ -1,6 +1,5 @@
 """Recognises each source by its content."""
 
-import functools
 import importlib.util
 import re
 import sys
@@ -9,13 +8,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 from convsmith.core import descriptor
-from convsmith.core.errors import ArgumentError, Error, SetupError, UnsupportedError
+from convsmith.core.errors import ArgumentError, SetupError
 
-from . import miopen, onednn_verbose, text
+from . import logs, miopen, onednn_verbose, text
 from .batch import BatchReader, without_comments
 from .workload import Workload
 
-_LOGS = (onednn_verbose, miopen)
+_LOGS = [logs.Dialect(each.MARK, each.problems) for each in (onednn_verbose, miopen)]
 _MODEL = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42]")  # ir_version, then another field
 
 Shapes = Mapping[str, Sequence[int]]  # of a model's inputs; the name of a lone input may be ""
@@ -38,7 +37,7 @@ def read_sources(
                     f"can't read {source}: {error.strerror}; expected a file or a descriptor"
                 ) from error
         elif _is_log([source]):
-            _read_log(source.splitlines(), "<argument>", workload, flags)
+            logs.read([*source.splitlines(), ""], "<argument>", _LOGS, workload, flags)
         else:
             reader = BatchReader(workload, flags)
             for word in descriptor.words(source):
@@ -67,7 +66,7 @@ def _read_file(file: BinaryIO, name: str, workload: Workload, flags: dict[str, s
         return
     lines = text.as_lines(start + file.read(text.MAX_BYTES), name)
     if _is_log(lines):
-        _read_log(lines, name, workload, flags)
+        logs.read(lines, name, _LOGS, workload, flags)
     else:
         BatchReader(workload, flags).lines(lines, name, Path(name).parent)
 
@@ -79,28 +78,12 @@ def require_onnx(name: str) -> None:
 
 def _is_log(lines: Sequence[str]) -> bool:
     """A batch file may quote a log in its comments, and a log may have a root prompt before each command."""
-    marked = [line for line in lines if any(log.MARK.search(line) for log in _LOGS)]
-    if any(log.MARK.search(line) for line in without_comments(marked) for log in _LOGS):
+    marked = [line for line in lines if any(log.mark.search(line) for log in _LOGS)]
+    if any(log.mark.search(line) for line in without_comments(marked) for log in _LOGS):
         return True
     return bool(marked) and not any(
         re.search(r"[io]c_*[0-9]|--batch=", line) for line in without_comments(lines)
     )
-
-
-def _read_log(lines: Sequence[str], name: str, workload: Workload, flags: dict[str, str]) -> None:
-    for number, line in text.logical_lines(lines):
-        for log in _LOGS:
-            try:
-                if mark := log.MARK.search(line):
-                    for problem in log.problems(
-                        line[mark.start() :], flags, functools.partial(workload.note, name, number)
-                    ):
-                        workload.add(problem, 1)
-            except UnsupportedError as error:
-                workload.note(name, number, str(error))
-                workload.lost += 1
-            except Error as error:
-                raise ArgumentError(f"{name}:{number}: {error}") from error
 
 
 def _exists(source: str) -> bool:

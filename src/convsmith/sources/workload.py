@@ -5,22 +5,27 @@ from dataclasses import dataclass, field
 from convsmith.core.errors import ArgumentError
 from convsmith.core.problem import DIRECTIONS, Problem, is_quantized
 
-MAX_PROBLEMS = 100_000
+MAX_PROBLEMS = 250_000
 
 
 @dataclass
 class Workload:
     counts: dict[Problem, int] = field(default_factory=dict)  # each keeps the first name it was given
-    aliases: list[Problem] = field(default_factory=list)  # duplicates, under their own names
     skipped: list[str] = field(default_factory=list)  # where, and why we can't run it
     lost: int = 0  # convolutions that were skipped
+    _names: dict[tuple[Problem, str], Problem] = field(default_factory=dict)
     _noted: set[tuple[str, str]] = field(default_factory=set)
 
+    @property
+    def aliases(self) -> list[Problem]:
+        """Duplicates, under their own names."""
+        return list(self._names.values())
+
     def add(self, problem: Problem, count: int) -> None:
-        if problem in self.counts and problem.name:
-            self.aliases.append(problem)
+        if problem.name and problem in self.counts:
+            self._names[problem, problem.name] = problem
         self.counts[problem] = self.counts.get(problem, 0) + count
-        if len(self.counts) + len(self.aliases) > MAX_PROBLEMS:
+        if max(len(self.counts), len(self._names)) > MAX_PROBLEMS:
             raise ArgumentError(f"the sources hold more than {MAX_PROBLEMS} problems")
 
     def skip(self, reason: str) -> None:

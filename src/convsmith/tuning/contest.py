@@ -58,6 +58,7 @@ class Contest:
             propose,
         )
         self.trials = self.duplicates = 0
+        self.opening_seconds = 0.0  # for the default, and earlier runs' best
         self.is_exhausted = self._was_busy = False
         self.errors: list[tuple[Candidate, Error]] = []
         self.history: list[float] = []  # the best time after each trial; 0 until there is one
@@ -79,8 +80,10 @@ class Contest:
     def search(self, trials: float, deadline: float) -> None:
         """Goes on until this problem has had `trials` in all, and ends with a rematch by the deadline."""
         if self._default is None:
+            start = time.monotonic()
             self._begin()
-        while self.trials < trials and time.monotonic() + self._closing_seconds() < deadline:
+            self.opening_seconds = time.monotonic() - start
+        while self.trials < trials and self._affordable(deadline) >= 1:
             with self._doing("proposing"):
                 self._waiting = self._waiting or self._crew.search(
                     self._propose, self.request, self._standings.times, self._crew.batch
@@ -88,7 +91,7 @@ class Contest:
             if not self._waiting:
                 self.is_exhausted = True
                 break
-            count = int(min(self._crew.batch, trials - self.trials))
+            count = int(min(self._crew.batch, trials - self.trials, max(self._affordable(deadline), 1)))
             batch, self._waiting = self._waiting[:count], self._waiting[count:]
             self._try(batch)
             if not self._was_busy and (leaders := self._standings.challengers(CLEAR_LEAD)):
@@ -268,11 +271,11 @@ class Contest:
     def _timeout(self) -> float:
         return LEAST_RUN_TIMEOUT + max(self.request.problem.flops / 1e8, 200 * self.best_seconds)
 
-    def _closing_seconds(self) -> float:
-        """Half a batch, by which the deadline is missed as often early as late, and the rematches."""
-        batch = self._crew.batch * sum(self.spent.values()) / max(self.trials, self._crew.batch)
+    def _affordable(self, deadline: float) -> float:
+        """How many trials fit before the closing rematches."""
         bursts = FINAL_ROUNDS * (len(self._finalists()) + 1) + INTERIM_ROUNDS * len(self._semifinalists())
-        return batch / 2 + bursts * max(0.012, 4 * self.best_seconds)
+        left = deadline - time.monotonic() - bursts * max(0.012, 4 * self.best_seconds)
+        return left * max(self.trials, 2) / (sum(self.spent.values()) or 1)
 
     @contextlib.contextmanager
     def _doing(self, activity: str) -> Iterator[None]:

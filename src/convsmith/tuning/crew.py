@@ -1,7 +1,6 @@
 """The processes of a tuning run: builders here, and runners here or on other machines."""
 
 import itertools
-import tempfile
 import time
 import warnings
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from convsmith.compiler.request import Request
 from convsmith.compiler.worker import LostWorkerError, Worker, WorkerError
 from convsmith.core.cpus import usable_cpus
 from convsmith.core.errors import ArgumentError, Error, SetupError
+from convsmith.core.storage import scratch_folder
 from convsmith.runtime import threads
 from convsmith.runtime.shim import own_shim
 from convsmith.runtime.targets import Hardware, find_target, hardware_for
@@ -86,7 +86,7 @@ class Crew(Runners):
             self._runners.append(Worker())
             if local.is_cpu:
                 own_shim()
-        self._folder = tempfile.TemporaryDirectory(prefix="convsmith-")
+        self._folder = scratch_folder()
         for builder in self.builders:
             builder.start()
 

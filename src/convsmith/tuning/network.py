@@ -6,7 +6,6 @@ apart. Those that gained form a contender, which is crowned only if the whole ne
 
 import contextlib
 import dataclasses
-import math
 import shutil
 import tempfile
 import time
@@ -31,7 +30,7 @@ from convsmith.runtime.program import Program
 from . import crowding
 from .candidate import Candidate
 from .contest import FINAL_ROUNDS, PROPOSE, Tuned
-from .session import Budget
+from .session import DEFAULT_SECONDS, START_SECONDS, Budget
 from .standings import STEADY
 
 TRIAL_ROUNDS, VERDICT_ROUNDS, RACE_SECONDS = 5, 7, 0.4
@@ -95,17 +94,26 @@ class NetworkSearch(contextlib.AbstractContextManager["NetworkSearch"]):
     def run(
         self, budget: Budget, start: float, progress: Callable[["NetworkSearch"], None] = lambda _: None
     ) -> None:
+        choices = self._stored.choices
+        missing = [
+            r for r in dict.fromkeys(map(choices.request, self.planner.steps(choices))) if not steps.find(r)
+        ]
+        budget.expect_defaults(
+            start, 2 * START_SECONDS + DEFAULT_SECONDS * len(missing) / self._builders.count
+        )
         self._searcher.call("convsmith.compiler.worker:import_tvm_quickly")
         self._enrol()
         self.seconds = _by_key(*self._race([self.champion], TRIAL_ROUNDS)[0][0])
-        deadline, took = start + (budget.seconds or math.inf) - 5 * FINAL_ROUNDS * self.seconds[""] - 1, 0.0
+        closing = 5 * FINAL_ROUNDS * self.seconds[""] + 2
+        budget.expect_defaults(start, closing)
         self.history.append(self.seconds[""])
-        while (now := time.monotonic()) + took / 2 < deadline and (
-            trial := self._proposals(budget.most_trials)
+        for_each_trial = START_SECONDS  # the builders may have to start
+        while (most := (budget.end(start) - closing - (now := time.monotonic())) / for_each_trial) >= 1 and (
+            trial := self._proposals(budget.most_trials, most)
         ):
             self._generation(trial)
             self.history.append(self.seconds[""])
-            took = time.monotonic() - now
+            for_each_trial = (time.monotonic() - now) / len(trial)
             progress(self)
         self._settle()
 
@@ -154,24 +162,24 @@ class NetworkSearch(contextlib.AbstractContextManager["NetworkSearch"]):
                 )
                 self.champion[request.key] = next((c for c in stored_ones if c[:2] in allowed), defaults[0])
 
-    def _proposals(self, most_trials: float) -> Winners:
+    def _proposals(self, most_trials: float, most: float) -> Winners:
         """Chains come first, since they decide which kernels there are. Heavy kernels get more trials."""
         open_ones = [
             each for key, each in self.subjects.items()
             if key in self.seconds and each.trials < most_trials and not each.is_exhausted
         ]  # fmt: skip
-        if chains := {
-            each.key: each.waiting.pop(0) for each in open_ones if each.waiting and not each.request
-        }:
-            return chains
+        count = int(min(most, len(open_ones)))
+        if chains := [each for each in open_ones if each.waiting and not each.request]:
+            return {each.key: each.waiting.pop(0) for each in chains[:count]}
         merits = {each: self.seconds[each.key] / (each.trials + 1) for each in open_ones if each.request}
-        due = [each for each in merits if merits[each] >= max(merits.values()) / 3]
+        best_first = sorted(merits, key=merits.__getitem__, reverse=True)[:count]
+        due = [each for each in best_first if merits[each] >= max(merits.values()) / 3]
         for each in (each for each in due if not each.waiting):
             each.measured.setdefault(self.champion[each.key], self.seconds[each.key])
             each.waiting = self._searcher.call(PROPOSE, each.request, each.measured, PROPOSALS)
             each.is_exhausted = not each.waiting
         trial = {each.key: each.waiting.pop(0) for each in due if each.waiting}
-        return trial or (self._proposals(most_trials) if due else {})
+        return trial or (self._proposals(most_trials, most) if due else {})
 
     def _generation(self, proposed: Winners) -> None:
         trial = self._buildable(proposed)

@@ -1,7 +1,9 @@
 """A tuning run: shares one budget among the problems."""
 
 import math
+import statistics
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +16,30 @@ from .runners import Runners
 USUAL_TRIALS = 64
 FAIR_SHARE = 0.4  # of the seconds; it is shared equally, before any problem gets more
 LEAST_VISIT = 2.5  # seconds; a shorter one would be all preparation and rematch
+TOLERANCE = 1.1  # times the seconds
+START_SECONDS, DEFAULT_SECONDS = 3.0, 0.4  # for the workers, and for one default, until they are measured
 
 
-@dataclass(frozen=True)
+@dataclass
 class Budget:
     trials: int | None  # for each problem
     seconds: float | None  # for the whole run
+    reserve: float = 0  # of the seconds, for what follows the search
+    _has_warned: bool = False
+
+    def end(self, start: float) -> float:
+        return start + (self.seconds or math.inf) - self.reserve
+
+    def expect_defaults(self, start: float, more: float) -> None:
+        """Say so, once, if the seconds don't cover the defaults, which need `more` from now."""
+        needed = time.monotonic() - start + more + self.reserve
+        if self.seconds and needed > TOLERANCE * self.seconds and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"the defaults alone need at least {needed:.0f} s, so this takes longer than "
+                f"the {self.seconds:g} s asked for",
+                stacklevel=2,
+            )
 
     @property
     def most_trials(self) -> float:
@@ -47,16 +67,21 @@ class Session:
         visited: Callable[[Contest], None] = lambda _: None,
     ) -> None:
         """`counts` says how often each problem occurs, and `start` when the budget's clock began."""
-        seconds, trials = budget.seconds or math.inf, budget.most_trials
+        end, trials = budget.end(start), budget.most_trials
+        budget.expect_defaults(start, START_SECONDS + DEFAULT_SECONDS * len(self.contests))
         if self._path and self.contests:
             records.append(self._path)
             self._crew.search(
                 "convsmith.tuning.search:recall", self._path, [c.request for c in self.contests]
             )
-        first_end = start + seconds * (FAIR_SHARE if len(self.contests) > 1 else 1)
+        now, openings = time.monotonic(), list[float]()
+        first_end = now + (end - now) * (FAIR_SHARE if len(self.contests) > 1 else 1)
         for done, contest in enumerate(self.contests):
-            now = time.monotonic()
-            contest.search(trials, now + (first_end - now) / (len(self.contests) - done))
+            now, left = time.monotonic(), len(self.contests) - done
+            typical = statistics.median(openings[1:] or [DEFAULT_SECONDS])  # the first warms the workers
+            budget.expect_defaults(start, typical * left)
+            contest.search(trials, min(now + (first_end - now) / left, end - typical * (left - 1)))
+            openings.append(contest.opening_seconds)
             visited(contest)
         weights = {
             contest: contest.best_seconds * count
@@ -66,9 +91,9 @@ class Session:
         # The lightest go first, so that what they leave goes to the heaviest.
         for contest in sorted(weights, key=weights.__getitem__) if budget.seconds else ():
             now = time.monotonic()
-            share = (start + seconds - now) * weights[contest] / (sum(weights.values()) or 1)
+            share = (end - now) * weights[contest] / (sum(weights.values()) or 1)
             del weights[contest]
-            if share >= LEAST_VISIT:
+            if share >= LEAST_VISIT or not weights:
                 contest.search(trials, now + share)
                 visited(contest)
 

@@ -110,9 +110,10 @@ class Model:
             if self._any_size and not all(map(_is_size, stated[value][1:])):
                 self._open(value, stated[value])
             elif symbolic := [axis for axis, size in enumerate(sizes) if not _is_size(size)]:
-                shown = "x".join(str(s) if _is_size(s) else getattr(s, "value", None) or "?" for s in sizes)
-                example = "x".join(str(s) if _is_size(s) else "N" for s in sizes)
-                advice = "--batch N" if symbolic == [0] else f"--input-shape {key}={example}, with your sizes"
+                names = [str(s) if _is_size(s) else getattr(s, "value", None) or "?" for s in sizes]
+                shown, axes = "x".join(names), [f"{names[axis]} (axis {axis})" for axis in symbolic]
+                advice = "--batch N" if symbolic == [0] else f"--input-shape {key}={shown}"
+                advice += f", with a number for {' and '.join(axes)}"
                 raise ArgumentError(
                     f"the input {key!r} of {self.name} has the symbolic shape {shown}; pass {advice}"
                 )
