@@ -1,5 +1,6 @@
 """A call of one of PyTorch's convolution functions: what it asks for, and whether our kernels can take it."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from torch.autograd import forward_ad
 
 from convsmith.core.problem import MAX_ELEMENTS, MAX_OPEN_STEP
 
-from ._kernels import TYPE_NAMES, Settings, result_shape
+from ._kernels import TRACED, TYPE_NAMES, Settings, result_shape
 
 _FORWARD = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _TRANSPOSED = ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation")
@@ -20,6 +21,7 @@ FUNCTIONS = {  # with their rank and their arguments
     for name, arguments in (("conv", _FORWARD), ("conv_transpose", _TRANSPOSED))
     for rank in (1, 2, 3)
 }
+_CONSTANTS, _TENSORS = frozenset((int, str)), (Tensor, nn.Parameter)
 UNUSUAL = "its arguments are unusual or wrong"
 
 
@@ -44,20 +46,50 @@ def read_call(function: Any, args: Sequence[Any], named: dict[str, Any], caller:
         x = x.to(torch.get_autocast_dtype("cpu"))  # the weights follow as they are packed
     elif any(each is not None and each.dtype != x.dtype for each in (w, bias)):
         return UNUSUAL
-    if w.dim() != rank + 2 or x.dim() not in (rank + 1, rank + 2):
+    has_batch = x.dim() == rank + 2
+    if w.dim() != rank + 2 or not (has_batch or x.dim() == rank + 1):
         return UNUSUAL
-    has_batch, transposed = x.dim() == w.dim(), names is _TRANSPOSED
-    x = x if has_batch else x.unsqueeze(0)
-    channels_last = is_channels_last(x) or is_channels_last(w)
-    found = geometry(x.shape, w.shape, transposed, channels_last, caller, **given)
-    if found is None or (bias is not None and tuple(bias.shape) != (found[0][1],)):
+    x, transposed = x if has_batch else x.unsqueeze(0), names is _TRANSPOSED
+    is_plain = caller != TRACED and all(map(_is_constant, given.values()))
+    found = (_remembered if is_plain else _read)(
+        x.shape, x.stride(), w.shape, w.stride(), transposed, caller, **given
+    )
+    if found is None or (bias is not None and bias.shape != (found[0][1],)):
         return UNUSUAL
     return Call(x, w, bias, found[0], transposed, found[1], has_batch)
 
 
+def _read(
+    x: Sequence[int],
+    x_strides: Sequence[int],
+    w: Sequence[int],
+    w_strides: Sequence[int],
+    transposed: bool,
+    caller: int,
+    **given: Any,
+) -> tuple[list[int], Settings] | None:
+    channels_last = _is_channels_last(x, x_strides) or _is_channels_last(w, w_strides)
+    return geometry(x, w, transposed, channels_last, caller, **given)
+
+
+_remembered = functools.lru_cache(maxsize=8192)(_read)  # reading takes as long as a small layer
+
+
+def _is_constant(value: object) -> bool:
+    return _CONSTANTS.issuperset(map(type, value)) if type(value) is tuple else type(value) in _CONSTANTS
+
+
+def is_ordinary(tensor: Any) -> bool:
+    return _is_dense(tensor) and tensor.dtype in TYPE_NAMES and tensor.is_cpu
+
+
+def _is_dense(tensor: Any) -> bool:
+    return type(tensor) in _TENSORS and tensor.layout is torch.strided and not tensor.is_nested
+
+
 def refusal(tensors: Sequence[Any]) -> str | None:
     for each in tensors:
-        if type(each) not in (Tensor, nn.Parameter) or each.layout != torch.strided or each.is_nested:
+        if not _is_dense(each):
             return f"an operand is a special {type(each).__name__}"
         if each.dtype not in TYPE_NAMES or not each.is_cpu:
             return f"an operand is {each.dtype} on {each.device}; expected 32-bit or 16-bit floats on the CPU"
@@ -100,9 +132,9 @@ def geometry(
     return (shape, settings) if fits and max(map(math.prod, (x, w, shape))) <= MAX_ELEMENTS else None
 
 
-def is_channels_last(tensor: Tensor) -> bool:
+def _is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """As PyTorch decides a result's format: by the order of the strides, and never in 1-D."""
-    shape, strides, least = tensor.shape, tensor.stride(), 0
+    least = 0
     if len(shape) < 4 or not strides[1]:
         return False
     for axis in (1, *range(len(shape) - 1, 1, -1), 0):

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.modules import module as modules
 
 from . import _dataflow
-from ._calls import Call, refusal
+from ._calls import Call, is_ordinary
 from ._kernels import NOTHING, Finish
 from ._standins import Folded, plain_class
 
@@ -23,7 +23,8 @@ ACTIVATIONS = {
     nn.SiLU: "silu",
     nn.GELU: "gelu",
 }
-FOLDABLE = (*NORMS, *ACTIVATIONS)
+FOLDABLE, _NORMS = (*NORMS, *ACTIVATIONS), tuple(NORMS)
+_STATISTICS = ("running_mean", "running_var", "weight", "bias")
 _PLAIN_CALL = (nn.Module._call_impl.__code__, nn.Module._wrapped_call_impl.__code__)
 
 
@@ -36,9 +37,10 @@ class Chain(NamedTuple):
         """What doesn't fit is left to PyTorch, with its errors."""
         if not self.modules:
             return self
-        tensors = [each for each in self.finish.norm if each is not None]
-        fits = all(each.shape == (call.shape[1],) for each in tensors) and not refusal(tensors)
-        fits = fits and call.has_batch and (not tensors or NORMS[self.modules[0]._plain] == call.x.dim())
+        fits, shape, norm = call.has_batch, (call.shape[1],), self.finish.norm
+        for each in norm:
+            fits = fits and (each is None or (is_ordinary(each) and each.shape == shape))
+        fits = fits and (not norm or NORMS[self.modules[0]._plain] == len(call.shape))
         return self if fits else Chain(obstacle="the input has no batch, or the BatchNorm doesn't fit it")
 
 
@@ -96,17 +98,23 @@ def _taken(followers: Iterator[Any]) -> Chain:
     for module in followers:
         if type(module) is nn.Identity and not _is_watched(module):
             continue
-        if not isinstance(module, FOLDABLE) or (chain.modules and isinstance(module, tuple(NORMS))):
+        if not isinstance(module, FOLDABLE) or (chain.modules and isinstance(module, _NORMS)):
             break
         if obstacle := _obstacle(module):
             return chain._replace(obstacle=f"the {type(module).__name__} after it {obstacle}")
-        if module._plain in ACTIVATIONS:
-            return Chain(
-                [*chain.modules, module], chain.finish._replace(activation=ACTIVATIONS[module._plain])
-            )
-        statistics = module.running_mean, module.running_var, module.weight, module.bias
+        if activation := ACTIVATIONS.get(module._plain):
+            return Chain([*chain.modules, module], Finish(chain.finish.norm, chain.finish.eps, activation))
+        statistics = [_attribute(module, name) for name in _STATISTICS]
+        if module.training or statistics[0] is None or statistics[1] is None:
+            return Chain(obstacle=f"the {type(module).__name__} after it uses the batch's statistics")
         chain = Chain([module], Finish(statistics, module.eps))
     return chain
+
+
+def _attribute(module: nn.Module, name: str) -> Any:
+    """As `getattr`, which takes a module far longer."""
+    found = module._buffers.get(name) if name in module._buffers else module._parameters.get(name)
+    return getattr(module, name) if found is None or name in vars(module) else found
 
 
 def _obstacle(module: Any) -> str | None:
@@ -114,11 +122,9 @@ def _obstacle(module: Any) -> str | None:
         return "came after convert" if plain_class(module) in FOLDABLE else "is a subclass"
     if _is_watched(module):
         return "has hooks or a forward of its own"
+    if module._plain in NORMS:
+        return None
     state = vars(module)
-    if module._plain in NORMS and (
-        module.training or module.running_mean is None or module.running_var is None
-    ):
-        return "uses the batch's statistics"
     is_usual = state.get("negative_slope", 0.01) == 0.01 and state.get("approximate", "none") == "none"
     is_usual = is_usual and (state.get("min_val", 0), state.get("max_val", 6)) == (0, 6)
     return None if is_usual else "has unusual parameters"
@@ -126,17 +132,13 @@ def _obstacle(module: Any) -> str | None:
 
 def _sees_result(layer: nn.Module) -> str | None:
     kind: Any = plain_class(layer)
-    if not all(m.__module__ == nn.Conv2d.__module__ for m in (kind.forward, kind._conv_forward)):
+    if not kind.forward.__module__ == kind._conv_forward.__module__ == nn.Conv2d.__module__:
         return "its class has a forward of its own"
     # Hooks that run before it, as the older weight_norm's does, move its call to another frame too.
     return "it has hooks or a forward of its own" if _is_watched(layer) else None
 
 
 def _is_watched(module: nn.Module) -> bool:
-    hooks = module._forward_hooks or module._forward_pre_hooks
+    hooks, state = module._forward_hooks or module._forward_pre_hooks, vars(module)
     hooks = hooks or modules._global_forward_hooks or modules._global_forward_pre_hooks
-    return bool(
-        hooks
-        or module._compiled_call_impl
-        or not vars(module).keys().isdisjoint(("forward", "_conv_forward"))
-    )
+    return bool(hooks or module._compiled_call_impl or "forward" in state or "_conv_forward" in state)

@@ -65,7 +65,7 @@ def form_of(tensor: Tensor) -> Form:
 
 def fingerprint(tensors: Sequence[Tensor | None]) -> object:
     present = [each for each in tensors if each is not None]
-    forms = tuple(map(form_of, present))
+    forms = tuple([(each.shape, each.stride(), each.itemsize) for each in present])
     return [each is None for each in tensors], forms, _watch(forms).fingerprint(present)
 
 
