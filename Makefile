@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test install gpu-kit
+.PHONY: demo test bench install gpu-kit
 
 demo: install
 	$(BIN)/python examples/make_model.py build/model.onnx
@@ -16,6 +16,10 @@ demo: install
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+
+# Rewrites the figures in docs/benchmarks.md and the README. It needs oneDNN, and an otherwise idle machine.
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/publish.py $(SECTIONS)
 
 # For a machine with a GPU and no TVM. Building it needs nvcc, or the cuda extra.
 GPU ?= cuda:sm_90
@@ -33,4 +37,9 @@ $(VENV)/.installed: pyproject.toml
 # PyTorch is the tests' independent reference.
 $(VENV)/.test: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --editable '.[test]' torch==2.13.0
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.test
+	$(BIN)/python -m pip install --quiet transformers
+	$(BIN)/python -m pip install --quiet --no-deps openvino  # without its telemetry package
 	touch $@

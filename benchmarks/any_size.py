@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from tables import note, print_summary, times
+
 import convsmith as cs
 from convsmith.compiler.checking import Case, random_case
 from convsmith.sources.reading import read_sources
@@ -26,12 +28,12 @@ def call_of(kernel: cs.Kernel, case: Case) -> Callable[[], object]:
 
 
 def burst(call: Callable[[], object]) -> float:
-    times, end = list[float](), time.perf_counter() + BURST_SECONDS
-    while len(times) < 2 or time.perf_counter() < end:
+    taken, end = list[float](), time.perf_counter() + BURST_SECONDS
+    while len(taken) < 2 or time.perf_counter() < end:
         start = time.perf_counter()
         call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+        taken.append(time.perf_counter() - start)
+    return statistics.median(taken[1:])
 
 
 def speed(flexible: cs.Kernel, scale: float) -> float:
@@ -55,8 +57,9 @@ if __name__ == "__main__":
     for each in read_sources(args.workloads, {"layout": args.layout}).counts:
         kernel = cs.compile(each, target=args.target, records=False, any_size=True)
         rows.append([speed(kernel, scale) for scale in args.scales])
-        print(*(f"{ratio:.2f}x" for ratio in rows[-1]), kernel.algorithm, each.name or each, flush=True)
-    for scale, ratios in zip(args.scales, zip(*rows, strict=True), strict=True):
-        print(
-            f"at {scale} times the size: {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x"
-        )
+        note(*map(times, rows[-1]), kernel.algorithm, each.name or each)
+    columns = zip(args.scales, zip(*rows, strict=True), strict=True)
+    print_summary(
+        "kernels for any size, over the fixed ones",
+        {f"at {scale:.0%} of the typical size": ratios for scale, ratios in columns},
+    )

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from tables import print_table
 
 import convsmith as cs
 from convsmith.tuning.timing import Run, in_turns
@@ -52,37 +53,38 @@ def from_c(program: Path, threads: int) -> float:
     return float(subprocess.check_output([program, str(threads)]))
 
 
-def beside_busy_processes(layer: str, folder: Path) -> None:
+def beside_busy_processes(layer: str, folder: Path) -> Iterator[float]:
+    """Over the time on one thread."""
     problem = cs.Problem.parse(f'{layer}n"layer"')
     cs.export([problem], folder, records=False)
     source, program = Path(__file__).with_suffix(".c"), folder / "time"
     subprocess.run(
         ["cc", source, f"-I{folder}", folder / "libkernels.a", "-pthread", "-o", program], check=True
     )
-    callers = {
-        "Python": functools.partial(from_python, bound_call(problem)),
-        "C": functools.partial(from_c, program),
-    }
+    callers = functools.partial(from_python, bound_call(problem)), functools.partial(from_c, program)
     for count in (THREADS // 2, THREADS):
         with busy(count):
-            for name, timed in callers.items():
+            for timed in callers:
                 many, one = map(sum, zip(*((timed(THREADS), timed(1)) for _ in range(5)), strict=True))
-                print(f"{layer}, {count} busy, from {name}: {many / one:.2f} times one thread's time")
+                yield many / one
     cs.set_num_threads(THREADS)
 
 
-def alternating_with_pytorch(layer: str) -> None:
+def alternating_with_pytorch(layer: str) -> float:
+    """Over the two apart."""
     problem = cs.Problem.parse(layer, layout="channels_first")
     x, w, ours = torch.randn(problem.x_shape), torch.randn(problem.w_shape), bound_call(problem)
     theirs = functools.partial(torch.conv2d, x, w, padding=problem.padding[0], groups=problem.groups)
     runs = (lambda: (ours(), theirs()), ours, theirs)
     both, *apart = in_turns([functools.partial(mean, run, 0.1) for run in runs], 15)
-    print(f"{layer}, alternating with PyTorch: {both / sum(apart):.2f} times the two apart")
+    return both / sum(apart)
 
 
 if __name__ == "__main__":
-    for layer in LAYERS:
-        alternating_with_pytorch(layer)
+    rows = []
     for layer in LAYERS:
         with tempfile.TemporaryDirectory() as folder:
-            beside_busy_processes(layer, Path(folder))
+            ratios = [alternating_with_pytorch(layer), *beside_busy_processes(layer, Path(folder))]
+        rows.append([f"`{layer}`", *(f"{ratio:.2f}" for ratio in ratios)])
+    header = ["in turns with PyTorch", "half the cores busy", "from C", "all busy", "from C"]
+    print_table(["layer", *header], rows)

@@ -1,10 +1,10 @@
 """Kernels of the narrower types, beside our own float32 or int8 kernels of the same shapes."""
 
-import argparse
 import statistics
 from pathlib import Path
 
 import numpy as np
+from tables import note, print_summary, times
 
 import convsmith as cs
 from convsmith.compiler.checking import Case, random_operands
@@ -42,17 +42,10 @@ def speeds(suite: str, target: str, types: str, rival: str) -> list[float]:
                 burst(theirs, BURST_SECONDS) / burst(ours, BURST_SECONDS) for _ in range(ROUNDS)
             )
         )
+    note(suite, target, types, *map(times, found))
     return found
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", type=int, default=range(len(COMPARISONS)))
-    for row in parser.parse_args().rows:
-        ratios = speeds(*COMPARISONS[row])
-        print(
-            *COMPARISONS[row],
-            f"{statistics.geometric_mean(ratios):.2f}x:",
-            *(f"{r:.2f}" for r in ratios),
-            flush=True,
-        )
+    title = "`{2}` over `{3}`, on `{0}.txt` and `{1}`"
+    print_summary("types", {title.format(*each): speeds(*each) for each in COMPARISONS})

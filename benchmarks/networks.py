@@ -1,14 +1,14 @@
-"""Writes networks of several families as ONNX, with random weights, for `convsmith bench --network`.
+"""Networks of several families, with random weights. As a program, it writes them all as ONNX."""
 
-python benchmarks/networks.py FOLDER
-"""
-
-import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+
+FOLDER = Path(__file__).parents[1] / "build" / "models"
 
 
 class Joined(nn.Module):
@@ -123,17 +123,81 @@ def speech() -> nn.Module:
     return nn.Sequential(*layers, Joined(lambda x: x.transpose(1, 2)), nn.LayerNorm(256), nn.Linear(256, 384))
 
 
-SHAPES = dict.fromkeys((dense, inception, shuffle, fire), (1, 3, 224, 224))
-SHAPES |= {unet: (1, 3, 256, 256), speech: (1, 1, 32000)}
+def classifier(family: str, **sizes: Any) -> nn.Module:
+    import transformers
+
+    config = transformers.AutoConfig.for_model(family, num_labels=1000, **sizes)
+    model = transformers.AutoModelForImageClassification.from_config(config)
+    if family == "efficientnet":  # OpenVINO refuses its pool, whose window is larger than the image
+        model.efficientnet.pooler = nn.AdaptiveAvgPool2d(1)
+    return Joined(lambda x, whole: whole(x).logits, model)
+
+
+class Kind(NamedTuple):
+    make: Callable[[], nn.Module]
+    shape: tuple[int, ...] = (1, 3, 224, 224)
+
+
+_B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280}
+_400MF = {"hidden_sizes": [48, 104, 208, 440], "depths": [1, 3, 6, 6], "groups_width": 8}
+NETWORKS = {
+    "ResNet-50": Kind(lambda: classifier("resnet")),
+    "MobileNetV2": Kind(lambda: classifier("mobilenet_v2", tf_padding=False)),
+    "EfficientNet-B0": Kind(lambda: classifier("efficientnet", **_B0)),
+    "RegNetY-400MF": Kind(lambda: classifier("regnet", **_400MF)),
+    "DenseNet-121": Kind(dense),
+    "GoogLeNet": Kind(inception),
+    "ShuffleNetV2": Kind(shuffle),
+    "SqueezeNet": Kind(fire),
+    "U-Net": Kind(unet, (1, 3, 256, 256)),
+    "wav2vec": Kind(speech, (1, 1, 32000)),
+}
+QUANTIZED = ("ResNet-50", "MobileNetV2")
+
+
+def module(name: str) -> nn.Module:
+    """In eval mode. Its normalizations have seen a batch, so that no activation overflows or dies."""
+    torch.manual_seed(0)
+    model = NETWORKS[name].make().train()
+    for each in model.modules():
+        if isinstance(each, nn.Conv2d | nn.Linear):
+            each.reset_parameters()
+        elif isinstance(each, nn.BatchNorm2d):
+            each.momentum = 1.0
+            nn.init.constant_(each.weight, 0.5)
+            nn.init.constant_(each.bias, 0.25)
+    with torch.no_grad():
+        model(torch.randn(2, *NETWORKS[name].shape[1:]))
+    return model.eval()
+
+
+def as_onnx(name: str, *, any_size: bool = False) -> Path:
+    path, shape = FOLDER / f"{name}{'-any-size' * any_size}.onnx", NETWORKS[name].shape
+    if not path.exists():
+        free = [dict.fromkeys(range(2, len(shape)), torch.export.Dim.DYNAMIC)] if any_size else None
+        program = torch.onnx.export(
+            module(name), (torch.randn(shape),), input_names=["x"], dynamic_shapes=free, verbose=False
+        )
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        program.save(path, external_data=False)
+    return path
+
+
+def as_int8(name: str) -> Path:
+    """As ONNX Runtime's quantizer leaves it, with a scale for each channel of the weights."""
+    from onnxruntime import quantization
+
+    images = list(np.random.default_rng(0).standard_normal((4, *NETWORKS[name].shape), "float32"))
+
+    class Noise(quantization.CalibrationDataReader):
+        def get_next(self) -> dict[str, np.ndarray] | None:
+            return {"x": images.pop()} if images else None
+
+    if not (path := FOLDER / f"{name}-int8.onnx").exists():
+        unsigned = quantization.QuantType.QUInt8
+        quantization.quantize_static(as_onnx(name), path, Noise(), per_channel=True, activation_type=unsigned)
+    return path
+
 
 if __name__ == "__main__":
-    (folder := Path(sys.argv[1])).mkdir(parents=True, exist_ok=True)
-    for make, shape in SHAPES.items():
-        torch.manual_seed(0)
-        model, x = make(), torch.randn(shape)
-        for each in (each for each in model.modules() if isinstance(each, nn.BatchNorm2d)):
-            each.momentum = 1.0
-        model(x)  # the normalizations learn to keep the activations near 1
-        torch.onnx.export(
-            model.eval(), (x,), folder / f"{make.__name__}.onnx", external_data=False, verbose=False
-        )
+    print(*map(as_onnx, NETWORKS), *map(as_int8, QUANTIZED), sep="\n")

@@ -10,6 +10,7 @@ import time
 import timeit
 
 import numpy as np
+from tables import print_table
 
 import convsmith as cs
 from convsmith.compiler.checking import Case
@@ -36,15 +37,23 @@ def process_seconds(cache: str) -> float:
     return time.perf_counter() - start
 
 
+def growth(descriptor: str) -> float:
+    calls = [call_of(f"--mb={batch} {descriptor}") for batch in (64, 640)]
+    small, large = in_turns([functools.partial(burst, call, 0.1) for call in calls], 5)
+    return large / small
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as empty_cache:
-        print(f"a process that builds its kernel: {process_seconds(empty_cache):.2f} s")
+        first = process_seconds(empty_cache)
         later = statistics.median(process_seconds(empty_cache) for _ in range(5))
-        print(f"a later process: {later:.2f} s")
     call = min(timeit.repeat(call_of("mb1ic1iw1oc1kw1"), number=20_000, repeat=9)) / 20_000
-    print(f"a bound call of a one-element kernel: {call * 1e6:.2f} us")
-    for direction in ("FWD_I", "BWD_W"):
-        for shape in ("g144ic144ih56oc144kh3ph1", "ic128ih56oc128kh3ph1"):
-            calls = [call_of(f"--dir={direction} --mb={batch} {shape}") for batch in (64, 640)]
-            small, large = in_turns([functools.partial(burst, call, 0.1) for call in calls], 5)
-            print(f"{direction} {shape}: batch 640 takes {large / small:.1f} times as long as batch 64")
+    shapes = ("g144ic144ih56oc144kh3ph1", "ic128ih56oc128kh3ph1")
+    growths = [growth(f"--dir={direction} {shape}") for direction in ("FWD_I", "BWD_W") for shape in shapes]
+    costs = {
+        "a bound call of a one-element kernel": f"{call * 1e6:.1f} us",
+        "a process that builds a new kernel and calls it": f"{first:.1f} s",
+        "a later process, from its start to its result": f"{later:.2f} s",
+        "batch 640 over 64, forward and weight gradient": f"{min(growths):.1f} to {max(growths):.1f} times",
+    }
+    print_table(["what", "cost"], costs.items())

@@ -1,0 +1,83 @@
+"""Runs the benchmarks, and puts their tables between the marks in docs/benchmarks.md and the README."""
+
+import argparse
+import importlib.metadata
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from tables import note
+
+import convsmith as cs
+from convsmith.bench.peers import HOW_TO_INSTALL, is_installed
+from convsmith.core.hardware import cpu_name, host_target
+
+ROOT = Path(__file__).parents[1]
+PAGE, README = ROOT / "docs" / "benchmarks.md", ROOT / "README.md"
+SECTIONS = {
+    "networks": "benchmarks/whole_networks.py",
+    "kernels": "benchmarks/kernels.py --plot docs/layers.svg",
+    "types": "benchmarks/narrow_types.py",
+    "any-size": "benchmarks/any_size.py",
+    "any-size-networks": "benchmarks/any_size_networks.py",
+    "pytorch": "benchmarks/in_pytorch.py",
+    "relax": "examples/offload_from_relax.py build/models/ResNet-50.onnx",
+    "crowded": "benchmarks/crowded.py",
+    "overheads": "benchmarks/overheads.py",
+}
+HEADLINES = ("float32 networks", "their float32 layers")
+PACKAGES = {"torch": "PyTorch", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+
+
+def hardware() -> str:
+    return f"{cs.get_num_threads()} threads of {cpu_name()}, `{host_target().name}`"
+
+
+def setting() -> str:
+    versions = ", ".join(f"{name} {importlib.metadata.version(each)}" for each, name in PACKAGES.items())
+    return f"All figures are untuned, and from {hardware()}.\nThe peers are oneDNN 3, {versions}."
+
+
+def splice(page: Path, section: str, text: str) -> None:
+    marks = rf"(?<=<!-- {section} -->\n).*?(?=<!-- end -->)"
+    changed, count = re.subn(marks, lambda _: f"{text.strip()}\n", page.read_text("utf-8"), flags=re.DOTALL)
+    if count != 1:
+        raise SystemExit(f"{page} has {count} places for {section}; expected one")
+    page.write_text(changed, "utf-8")
+
+
+def headline() -> str:
+    starts = tuple(f"| {each}" for each in HEADLINES)
+    rows = [line for line in PAGE.read_text("utf-8").splitlines() if line.startswith(starts)]
+    return "\n".join(
+        [f"| untuned, on {hardware()} | geometric mean | median | worst |", "| --- " * 4 + "|", *rows]
+    )
+
+
+def output_of(command: str) -> str:
+    """Each has a process of its own, and no tuning records."""
+    note(f"\n{command}")
+    environment = os.environ | {"CONVSMITH_RECORDS": str(ROOT / "build" / "no-records.jsonl")}
+    return subprocess.check_output([sys.executable, *command.split()], cwd=ROOT, env=environment, text=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default all")
+    chosen = parser.parse_args().sections
+    for peer in (peer for peer in HOW_TO_INSTALL if not is_installed(peer)):
+        parser.error(f"{peer} is missing: {HOW_TO_INSTALL[peer]}")
+    if unknown := set(chosen) - SECTIONS.keys():
+        parser.error(f"no section is called {', '.join(unknown)}")
+    if setting() not in PAGE.read_text("utf-8"):
+        if chosen:
+            parser.error("the other sections are from another machine or other peers; run them all")
+        for section in SECTIONS:  # so that a run that is stopped leaves no mix of machines
+            splice(PAGE, section, "Not yet measured on this machine.")
+        splice(PAGE, "machine", setting())
+    output_of("benchmarks/networks.py")
+    for section in chosen or SECTIONS:
+        splice(PAGE, section, output_of(SECTIONS[section]))
+        splice(README, "headline", headline())
