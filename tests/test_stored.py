@@ -5,7 +5,7 @@ import json
 import platform
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, random
 from onnx_models import assert_close, checked, expected, feeds_for
 
 import convsmith as cs
@@ -58,6 +58,19 @@ def test_exported_network():
     network = cs.load(STORED / "export-2-network").network
     feeds = feeds_for(network, 2)
     assert_close(network(**feeds), expected(STORED / "classifier.onnx", feeds))
+
+
+def test_exported_kernels_for_any_size():
+    library = cs.load(STORED / "export-2-any-size")
+    assert [problem.w_dtype for problem in library] == ["bfloat16", "int4", "float32"]
+    for problem, kernel in library.items():
+        for width in (9, 40):
+            assert random_case(problem._resized([width])).check(kernel) <= 8e-3
+
+
+def test_exported_network_for_any_size():
+    network, feeds = cs.load(STORED / "export-2-any-size-network").network, {"image": random(1, 4, 7, 30)}
+    assert_close(network(**feeds), expected(STORED / "chain-any-size.onnx", feeds))
 
 
 def test_gpu_export_of_format_1(opencl):
