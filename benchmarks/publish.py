@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 PAGE, README = ROOT / "docs" / "benchmarks.md", ROOT / "README.md"
 SECTIONS = {
     "networks": "benchmarks/whole_networks.py",
-    "kernels": "benchmarks/kernels.py --plot docs/layers.svg",
+    "kernels": "benchmarks/single_kernels.py --plot docs/layers.svg",
     "types": "benchmarks/narrow_types.py",
     "any-size": "benchmarks/any_size.py",
     "any-size-networks": "benchmarks/any_size_networks.py",
