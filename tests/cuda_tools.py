@@ -29,4 +29,4 @@ def disassembled(nvcc, missing, folder):
 
 
 def code_of(sass, symbol):
-    return "".join(part for part in sass.split("\t.section") if part.startswith(f"\t.text.{symbol}"))
+    return "".join(part for part in sass.split("\t.section\t") if part.startswith(f".text.{symbol}"))

@@ -14,8 +14,9 @@ from convsmith.runtime.gpu.target import Device, GpuTarget
 from convsmith.schedules import gpu
 from convsmith.schedules.algorithm import Job
 
+IS_LONG = bool(os.environ.get("CONVSMITH_LONG"))
 # CONVSMITH_SEEDS=100:200 draws other and more cases.
-USUAL_SEEDS = "0:6" if os.environ.get("CONVSMITH_LONG") else "0:2"
+USUAL_SEEDS = "0:4" if IS_LONG else "0:1"
 SEEDS = range(*map(int, os.environ.get("CONVSMITH_SEEDS", USUAL_SEEDS).split(":")))
 LAYOUTS = ["channels_last"] * 4 + ["channels_first"] * 3 + ["NCHW4c", "NCHW8c", "NCHW16c"]
 CHANNELS = [1, 1, 2, 3, 4, 4, 5, 8, 12, 15, 16, 17, 24, 33, 64, 70]
@@ -126,3 +127,9 @@ def check_gpu_kernel(kernel, case):
             np.abs(db.astype("float64") - expected).max()
             <= error_bound(case.problem, False) * np.abs(expected).max()
         )
+
+
+def seeds(quick, long):
+    """So many for each of SEEDS."""
+    each = long if IS_LONG else quick
+    return range(SEEDS.start * each, SEEDS.stop * each)

@@ -123,6 +123,7 @@ def test_default_on_edge_shapes(problem, flags):
     ],
 )
 @pytest.mark.parametrize("layout", ["channels_last", "channels_first"])
+@pytest.mark.long
 def test_nan_reaches_only_the_outputs_whose_window_holds_it(algorithm, descriptor, layout):
     problem = cs.Problem.parse(descriptor, layout=layout)
     kernel = cs.compile(problem, algorithm=algorithm, fast_math=False)
@@ -174,6 +175,7 @@ def test_largest_winograd_tiles_keep_to_the_bound_on_positive_data(descriptor):
         ("depthwise", "--dt=s8:u8:s32 g19ic19ih11oc38kh5ph2", {"tap_rows": 2}),
     ],
 )
+@pytest.mark.long
 def test_ways_that_few_drawn_cases_take(algorithm, descriptor, knobs):
     problem = cs.Problem.parse(descriptor)
     case, kernel = draw_case(Random(0), problem, 0), kernel_with(problem, algorithm, **knobs)

@@ -40,7 +40,11 @@ def draw_sizes(rng, problem):
 
 @pytest.mark.parametrize(
     ("algorithm", "direction", "dtype", "seed"),
-    [k for k in KINDS if k.values[0].name != "auto" and k.values[3] in SEEDS[: len(SEEDS) // 2]],
+    [
+        pytest.param(*kind.values, id=kind.id, marks=[pytest.mark.long] * bool(number % 9))
+        for number, kind in enumerate(KINDS)
+        if kind.values[0].name != "auto" and kind.values[3] in SEEDS[: (len(SEEDS) + 1) // 2]
+    ],
 )
 def test_drawn_sizes(algorithm, direction, dtype, seed):
     rng = Random(f"any size {algorithm.name} {direction} {dtype} {seed}")

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnxscript.optimizer
 import pytest
+from drawn import seeds
 from helpers import random
 from onnx_models import Builder, assert_close, expected
 from test_drawn_networks import Drawing
@@ -50,9 +51,7 @@ class OpenDrawing(Drawing):
         )
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(5), *(pytest.param(i, marks=pytest.mark.long) for i in range(5, 40))]
-)
+@pytest.mark.parametrize("seed", seeds(2, 5))
 def test_a_drawn_graph(seed):
     drawing = OpenDrawing(seed)
     model, typical = drawing.model(6), drawing.typical

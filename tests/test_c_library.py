@@ -78,6 +78,7 @@ def test_example_notices_a_wrong_result(folder, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["avx2", "avx-vnni", "avx512", "avx512-vnni"])
+@pytest.mark.long
 def test_cpuid_agrees_with_the_system(tmp_path, target):
     if hardware.host_target().architecture != "x86_64":
         pytest.skip("these targets are for x86-64")
@@ -193,6 +194,7 @@ def test_tvm_opens_the_module(folder):
 GPU_PROBLEMS = [*PROBLEMS[:2], cs.Problem.parse("--dt=f16 --dir=BWD_W mb4ic8ih19oc8kh3")]
 
 
+@pytest.mark.long
 def test_cuda_entry_against_the_double(double, tmp_path):
     exported = cs.export(GPU_PROBLEMS, tmp_path / "out", target="cuda:sm_80")
     assert run_example(exported, tmp_path, *STRICT, libraries=[double.folder]).stdout.count(": ok") == 3

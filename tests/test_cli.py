@@ -163,6 +163,7 @@ def test_tune_looks_at_the_out_folder_before_it_searches(run, tmp_path):
 
 
 @pytest.mark.parametrize("peer", ["onednn", "torch", "onnxruntime"])
+@pytest.mark.long
 def test_bench(run, tmp_path, peer, missing):
     if not peers.is_installed(peer):
         missing(peer)

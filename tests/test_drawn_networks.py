@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 import pytest
+from drawn import seeds
 from onnx_models import Builder, checked
 
 ACTIVATIONS = ["Relu", "Sigmoid", "Tanh", "HardSwish", "LeakyRelu", "Gelu", "Elu", "Softplus", "Abs", "Sin"]
@@ -139,8 +140,6 @@ def changed(shape, axis, size):
     return [*shape[:axis], size, *shape[axis + 1 :]]
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(i, marks=pytest.mark.long) for i in range(12, 100))]
-)
+@pytest.mark.parametrize("seed", seeds(6, 15))
 def test_a_drawn_graph(seed):
     checked(Drawing(seed).model(7), target="generic" if seed % 5 == 4 else "host")

@@ -57,6 +57,7 @@ def test_reference_matches_torch(torch, geometry, flip):
 
 @settings(max_examples=12)
 @given(geometries())
+@pytest.mark.long
 def test_gradients_are_adjoint(geometry):
     x_shape, w_shape, options = geometry
     x, w = random(*x_shape), random(*w_shape)
@@ -116,6 +117,7 @@ def test_transposed(torch, x_shape, w_shape, options):
 
 @pytest.mark.parametrize("layout", ["channels_first", "channels_last", "NCHW8c"])
 @pytest.mark.parametrize("groups", [1, 19])
+@pytest.mark.long
 def test_gradient_accumulation(layout, groups):
     problem = cs.Problem.parse(f"--dir=BWD_W g{groups}mb3ic19ih7oc19kh3ph1", layout=layout)
     x, dy = random(*problem.x_shape), random(*problem.y_shape, seed=1)

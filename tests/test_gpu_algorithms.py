@@ -27,7 +27,11 @@ TESTS = {"PYTHONPATH": str(ROOT / "tests")}
 
 def quick_ones_first(kinds):
     """The others are left to the long run."""
-    is_quick = [kind[2] in ("float32", "int8") or "tensor_cores" in kind[0].name for kind in kinds]
+    is_quick = [
+        dtype == ("float16" if "tensor_cores" in algorithm.name else "float32")
+        and direction != "backward_data"
+        for algorithm, direction, dtype in kinds
+    ]
     return [
         pytest.param(*kind, marks=[pytest.mark.long] * (not quick))
         for kind, quick in zip(kinds, is_quick, strict=True)
@@ -205,7 +209,7 @@ def test_cuda_defaults_spill_nothing(nvcc, tmp_path, suite, dtype, sm):
 def test_each_cuda_schedule_compiles_to_the_instructions_it_is_for(nvcc, missing, tmp_path):
     built = {}
     for algorithm, direction, dtype in GPU_KINDS:
-        shape = "g32mb8ic32ih20oc32kh3" if "depthwise" in algorithm.name else "mb8ic64ih20oc32kh1"
+        shape = "g32mb8ic32ih20oc32kh3" if "depthwise" in algorithm.name else "mb8ic128ih20oc32kh1"
         shape = "g8mb8ic32ih20oc32kh3" if "narrow" in algorithm.name else shape
         flags = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "int8": "u8:s8:u8"}.get(dtype)
         if flags and direction != "backward_data":

@@ -95,6 +95,7 @@ def test_opencl_device_is_chosen_by_number_or_name(opencl):
 @pytest.mark.parametrize(
     ("target", "advice"), [("opencl", "pip install pyopencl"), ("cuda", "NVIDIA GPU|nvidia-smi")]
 )
+@pytest.mark.long
 def test_without_a_device_it_builds_and_says_what_to_install(nvcc, target, advice):
     program = f"""
         import sys; sys.modules["pyopencl"] = None

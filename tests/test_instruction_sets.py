@@ -74,6 +74,7 @@ def spelled_out(dot, sums, a, b, lanes, depth):
 
 @pytest.mark.parametrize(("algorithm", "descriptor"), INT8)
 @pytest.mark.parametrize("where", ["native", "swapped"])
+@pytest.mark.long
 def test_avx_vnni_code_is_executed(algorithm, descriptor, where, monkeypatch, tmp_path):
     problem, target = cs.Problem.parse(descriptor), hardware.TARGETS["avx-vnni"]
     require_target("avx-vnni" if where == "native" else "avx2")

@@ -106,6 +106,7 @@ def test_agrees_with_onnx_runtime(groups, dtype, x_zero, missing):
 
 
 @pytest.mark.parametrize("layout", ["NCHW4c", "NCHW8c", "NCHW16c"])
+@pytest.mark.long
 def test_chain_of_blocked_layers(layout):
     x, first, second = (
         random(1, 6, 7, 7, dtype="uint8"),

@@ -29,6 +29,7 @@ def run_c(source, folder, program):
     return subprocess.run([program], capture_output=True, text=True, check=True).stdout
 
 
+@pytest.mark.long
 def test_each_target_loads(path, folder):
     for target in (None, "generic"):
         network = cs.load(folder, target=target).network

@@ -70,6 +70,7 @@ def test_no_step_only_moves_data():
     assert kernels_of(checked(net.model(x))).count("map") <= 1  # `left` is in two wholes
 
 
+@pytest.mark.long
 def test_chains_give_the_same_in_any_bands():
     net = Builder()
     x = net.Relu(net.conv(net.input("x", [2, 4, 13, 9]), 4, 8))
@@ -175,6 +176,7 @@ def test_a_wrong_input(model, given, message):
         cs.compile_network(model)(**given)
 
 
+@pytest.mark.long
 def test_tuning_keeps_it_right_and_its_records_serve_later(tmp_path):
     net = Builder()
     x = net.conv(net.Relu(net.conv(net.input("x", [1, 8, 12, 12]), 8, 32, (1, 1))), 32, 32, group=32)

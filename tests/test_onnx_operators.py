@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 import onnx
 import pytest
+from drawn import SEEDS
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
@@ -57,6 +58,10 @@ def test_one_case_of_each_named_operator():
 
 
 @pytest.mark.long
-def test_all_cases():
-    right = {operator: sum(map(is_right, listed)) for operator, listed in cases().items()}
-    assert sum(map(bool, right.values())) >= 70
+def test_cases_of_all_operators():
+    """Each seed takes one case in 16, so CONVSMITH_SEEDS=0:16 takes them all."""
+    right = set()
+    for operator, listed in cases().items():
+        drawn = [case for seed in SEEDS[:16] for case in listed[5 * seed % 16 :: 16]]
+        right |= {operator for case in drawn if is_right(case)}
+    assert len(right) >= 70

@@ -63,6 +63,7 @@ def test_only_private_results_are_fused(weights_are_inputs):
     )
 
 
+@pytest.mark.long
 def test_channels_last_records_and_what_stays(tmp_path):
     builder, x, w = relax.BlockBuilder(), random(2, 7, 6, 4), random(3, 2, 4, 8)
     given = relax.Var("x", relax.TensorType(x.shape, "float32"))

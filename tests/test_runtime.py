@@ -52,6 +52,7 @@ def test_algorithms_say_why_they_refuse():
 
 
 @pytest.mark.parametrize("direction", ["FWD_I", "BWD_D", "BWD_W"])
+@pytest.mark.long
 def test_workspace_limit(direction):
     problem = reworded(PROBLEM, f"--dir={direction}")
     limit = cs.compile(problem).workspace_bytes - 1
@@ -60,6 +61,7 @@ def test_workspace_limit(direction):
 
 
 @pytest.mark.parametrize("problem", workload("dense")[:8:2] + workload("backward")[::2], ids=lambda p: p.name)
+@pytest.mark.long
 def test_workspace_does_not_grow_with_the_batch(problem):
     one, many, more = (
         [each.workspace_bytes or 0 for each in cs.algorithms(cs.Problem.parse(f"--mb={batch} {problem}"))]
@@ -142,9 +144,7 @@ def test_cache_may_be_deleted_under_a_running_program():
 
 def test_unusable_cache_folder_is_only_a_warning(tmp_path):
     (tmp_path / "file").touch()
-    assert (
-        "nothing is kept" in python(CALL + "check()", CONVSMITH_CACHE=str(tmp_path / "file" / "cache")).stderr
-    )
+    assert "are not kept" in python(CALL + "check()", CONVSMITH_CACHE=str(tmp_path / "file" / "cache")).stderr
 
 
 def test_missing_compiler_gets_a_sentence(tmp_path):

@@ -162,6 +162,7 @@ def test_proposals_turn_each_knob_of_the_best_and_then_combine_the_good_turns():
     python(program)
 
 
+@pytest.mark.long
 def test_a_turn_that_lost_heavily_waits_and_so_do_the_values_beyond_it():
     program = """
     import random, convsmith as cs
@@ -184,6 +185,7 @@ def test_a_turn_that_lost_heavily_waits_and_so_do_the_values_beyond_it():
     python(program)
 
 
+@pytest.mark.long
 def test_the_shipped_model_knows_todays_features_and_shuns_a_bad_tile():
     program = """
     import convsmith as cs

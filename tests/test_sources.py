@@ -267,6 +267,7 @@ def test_what_cannot_run_or_be_read_is_named(tmp_path):
         read_sources([path], FIRST)
 
 
+@pytest.mark.long
 def test_onnx_node_tests(tmp_path):
     from onnx.backend.test.case import node
     from onnx.backend.test.case.node import conv, convinteger, convtranspose, qlinearconv  # noqa: F401

@@ -22,6 +22,7 @@ SHAPES = {
     "input_lanes": "mb2ic10ih5oc3kh3ph1",
     "pointwise": "mb2ic6ih5oc10kh1",
     "first_layer": "mb2ic3ih7oc10kh3sh2ph1",
+    "subpixel": "mb2ic3ih9oc10kh4sh2ph1",
 }
 FLAGS = {
     "forward": ["--residual --activation=silu", "--dt=u8:s8:u8", "--layout=NCHW4c"],

@@ -125,6 +125,7 @@ def test_export_survives_callers_forks_and_unloading(tmp_path):
         ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, None),
     ],
 )
+@pytest.mark.long
 def test_python_and_c_respect_the_quota(tmp_path, groups, files, quota):
     for name, text in {
         "proc/self/cgroup": groups,

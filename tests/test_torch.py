@@ -94,6 +94,7 @@ def test_layer_and_its_gradients(torch, nn, kind, options, shape, call, packings
 
 
 @pytest.mark.parametrize("memory_format", ["contiguous_format", "channels_last"])
+@pytest.mark.long
 def test_training_with_a_changing_batch(torch, network, memory_format):
     memory_format = getattr(torch, memory_format)
     models = [network.to(memory_format=memory_format), cs.torch.convert(copy.deepcopy(network), fold=True)]
@@ -251,6 +252,7 @@ def test_a_model_that_the_first_release_pickled(torch):
         assert cs.torch.summary(model).endswith("with 1 BatchNorms and 2 activations folded in")
 
 
+@pytest.mark.long
 def test_new_sizes_build_nothing_after_the_second(torch, nn):
     plain = nn.Sequential(nn.Conv1d(3, 5, 3, 2), nn.ConvTranspose1d(5, 2, 4, 2))
     ours, counts = cs.torch.convert(copy.deepcopy(plain)), []

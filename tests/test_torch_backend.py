@@ -4,6 +4,7 @@ import copy
 import random
 
 import pytest
+from drawn import seeds
 
 import convsmith as cs
 from convsmith.core.storage import cache_folder
@@ -80,9 +81,7 @@ def drawn(seed):
     return Drawn(order[seed % 8 :: 8]).eval()
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(2), *(pytest.param(i, marks=pytest.mark.long) for i in range(2, 16))]
-)
+@pytest.mark.parametrize("seed", seeds(1, 3))
 def test_drawn_models(seed, calls):
     model, x = drawn(seed), torch.randn(1 + seed % 2, 4, 9, 8)
     x = x.contiguous(memory_format=torch.channels_last) if seed % 3 else x
@@ -110,6 +109,7 @@ def test_weights_that_change_and_modules_that_share_a_graph(calls):
     assert_same(first.state_dict(), twin.state_dict())
 
 
+@pytest.mark.long
 def test_dynamic_sizes_build_once(calls):
     model = Drawn([F.silu, lambda x: F.interpolate(F.max_pool2d(x, 2), scale_factor=2)]).eval()
     compiled, counts = torch.compile(model, backend="convsmith", dynamic=True), set()

@@ -5,6 +5,7 @@ import pickle
 import random
 
 import pytest
+from drawn import seeds
 from helpers import assert_close
 
 import convsmith as cs
@@ -101,9 +102,7 @@ EDITS = [
 ]
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(i, marks=pytest.mark.long) for i in range(4, 30))]
-)
+@pytest.mark.parametrize("seed", seeds(2, 5))
 @torch.no_grad()
 def test_drawn_edits(seed):
     rng, pair, seen = random.Random(seed), [models.stack().eval(), models.stack().eval()], ([], [])

@@ -27,6 +27,7 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+@pytest.mark.long
 def test_search_records_what_compile_then_uses(tmp_path):
     path = tmp_path / "new" / "records.jsonl"
     (tuned,) = cs.tune([PROBLEM, PROBLEM], trials=16, records=path)
@@ -257,6 +258,7 @@ def start():
         process.communicate()
 
 
+@pytest.mark.long
 def test_two_workers_of_which_one_is_killed(tmp_path, start, sabotage):
     sabotage("im2col=crash")
     address, path = f"127.0.0.1:{(port := free_port())}", tmp_path / "records.jsonl"

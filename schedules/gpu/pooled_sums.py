@@ -80,6 +80,9 @@ class PooledSums:
             config |= {"items_strips": 1, "items_channels": 1}
         steps = ceil_div(math.prod(self._strips(config)), config["items_strips"])
         groups, items = math.prod(self._grid(config)), math.prod(self._block(config))
+        if "resident" in config and lanes > 4 and self.inputs == 1 and self.held_taps > 1:
+            bounded = config | {"resident": 4}  # else its inputs, all loaded ahead, take over 128 registers
+            config = config if self.conflict(bounded) else bounded
         return config | {"splits": split_k.usual_splits(job, groups, items, steps // LEAST_STEPS)}
 
     def conflict(self, config: Config) -> str | None:

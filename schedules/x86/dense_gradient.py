@@ -113,7 +113,7 @@ class DenseGradient(SplitKAlgorithm):
         while True:
             chunking = self.chunking(job, config)
             sets, (vectors, inputs, lanes) = math.prod(chunking.channels.sets), chunking.channels.extents
-            wants_sets = splits_for(job, sets) > 1 and sets < threads and 4 * chunking.set_bytes > one_image
+            wants_sets = threads > 1 and sets <= threads and 4 * chunking.set_bytes > one_image
             output_blocks, input_blocks = vectors // config["vectors"], inputs // config["inputs"]
             if not (chunking.set_bytes > l2 * 5 // 8 or wants_sets) or output_blocks == input_blocks == 1:
                 break

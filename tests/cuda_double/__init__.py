@@ -21,6 +21,8 @@ class Double:
         self.folder, nvcc = folder, folder / "bin" / "nvcc"
         library = folder / "libcuda.so.1"
         subprocess.run(["cc", "-shared", "-fPIC", HERE / "driver.c", "-o", library], check=True)
+        emulator = ["-c", "-fPIC", HERE / "emulator.cpp", "-o", folder / "emulator.o"]
+        subprocess.run(["g++", *compiler.FLAGS, *emulator], check=True)
         self.driver = ctypes.CDLL(str(library), ctypes.RTLD_LOCAL)
         nvcc.parent.mkdir()
         nvcc.write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "{compiler.__file__}" "{folder}" "$@"\n')

@@ -36,13 +36,22 @@ def build(source, sm, folder):
     source = re.sub(r"(HELPER Word load\(.*?\{)", r"\1 emulator::note(from, sizeof(Word));", source)
     source = re.sub(r"(HELPER void store\(.*?\{)", r"\1 emulator::note(to, sizeof(Word));", source)
     source = re.sub(r"\b((?:load|store|copy_async|load_matrices)<[\w ]+>\()&", r"\1AT_THIS_LINE + &", source)
-    source = re.sub(r"(for \(int i\d+ = .*\{)", r"\1 emulator::current->turn++;", source)
+    source = re.sub(r"(for \(int i\d+ = .*\{)", r"\1 emulator::next_turn();", source)
     for name, parameters in re.findall(r"^(convsmith_\w+)\((.*)\)", source, re.MULTILINE):
         source += f'extern "C" const int {name}_arguments = {parameters.count(",") + 1};\n'
     library = folder / f"{hashlib.sha256(source.encode()).hexdigest()}-{sm}.so"
     machine = [f"-D__CUDA_ARCH__={sm}0", *["-mf16c"] * (platform.machine() == "x86_64")]
-    command = ["g++", *FLAGS, *machine, "-include", HERE / "emulator.h", "-shared", "-fPIC", "-xc++", "-"]
-    subprocess.run([*command, "-o", library], input=source.encode(), check=True)
+    command = [
+        "g++",
+        *FLAGS,
+        *machine,
+        "-include",
+        HERE / "emulator.h",
+        "-shared",
+        "-fPIC",
+        folder / "emulator.o",
+    ]
+    subprocess.run([*command, "-xc++", "-", "-o", library], input=source.encode(), check=True)
     return bytes(library) + b"\0"
 
 

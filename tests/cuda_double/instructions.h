@@ -8,31 +8,16 @@ inline void dp4a_u32_s32(int &sum, unsigned a, int b) {
     for (int shift = 0; shift < 32; shift += 8) sum += uint8_t(a >> shift) * int8_t(b >> shift);
 }
 
-// A copy spoils its destination at once, and lands as late as it may.
-inline void cp_async_ca_shared_global(unsigned place, const void *from, size_t size, size_t read) {
-    char *to = __start_shared_memory + place;
-    require((size == 4 || size == 8 || size == 16) && (place | uintptr_t(from)) % size == 0, "cp.async is misaligned");
-    note(to, size);
-    if (read) note(from, read);
-    memset(to, 0xff, size);
-    current->issued.push_back({to, from, size, read});
-}
-inline void cp_async_cg_shared_global(unsigned place, const void *from, size_t size, size_t read) {
-    require(size == 16, "cp.async.cg copies only 16 bytes");
-    cp_async_ca_shared_global(place, from, size, read);
-}
-inline void cp_async_commit_group() { current->committed.push_back(std::move(current->issued)), current->issued.clear(); }
-inline void cp_async_wait_group(size_t left) {
-    for (; current->committed.size() > left; current->committed.pop_front())
-        for (auto copy : current->committed.front()) memcpy(memset(copy.to, 0, copy.size), copy.from, copy.read);
-}
+void cp_async_ca_shared_global(unsigned place, const void *from, size_t size, size_t read);
+void cp_async_cg_shared_global(unsigned place, const void *from, size_t size, size_t read);
+void cp_async_commit_group();
+void cp_async_wait_group(size_t left);
 
 // Runs `use` once the whole warp has offered its values, with a function from a lane to those.
 template <class Use> void in_warp(std::initializer_list<uintptr_t> values, Use use) {
-    Thread *self = current;
-    std::copy(values.begin(), values.end(), self->offered);
+    memcpy(offered_by(own_lane()), values.begin(), values.size() * sizeof(uintptr_t));
     wait_in(AT_WARP_BARRIER);
-    use(self->id % 32 / 4, self->id % 4, [=](int lane) { return (self - self->id % 32 + lane)->offered; });
+    use(own_lane() / 4, own_lane() % 4, offered_by);
     wait_in(AT_WARP_BARRIER);
 }
 

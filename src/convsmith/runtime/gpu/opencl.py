@@ -96,7 +96,8 @@ def limits(choice: str) -> Limits:
 @functools.cache
 def own_queue(choice: str) -> "OpenclQueue":
     with _reporting() as cl:
-        return OpenclQueue(cl.CommandQueue(cl.Context([find_device(choice)])))
+        context = cl.Context([find_device(choice)])  # on Intel's runtime a queue doesn't keep it alive
+        return OpenclQueue(cl.CommandQueue(context))
 
 
 class OpenclQueue(Queue):
