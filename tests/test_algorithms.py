@@ -19,7 +19,11 @@ from convsmith.schedules.algorithm import Job
 from convsmith.schedules.x86 import ALGORITHMS
 
 KINDS = [
-    pytest.param(algorithm, direction, dtype, seed, id=f"{direction}-{dtype}-{algorithm.name}-{seed}")
+    pytest.param(
+        *(algorithm, direction, dtype, seed),
+        id=f"{direction}-{dtype}-{algorithm.name}-{seed}",
+        marks=[pytest.mark.long] * (dtype != "float32" and direction == "backward_data"),
+    )
     for algorithm in ALGORITHMS
     for direction in algorithm.directions
     for dtype in ["float32", "half", *["int8", "narrow"] * (direction != "backward_weight")]

@@ -41,7 +41,7 @@ def draw_sizes(rng, problem):
 @pytest.mark.parametrize(
     ("algorithm", "direction", "dtype", "seed"),
     [
-        pytest.param(*kind.values, id=kind.id, marks=[pytest.mark.long] * bool(number % 9))
+        pytest.param(*kind.values, id=kind.id, marks=[pytest.mark.long] * bool(number % 20))
         for number, kind in enumerate(KINDS)
         if kind.values[0].name != "auto" and kind.values[3] in SEEDS[: (len(SEEDS) + 1) // 2]
     ],

@@ -81,6 +81,7 @@ def u_net():
     return net.model(net.Reshape(y, net.Concat([0], [2], net.Mul(height, width), axis=0)), low)
 
 
+@pytest.mark.long
 def test_batches_and_sizes_that_the_model_does_not_take():
     network = cs.compile_network(model := u_net(), any_size=True)
     for shape in [(1, 3, 2, 2), (3, 3, 14, 50), (0, 3, 4, 4)]:

@@ -56,6 +56,7 @@ def run_example(folder, tmp_path, *flags, libraries=(), check=True, **environmen
 
 
 @pytest.mark.parametrize("flags", [STRICT, ["-fsanitize=address,undefined", "-fno-sanitize-recover"]])
+@pytest.mark.long
 def test_example_passes_on_the_best_target(folder, tmp_path, flags):
     printed = run_example(folder, tmp_path, *flags, OMP_NUM_THREADS="3").stdout
     assert printed.startswith(f"target: {RUNNABLE[0]}\n") and printed.count(": ok") == len(PROBLEMS)

@@ -27,10 +27,9 @@ TESTS = {"PYTHONPATH": str(ROOT / "tests")}
 
 def quick_ones_first(kinds):
     """The others are left to the long run."""
+    usual = {"tensor_cores": "float16", "gemm": "float32", "depthwise": "float32", "general": "float32"}
     is_quick = [
-        dtype == ("float16" if "tensor_cores" in algorithm.name else "float32")
-        and direction != "backward_data"
-        for algorithm, direction, dtype in kinds
+        usual.get(algorithm.name) == dtype and way != "backward_data" for algorithm, way, dtype in kinds
     ]
     return [
         pytest.param(*kind, marks=[pytest.mark.long] * (not quick))
@@ -93,6 +92,7 @@ def test_double_buffers_on_opencl_with_partial_tiles(opencl, descriptor, knobs, 
 
 
 @pytest.mark.parametrize("needed", ["__syncthreads();", "await_copies<1>();"])
+@pytest.mark.long
 def test_emulator_notices_a_missing_wait(double, needed):
     problem = cs.Problem.parse("--dt=f16 mb1ic32ih9oc48kh3ph1")
     low = lowered(problem, "tensor_cores", "cuda:sm_80")
@@ -156,6 +156,7 @@ def test_oclgrind_notices_a_missing_barrier(tool, opencl):
 
 @pytest.mark.parametrize("dtype", ["f32", "f16"])
 @pytest.mark.parametrize("algorithm", ["depthwise", "depthwise_local"])
+@pytest.mark.long
 def test_image_input_and_constant_filter(opencl, algorithm, dtype):
     problem = cs.Problem.parse(f"--dt={dtype} g16mb2ic16ih11oc16kh3ph1")
     kernel = kernel_with(problem, algorithm, "opencl", lanes=4, input="image", filter="constant")
@@ -251,6 +252,7 @@ def test_atomics_need_permission():
 
 
 @pytest.mark.parametrize("algorithm", ["depthwise", "depthwise_local", "gemm", "general"])
+@pytest.mark.long
 def test_a_nan_reaches_only_its_windows(opencl, algorithm):
     dy, w = random(1, 4, 6, 6), random(4, 1, 3, 3)
     dy[0, 1, 2, 3] = np.nan
@@ -263,6 +265,7 @@ def test_a_nan_reaches_only_its_windows(opencl, algorithm):
 
 
 @pytest.mark.parametrize("descriptor", ["mb1ic70001iw2oc2kw2", "--dir=BWD_W mb3ic2iw70001oc2kw2"])
+@pytest.mark.long
 def test_long_sums_stay_inside_the_bound(opencl, descriptor):
     problem = cs.Problem.parse(descriptor)
     for algorithm in cs.algorithms(problem, target="opencl"):

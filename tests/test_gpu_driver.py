@@ -42,6 +42,7 @@ def test_timing_replays_a_graph_over_more_data_than_the_cache_holds(double):
     assert double["distinct_results"] * (X.nbytes + out.nbytes) > 2 * 20000  # the double's L2
 
 
+@pytest.mark.long
 def test_calls_on_device_arrays_never_wait_and_can_be_captured(double, monkeypatch):
     there = on_device(monkeypatch, 0x1111)
     x, w, dy, dw = there(X), there(W), there(random(2, 12, 7, 7)), there(np.ones_like(W))

@@ -48,6 +48,7 @@ def test_all_functions_match_pytorch_on_opencl(opencl, torch, dtype):
     assert_close(got[1], -db, 3 * bound)
 
 
+@pytest.mark.long
 def test_empty_batch_on_opencl(opencl):
     assert cs.conv(X[:0], W, target="opencl", **SETTINGS).shape == (0, 12, 7, 7)
     dy = np.empty((0, 12, 7, 7), "float32")
@@ -197,6 +198,7 @@ def test_cuda_export_checks_itself_without_tvm(double, tmp_path):
 
 
 @pytest.mark.parametrize("sm", [75, 80, 90])
+@pytest.mark.long
 def test_cuda_exports_without_a_gpu(nvcc, tmp_path, sm):
     cs.export([PROBLEM], tmp_path / "out", target=f"cuda:sm_{sm}")
     assert (tmp_path / "out/kernels_layer.fatbin").read_bytes()[:4] == bytes.fromhex("50ed55ba")

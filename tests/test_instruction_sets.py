@@ -139,6 +139,7 @@ def test_bfloat16_pairs_are_executed(algorithm, where, monkeypatch, tmp_path):
     assert random_case(problem).check(make_kernel(low.artefact, entry.load)) <= 4e-3
 
 
+@pytest.mark.long
 def test_tvm_still_has_no_bfloat16_for_llvm():
     """When this fails, targets/cpu/bfloat.py can call the intrinsics."""
     program = """

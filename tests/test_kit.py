@@ -65,6 +65,7 @@ def test_it_outlives_a_fault_and_resumes(double, tmp_path):
     assert [bool(line["error"]) for line in trials_in(out)] == [False, True, False, False]
 
 
+@pytest.mark.long
 def test_a_damaged_kit_is_named_and_a_used_folder_is_kept(tmp_path, capsys):
     kit = made(tmp_path, "host", 1, DESCRIPTORS[:1])
     next(kit.glob("candidates/*/*")).write_bytes(b"cut")

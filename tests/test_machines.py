@@ -43,6 +43,7 @@ def as_anyone(*words, stdout=subprocess.PIPE, **environment):
     )
 
 
+@pytest.mark.long
 def test_a_read_only_cache_serves_and_new_kernels_still_build(tmp_path):
     assert as_anyone("-c", CONVOLVE, "3", CONVSMITH_CACHE=tmp_path).stdout == "6.0 True\n"
     subprocess.run(["chmod", "-R", "a-w", tmp_path], check=True)

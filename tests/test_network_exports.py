@@ -39,6 +39,7 @@ def test_each_target_loads(path, folder):
         cs.tune(network)
 
 
+@pytest.mark.long
 def test_the_standalone_loader(path, folder, tmp_path):
     script = (
         "import sys; sys.modules.update(convsmith=None, tvm=None, onnx=None); import net, numpy as np;"

@@ -25,6 +25,7 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+@pytest.mark.long
 def test_records_are_found_through_the_environment(tmp_path, monkeypatch):
     monkeypatch.setenv("CONVSMITH_RECORDS", str(tmp_path / "records.jsonl"))
     default = cs.compile(PROBLEM).config

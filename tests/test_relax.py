@@ -35,6 +35,7 @@ def run(module, *inputs):
     return [each.numpy() for each in ([results] if isinstance(results, tvm.runtime.Tensor) else results)]
 
 
+@pytest.mark.long
 def test_it_exports_and_reloads_without_convsmith(tmp_path):
     model, x = classifier(), random(3, 3, 20, 20)
     original = from_onnx(model)

@@ -40,6 +40,7 @@ def check():
         ("ic64ih28oc2kh3ph1", "input_lanes"),
     ],
 )
+@pytest.mark.long
 def test_default_choice(descriptor, algorithm):
     assert cs.compile(cs.Problem.parse(descriptor)).algorithm == algorithm
 
@@ -96,6 +97,7 @@ def test_cached_kernel_needs_no_tvm_pytorch_or_compiler():
     )
 
 
+@pytest.mark.long
 def test_building_does_not_import_pytorch_but_leaves_it_importable(torch, tmp_path):
     program = "check(); assert 'torch' not in sys.modules; import torch; assert torch.ones(9).exp().sum() > 9"
     python(CALL + program, CONVSMITH_CACHE=str(tmp_path))

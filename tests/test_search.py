@@ -136,6 +136,7 @@ def test_a_cold_call_evicts_every_operand_and_changes_none():
     assert case.error(out) < 1e-5
 
 
+@pytest.mark.long
 def test_proposals_turn_each_knob_of_the_best_and_then_combine_the_good_turns():
     program = """
     import convsmith as cs

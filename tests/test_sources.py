@@ -173,6 +173,7 @@ def test_the_last_of_a_repeated_key_holds(tmp_path):
         assert read(tmp_path, "ic9ih8oc4kh3ic4").counts == counted(PLAIN)
 
 
+@pytest.mark.long
 def test_log_that_pytorch_really_prints(torch, tmp_path):
     program = """
     import torch

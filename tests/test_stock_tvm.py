@@ -29,9 +29,13 @@ FLAGS = {
     "backward_data": ["--dir=BWD_D --layout=channels_first"],
     "backward_weight": ["--dir=BWD_W"],
 }
+QUICK = ("depthwise", "direct")
 CASES = [
     pytest.param(
-        algorithm.name, flags, marks=[pytest.mark.long] * (number > 0 or direction == "backward_data")
+        algorithm.name,
+        flags,
+        marks=[pytest.mark.long]
+        * (number > 0 or direction == "backward_data" or algorithm.name not in QUICK),
     )
     for algorithm in ALGORITHMS
     for direction in algorithm.directions

@@ -85,6 +85,7 @@ def test_fork():
     python(CALL + "check()" + FORK + "assert len(os.listdir('/proc/self/task')) > 1")
 
 
+@pytest.mark.long
 def test_fork_after_pytorch_has_started_its_threads(torch):
     python(CALL + "import torch; torch.randn(2000, 2000).exp()" + FORK)
 
@@ -138,6 +139,7 @@ def test_python_and_c_respect_the_quota(tmp_path, groups, files, quota):
     assert usable_cpus(tmp_path) == int(subprocess.check_output([program], env={})) == expected
 
 
+@pytest.mark.long
 def test_proc_bind_changes_neither_the_count_nor_where_helpers_run(torch, tmp_path):
     program = """
 import os, torch
@@ -162,7 +164,7 @@ SUITES = [p for name in ("dense", "depthwise", "conv3d", "int8", "backward") for
 @pytest.mark.parametrize("threads", [2, 64])
 @pytest.mark.parametrize(
     "problem",
-    [pytest.param(p, id=p.name, marks=[pytest.mark.long] * bool(i % 8)) for i, p in enumerate(SUITES)],
+    [pytest.param(p, id=p.name, marks=[pytest.mark.long] * bool(i % 20)) for i, p in enumerate(SUITES)],
 )
 def test_defaults_make_enough_tasks(problem, threads):
     """Two for each of a few threads, so that one can relieve another, and about one for each of many.

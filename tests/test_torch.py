@@ -167,6 +167,7 @@ def test_layers_that_stay_are_listed(torch, nn):
     assert cs.torch.summary(model[0]).splitlines()[1].startswith("the model: an operand is torch.float64")
 
 
+@pytest.mark.long
 def test_subclasses_and_parametrizations(torch, nn):
     from torch.nn.utils import parametrizations, parametrize
     from torch_models import Standardized

@@ -120,6 +120,7 @@ def test_dynamic_sizes_build_once(calls):
     assert len(counts) == 1 and len(calls) == 3 and len(set(calls)) == 1
 
 
+@pytest.mark.long
 def test_what_no_network_takes(calls):
     def function(x, w):
         y = F.conv1d(x, w, stride=2)
