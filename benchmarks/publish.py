@@ -41,8 +41,9 @@ def setting() -> str:
 
 
 def splice(page: Path, section: str, text: str) -> None:
-    marks = rf"(?<=<!-- {section} -->\n).*?(?=<!-- end -->)"
-    changed, count = re.subn(marks, lambda _: f"{text.strip()}\n", page.read_text("utf-8"), flags=re.DOTALL)
+    start, end = f"<!-- {section} -->", "<!-- end -->"
+    filled = f"{start}\n{text.strip()}\n{end}"
+    changed, count = re.subn(f"{start}.*?{end}", lambda _: filled, page.read_text("utf-8"), flags=re.DOTALL)
     if count != 1:
         raise SystemExit(f"{page} has {count} places for {section}; expected one")
     page.write_text(changed, "utf-8")
