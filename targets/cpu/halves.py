@@ -32,15 +32,19 @@ def narrowed(target: Target, value: Value, dtype: str, statements: list[Any]) ->
         return reinterpreted(Value(tirx.Cast(_native(lanes), value.expr), dtype, lanes), dtype, lanes)
     if dtype == "bfloat16" and target.dot(dtype) and lanes in (8, 16):
         return Value(bfloat_instruction("cvtneps2bf16", "uint16", lanes, value.expr), dtype, lanes)
-    bits = w.bits(named(value, statements).expr)
-    size = bits & w(0x7FFFFFFF)
+    real = named(value, statements).expr
+    bits = w.bits(real)
     if dtype == "bfloat16":
-        finite, nan = (size + w(0x7FFF) + (size >> w(16) & w(1))) >> w(16), 0x7FC0
+        # Rounding could carry a NaN into a number, so it first becomes one that can't.
+        safe = Value(tirx.Select(tirx.isnan(real), w(0x7FC00000), bits), "int32", lanes)
+        bits = named(safe, statements).expr
+        result = (bits + w(0x7FFF) + (bits >> w(16) & w(1))) >> w(16)
     else:
+        size = bits & w(0x7FFFFFFF)
         normal = (size + w(0xFFF - 0x38000000) + (size >> w(13) & w(1))) >> w(13)
         denormal = w.bits(w.real(size) + w.real(w(0x3F000000))) - w(0x3F000000)  # adding 0.5 rounds it
-        finite, nan = tirx.Select(size < w(0x38800000), denormal, tirx.Min(normal, w(0x7C00))), 0x7E00
-    result = tirx.Select(size > w(0x7F800000), w(nan), finite) | (bits >> w(16) & w(0x8000))
+        finite = tirx.Select(size < w(0x38800000), denormal, tirx.Min(normal, w(0x7C00)))
+        result = tirx.Select(size > w(0x7F800000), w(0x7E00), finite) | (bits >> w(16) & w(0x8000))
     return Value(tirx.Cast(vector_type(dtype, lanes), result), dtype, lanes)
 
 
