@@ -8,6 +8,7 @@ from tables import note, print_summary, times
 
 import convsmith as cs
 from convsmith.compiler.checking import Case, random_operands
+from convsmith.core.hardware import host_target
 from convsmith.core.problem import operand_shapes
 from convsmith.sources.reading import read_sources
 from convsmith.tuning.timing import Stopwatch, burst, stopwatch
@@ -48,4 +49,8 @@ def speeds(suite: str, target: str, types: str, rival: str) -> list[float]:
 
 if __name__ == "__main__":
     title = "`{2}` over `{3}`, on `{0}.txt` and `{1}`"
-    print_summary("types", {title.format(*each): speeds(*each) for each in COMPARISONS})
+    own = host_target().name
+    distinct = dict.fromkeys(
+        (suite, "host" if on == own else on, *types) for suite, on, *types in COMPARISONS
+    )
+    print_summary("types", {title.format(*each): speeds(*each) for each in distinct})

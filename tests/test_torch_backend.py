@@ -56,6 +56,7 @@ STEPS = [
     lambda x: F.group_norm(x, 2) + F.instance_norm(x),
     lambda x: x.flatten(2).cumsum(-1).view(x.shape) / 9,
     lambda x: (x > 0) * x,
+    lambda x: x / (1 + x.norm(2, (2, 3), True)) + x.norm(1, 1, True) / 9 + x.norm(3, -1, True),
 ]
 
 
@@ -88,6 +89,22 @@ def test_drawn_models(seed, calls):
     found = torch.compile(model, backend="convsmith", fullgraph=True)(x)
     assert_same(found, model(x))
     assert calls and found[0].data_ptr() == found[1].data_ptr()
+
+
+@pytest.mark.parametrize(
+    ("step", "networks"),
+    [
+        (lambda x: x * F.adaptive_avg_pool2d(x, 1), 1),
+        (lambda x: x.as_strided(x.shape, (144, 1, 4, 24)), 2),
+        (lambda x: x[..., :3].as_strided((1, 4, 6, 3), x.stride(), 4), 2),
+    ],
+)
+def test_only_strides_that_move_elements_cut_a_network(step, networks, calls):
+    model = nn.Sequential(nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1))
+    model[1].register_forward_pre_hook(lambda _, given: step(*given))
+    x = torch.randn(1, 4, 6, 6).contiguous(memory_format=torch.channels_last)
+    assert_same(torch.compile(model, backend="convsmith", fullgraph=True)(x), model(x))
+    assert len(calls) == networks
 
 
 def test_weights_that_change_and_modules_that_share_a_graph(calls):

@@ -143,6 +143,11 @@ def _reduction(operator: str) -> Callable[..., Any]:
     return lambda x, axes, keepdim, dtype=None: onnx(operator, x, axes or None, keepdims=keepdim)
 
 
+def _vector_norm(x: Node, order: float, axes: Any, keepdim: bool, dtype: Any) -> Any:
+    _require(order in (1, 2))
+    return _reduction(f"ReduceL{int(order)}")(x, axes, keepdim)
+
+
 def _pad(mode: str, x: Node, pads: Sequence[Any], value: Any = 0) -> Any:
     _require(mode == "constant" or all(pad >= 0 for pad in pads))
     axes = [-1 - i for i in range(len(pads) // 2)]
@@ -250,10 +255,12 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
     "mean.dim": _reduction("ReduceMean"),
     "sum.dim_IntList": _reduction("ReduceSum"),
     "amax.default": _reduction("ReduceMax"),
+    "linalg_vector_norm.default": _vector_norm,
     "cat.default": lambda parts, axis: onnx("Concat", *parts, axis=axis),
     "clone.default": lambda x, memory_format: x,
     "pixel_shuffle.default": _pixel_shuffle,
     "alias.default": lambda x: x,
+    "as_strided.default": lambda x, shape, strides, offset: x,  # the reader lets no other form through
     "detach.default": lambda x: x,
     "view.default": _reshape,
     "_unsafe_view.default": _reshape,

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from convsmith.core import graph
 from convsmith.core.errors import Error, UnsupportedError
@@ -109,6 +110,8 @@ class _Reader:
         if node.target is operator.getitem:
             self.nodes[node] = self.nodes[node.args[0]][node.args[1]]
             return self.nodes[node]
+        if node.target is torch.ops.aten.as_strided.default and not _moves_nothing(node):
+            raise UnsupportedError("it depends on how PyTorch lays the tensor out")
         declared = node.target._schema.arguments
         given = [*node.args, *(node.kwargs.get(a.name, a.default_value) for a in declared[len(node.args) :])]
         with self.unknowns.asked_by(node.name):
@@ -159,6 +162,19 @@ class _Reader:
         if type(formula).__name__ not in _SYMPY:
             raise NeedsNumberError
         return functools.reduce(_SYMPY[type(formula).__name__], map(self._evaluated, arguments))
+
+
+def _moves_nothing(node: fx.Node) -> bool:
+    """Global pooling in channels-last ends in an `as_strided` that only changes strides of axes of size 1."""
+    old, new = value_of(node.all_input_nodes[0]), value_of(node)
+    if not statically_known_true(
+        sym_eq((*old.shape, old.storage_offset()), (*new.shape, new.storage_offset()))
+    ):
+        return False
+    return all(
+        statically_known_true(size == 1) or statically_known_true(before == after)
+        for size, before, after in zip(old.shape, old.stride(), new.stride(), strict=True)
+    )
 
 
 def is_float32(value: Any) -> bool:
