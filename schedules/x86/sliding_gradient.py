@@ -103,7 +103,7 @@ class _SlidingGradient(SplitKAlgorithm):
         can_share_channels = is_small and knobs["sweep"][-1] % threads == 0  # which spares adding up splits
         if (
             in_place
-            and chunking.set_bytes <= l2 // 8
+            and chunking.set_bytes <= l2 // (4 if job.streams_from_memory else 8)
             and chunking.chunk_bytes <= l2 // 2
             and not can_share_channels
         ):
@@ -119,15 +119,20 @@ class _SlidingGradient(SplitKAlgorithm):
         )
 
     def _widened(self, job: Job, config: Config) -> Config:
-        """Neighbouring vectors in one tile use up the lines that the cache fetches together."""
+        """Neighbouring vectors or inputs in one tile use up the lines that the cache fetches together."""
         shape, line = job.geometry, CACHE_LINE // job.target.vector_bytes
+        # Pixels that far apart meet in a few cache sets, so no line lasts until the next tile.
+        is_aliased = shape.groups * shape.inputs * shape.element.bytes % 1024 == 0
+        tiles: list[Config] = []
         if shape.inputs > 1:
-            return config
-        is_long = shape.out[-1] >= 3 * MAX_PIXELS  # in a short row, the borders need the unrolling
-        tiles = [{"vectors": count, "pixels": 1} for count in (2, 3) if is_long and shape.taps <= 9]
-        if line > 1 and shape.groups * shape.element.bytes % 1024 == 0:  # no line lasts until the next tile
-            tiles.append({"vectors": line, "tap_rows": 1, "pixels": min(shape.out[-1], 2)})
-        wider = (config | tile for tile in tiles if config["sweep"] % tile["vectors"] == 0)
+            if is_aliased and config["inputs"] == 1 and shape.inputs % 4 == 0 and shape.out[-1] > MAX_PIXELS:
+                tiles.append({"inputs": 4, "tap_rows": 1, "pixels": 1})
+        else:
+            is_long = shape.out[-1] >= 3 * MAX_PIXELS  # in a short row, the borders need the unrolling
+            tiles += [{"vectors": count, "pixels": 1} for count in (2, 3) if is_long and shape.taps <= 9]
+            if line > 1 and is_aliased:
+                tiles.append({"vectors": line, "tap_rows": 1, "pixels": min(shape.out[-1], 2)})
+        wider = (config | tile for tile in tiles if config["sweep"] % tile.get("vectors", 1) == 0)
         return next((each for each in wider if _registers(each) <= job.target.registers), config)
 
     def _best_tile(self, job: Job, knobs: Knobs) -> Config:
