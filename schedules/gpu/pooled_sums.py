@@ -21,7 +21,8 @@ from . import rewrites, split_k
 
 MOST_TAPS = 9  # that an item holds sums for
 BANKS = 32
-MOST_GPU_SUMS = 64  # of a default; with more, it takes over 128 registers
+MOST_GPU_SUMS = 56  # of a default; with more, it takes over 128 registers
+MOST_SUMS_OF_LONG_STRIPS = 40  # with more, the operands of four columns spill from those registers
 LEAST_STEPS = 4  # for each split
 
 Term = Callable[[Expr, Expr, Sequence[Expr], Sequence[Expr]], Expr]  # (image, channel, position, taps)
@@ -78,11 +79,13 @@ class PooledSums:
         }
         if self.conflict(config):
             config |= {"items_strips": 1, "items_channels": 1}
-        steps = ceil_div(math.prod(self._strips(config)), config["items_strips"])
-        groups, items = math.prod(self._grid(config)), math.prod(self._block(config))
         if "resident" in config and lanes > 4 and self.inputs == 1 and self.held_taps > 1:
             bounded = config | {"resident": 4}  # else its inputs, all loaded ahead, take over 128 registers
+            if self.held_taps * lanes > MOST_SUMS_OF_LONG_STRIPS:
+                bounded["columns"] = min(config["columns"], 2)
             config = config if self.conflict(bounded) else bounded
+        steps = ceil_div(math.prod(self._strips(config)), config["items_strips"])
+        groups, items = math.prod(self._grid(config)), math.prod(self._block(config))
         return config | {"splits": split_k.usual_splits(job, groups, items, steps // LEAST_STEPS)}
 
     def conflict(self, config: Config) -> str | None:
