@@ -172,10 +172,11 @@ def test_defaults_make_enough_tasks(problem, threads):
     Each further task of Winograd's would transform the input, or read the weights, once more.
     """
     request = make_request(problem, "host")
-    request = dataclasses.replace(request, machine=dataclasses.replace(request.machine, threads=threads))
-    kernel = kernel_of(choose(request))
-    least = 48 if threads == 64 else threads * (1 if kernel.algorithm == "winograd" else 2)
-    assert guarded.task_counts(kernel._module.programs["run"], [problem.batch])[0] >= least
+    for l2 in {request.machine.l2, 2 << 20}:  # a large cache holds a whole image, and needs no bands
+        machine = dataclasses.replace(request.machine, threads=threads, l2=l2)
+        kernel = kernel_of(choose(dataclasses.replace(request, machine=machine)))
+        least = 48 if threads == 64 else threads * (1 if kernel.algorithm == "winograd" else 2)
+        assert guarded.task_counts(kernel._module.programs["run"], [problem.batch])[0] >= least
 
 
 @pytest.fixture

@@ -44,6 +44,7 @@ from .work import (
     images_for,
     split_channels,
     split_work,
+    tasks_a_thread,
     work_knobs,
 )
 
@@ -221,9 +222,9 @@ class GemmAlgorithm(Algorithm):
             for count in [*ladder(1, whole.total), whole.total]
             if self.band_bytes(job, self._bands(job, count, tile["pixels"])) <= max(budget, 2 * smallest)
         )
-        work = for_the_batch(
-            job, split_work(job, whole, fitting, weight_bytes > self.band_bytes(job, whole), row)
-        )
+        each = tasks_a_thread(job, self.arithmetic(job).depth) if self.copies_input(job) else 1
+        weights_dominate = weight_bytes > self.band_bytes(job, whole)
+        work = for_the_batch(job, split_work(job, whole, fitting, weights_dominate, row, tasks_each=each))
         if "images" in self.knobs(job):
             images = images_for(job, math.prod(whole.grid), self.band_bytes(job, whole), weight_bytes)
             if images > 1:

@@ -12,18 +12,26 @@ MAX_STAGED_BYTES = 64 << 20
 MAX_PARTIAL_BYTES = 1 << 30
 MAX_SPANNED_ITEMS = 512  # in a band of several images
 TASKS_A_THREAD = 2  # where more tasks cost little: then a thread that starts late can be relieved of some
+LONG_SHARE = 1 << 17  # vector multiplies, some tens of microseconds; a shorter share isn't worth relieving
 REREAD_COST = 0.15  # the share of time lost, roughly, whenever the larger operand is read twice as often
 
 
 def split_work(
-    job: Job, bands: Bands, at_least: int, weights_dominate: bool, row: int = 0, far_weights: bool = False
+    job: Job,
+    bands: Bands,
+    at_least: int,
+    weights_dominate: bool,
+    row: int = 0,
+    far_weights: bool = False,
+    tasks_each: int = 1,
 ) -> Config:
     """A register tile, and the bands and parts of the channels that give each thread an equal share.
 
     Threads that share out the channels each read only their own weights, but all of the input.
     """
     threads, others = job.machine.threads, math.prod(bands.shape[:-1]) * job.geometry.groups
-    missing = 1 if others * at_least >= 8 * threads else threads // math.gcd(threads, others)
+    tasks = threads * (tasks_each if others * at_least < tasks_each * threads else 1)
+    missing = 1 if others * at_least >= 8 * threads else tasks // math.gcd(tasks, others)
     options = []
     for parts in divisors(missing):
         count = round_up(at_least, missing // parts)
@@ -38,6 +46,14 @@ def split_work(
         )
         options.append((cycles * (1 + REREAD_COST * math.log2(repeats)), parts, config))
     return min(options)[-1]
+
+
+def tasks_a_thread(job: Job, depth: int) -> int:
+    """For tasks that each start with a copy. `depth` products go into each lane of a multiply."""
+    shape = job.geometry
+    terms = shape.inputs * shape.taps // math.prod(shape.phases)
+    products = math.prod(shape.out) * shape.groups * shape.outputs * terms
+    return TASKS_A_THREAD if products >= LONG_SHARE * job.machine.threads * job.target.lanes * depth else 1
 
 
 def for_the_batch(job: Job, config: Config) -> Config:
