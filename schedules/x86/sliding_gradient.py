@@ -23,6 +23,7 @@ from convsmith.runtime.arrays import CACHE_LINE
 from convsmith.schedules.algorithm import Config, Counts, Job, Knobs
 from convsmith.schedules.sizes import ceil_div, divisor_at_most, divisors
 
+from .costs import image_bytes
 from .depthwise import Depthwise
 from .lanes import GroupLanes
 from .narrow_groups import NarrowGroups
@@ -91,11 +92,13 @@ class _SlidingGradient(SplitKAlgorithm):
         knobs, threads, l2 = self.knobs(job), job.machine.threads, job.machine.l2
         in_place = job.geometry.layout.channels_last
         config = self._best_tile(job, knobs) | {"stage": "none" if in_place else "x+dy", "bands": 1 << 62}
+        # A group's tiles go over a chunk many times, and meanwhile the CPU fetches nothing ahead by itself.
+        pauses = job.geometry.inputs > 1 and sum(image_bytes(job)) > 2 * threads * l2
         # Whole pixels stream through memory best, as long as their sums don't crowd the cache.
         whole = config | {
             "sweep": 1 << 62,
             "splits": TASKS_A_THREAD * threads,
-            "stream": int(job.streams_from_memory),
+            "stream": int(job.streams_from_memory or pauses),
         }
         chunking = self.chunking(job, whole)
         is_small = self.chunking(job, whole | {"bands": 1}).chunk_bytes <= l2 // 2 and job.geometry.rank < 3
@@ -151,12 +154,11 @@ class _SlidingGradient(SplitKAlgorithm):
 
         def merit(tile: Config) -> tuple[int, ...]:
             """Enough sums to hide the latency come first, then the fewest passes over x, then small code."""
-            whole_group, is_small = tile["inputs"] == shape.inputs, _sums(tile) <= 12
             return (
                 min(_sums(tile), 7),
                 tile["taps"],
-                whole_group,
-                is_small,
+                tile["inputs"] == shape.inputs and tile["pixels"] == pixels,  # else each tap shuffles x again
+                _sums(tile) <= 12,
                 tile["inputs"],
                 _sums(tile),
                 tile["pixels"],
