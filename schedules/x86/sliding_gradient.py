@@ -108,7 +108,7 @@ class _SlidingGradient(SplitKAlgorithm):
             in_place
             and chunking.set_bytes <= l2 // (4 if job.streams_from_memory else 8)
             and chunking.chunk_bytes <= l2 // 2
-            and not can_share_channels
+            and (_misses_often(job) or not can_share_channels)
         ):
             return self.with_bands(job, self._widened(job, whole | {"sweep": knobs["sweep"][-1]}), l2 // 4)
         most = min(16, max(knobs["sweep"][-1] // threads, 1)) if in_place else 1
@@ -124,16 +124,20 @@ class _SlidingGradient(SplitKAlgorithm):
     def _widened(self, job: Job, config: Config) -> Config:
         """Neighbouring vectors or inputs in one tile use up the lines that the cache fetches together."""
         shape, line = job.geometry, CACHE_LINE // job.target.vector_bytes
-        # Pixels that far apart meet in a few cache sets, so no line lasts until the next tile.
-        is_aliased = shape.groups * shape.inputs * shape.element.bytes % 1024 == 0
         tiles: list[Config] = []
         if shape.inputs > 1:
-            if is_aliased and config["inputs"] == 1 and shape.inputs % 4 == 0 and shape.out[-1] > MAX_PIXELS:
+            if (
+                _is_aliased(job)
+                and config["inputs"] == 1
+                and shape.inputs % 4 == 0
+                and shape.out[-1] > MAX_PIXELS
+            ):
                 tiles.append({"inputs": 4, "tap_rows": 1, "pixels": 1})
         else:
             is_long = shape.out[-1] >= 3 * MAX_PIXELS  # in a short row, the borders need the unrolling
-            tiles += [{"vectors": count, "pixels": 1} for count in (2, 3) if is_long and shape.taps <= 9]
-            if line > 1 and is_aliased:
+            if (is_long or _misses_often(job)) and shape.taps <= 9:
+                tiles += [{"vectors": count, "pixels": 1} for count in (2, 3)]
+            if line > 1 and _is_aliased(job):
                 tiles.append({"vectors": line, "tap_rows": 1, "pixels": min(shape.out[-1], 2)})
         wider = (config | tile for tile in tiles if config["sweep"] % tile.get("vectors", 1) == 0)
         return next((each for each in wider if _registers(each) <= job.target.registers), config)
@@ -180,6 +184,18 @@ class _SlidingGradient(SplitKAlgorithm):
         return Sweeps(lanes), Tile(
             vectors, config["inputs"], config["tap_rows"], config["taps"], config["pixels"]
         )
+
+
+def _is_aliased(job: Job) -> bool:
+    """Pixels that far apart meet in a few cache sets, so no line lasts until the next tile."""
+    return job.geometry.groups * job.geometry.inputs * job.geometry.element.bytes % 1024 == 0
+
+
+def _misses_often(job: Job) -> bool:
+    """At a stride, a depthwise tile has too few products for each such line to hide its fetch."""
+    shape = job.geometry
+    is_tiny = math.prod(shape.out) < 4 * shape.taps  # then adding up splits would take longer
+    return _is_aliased(job) and shape.inputs == 1 and shape.axes[-1].stride > 1 and not is_tiny
 
 
 def _sums(config: Config) -> int:
