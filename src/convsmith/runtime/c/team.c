@@ -150,7 +150,10 @@ static void lend_a_hand(void *argument) {
 /* Returns the threads that there are, which may be fewer than asked for. */
 static int hire(Team *team, int threads) {
     if (threads <= team->helpers + 1) return threads;
-    if (!team->members && !(team->members = aligned_alloc(APART, MOST_THREADS * sizeof(Member)))) return 1;
+    if (!team->members) {
+        if (!(team->members = aligned_alloc(APART, MOST_THREADS * sizeof(Member)))) return 1;
+        team->members[0] = (Member){.team = team}; /* a new helper may look at it before the first deal */
+    }
     if (team->lender) {
         for (int i = 0; i < threads; i++) team->members[i].is_asleep = 0;
         return threads;
