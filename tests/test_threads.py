@@ -102,6 +102,10 @@ def test_every_task_runs_once_and_a_stuck_helper_is_not_waited_for(tmp_path):
     subprocess.run([compiled(tmp_path, "team.c", f"-I{shim.SOURCE.parent}")], check=True, timeout=120)
 
 
+def test_a_new_helper_finds_no_work_in_stale_memory(tmp_path):
+    subprocess.run([compiled(tmp_path, "stale_memory.c", f"-I{shim.SOURCE.parent}")], check=True, timeout=120)
+
+
 def test_export_survives_callers_forks_and_unloading(tmp_path):
     folder = cs.export([cs.Problem.parse('mb1ic8ih24oc8kh3n"layer"')], tmp_path / "out", fast_math=False)
     program = compiled(tmp_path, "lifecycle.c", f"-I{folder}", "-ldl")
@@ -202,29 +206,3 @@ def test_a_busy_machine_crowns_nothing(crowded, tmp_path, capsys):
     assert main(["bench", *flags, "--against", "none", "--rounds", "3"]) == 0
     out, err = capsys.readouterr()
     assert "too busy to time on" in err and json.loads(out)[0]["was_busy"]
-
-
-def test_a_new_helper_finds_no_work_in_stale_memory(tmp_path):
-    """It may look at the caller's stretch before the first one is dealt."""
-    headers = "pthread signal stdatomic stdint stdlib string time unistd sys/mman sys/syscall linux/futex"
-    program = "".join(f"#include <{name}.h>\n" for name in headers.split())
-    program += """
-        enum { MOST_THREADS = 4 };
-        static cpu_set_t allowed_cpus(void) { return (cpu_set_t){0}; }
-        static void *stale(size_t alignment, size_t bytes) {
-            uint64_t *words = aligned_alloc(alignment, bytes);
-            for (size_t i = 0; i < bytes / 8; i++) words[i] = 5 << 20; /* reads as five tasks */
-            return words;
-        }
-        #define aligned_alloc stale
-        #include "team.c"
-        int main(void) {
-            int threads = hire(teams, 2);
-            Stretch own = teams->members[0].stretch;
-            return threads != 2 || own.first < own.last;
-        }
-    """
-    (tmp_path / "main.c").write_text(program)
-    command = ["cc", "-D_GNU_SOURCE", f"-I{ROOT}/src/convsmith/runtime/c", "main.c", "-pthread"]
-    subprocess.run(command, cwd=tmp_path, check=True)
-    assert subprocess.run([tmp_path / "a.out"], check=False).returncode == 0
