@@ -164,7 +164,6 @@ sys.meta_path.insert(0, Sabotage())
 def sabotage(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr("convsmith.tuning.contest.LEAST_RUN_TIMEOUT", 5)
     return lambda faults: monkeypatch.setenv("FAULTS", faults)
 
 
