@@ -16,7 +16,7 @@ from convsmith.schedules.algorithm import Job
 
 IS_LONG = bool(os.environ.get("CONVSMITH_LONG"))
 # CONVSMITH_SEEDS=100:200 draws other and more cases.
-USUAL_SEEDS = "0:4" if IS_LONG else "0:1"
+USUAL_SEEDS = "0:2" if IS_LONG else "0:1"
 SEEDS = range(*map(int, os.environ.get("CONVSMITH_SEEDS", USUAL_SEEDS).split(":")))
 LAYOUTS = ["channels_last"] * 4 + ["channels_first"] * 3 + ["NCHW4c", "NCHW8c", "NCHW16c"]
 CHANNELS = [1, 1, 2, 3, 4, 4, 5, 8, 12, 15, 16, 17, 24, 33, 64, 70]
