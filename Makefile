@@ -14,8 +14,9 @@ demo: install
 		--records build/records.jsonl --out build/kernels
 	$(BIN)/python examples/call_library.py build/kernels
 
+# The tests start hundreds of processes, and run side by side: so bytecode is kept, and NumPy gets one thread.
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+	PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 # Rewrites the figures in docs/benchmarks.md and the README. It needs oneDNN, and an otherwise idle machine.
 bench: $(VENV)/.bench

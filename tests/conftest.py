@@ -19,6 +19,12 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("long")]
 
 
+def pytest_collection_finish():
+    """Or each full garbage collection would walk all that TVM and PyTorch have imported."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_files(tmp_path_factory):
     """The user's own cache and records are never read or written."""

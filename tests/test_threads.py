@@ -18,8 +18,10 @@ import convsmith as cs
 from convsmith.cli import main
 from convsmith.compiler.choice import choose
 from convsmith.compiler.request import make_request
+from convsmith.core import index
 from convsmith.core.cpus import allowed_cpus, usable_cpus
 from convsmith.runtime import shim
+from convsmith.targets import hints
 
 
 def test_thread_count_changes_the_workspace_but_not_the_result():
@@ -162,6 +164,21 @@ print(max(len(os.sched_getaffinity(int(t))) for t in set(os.listdir("/proc/self/
     assert int(subprocess.check_output([from_c], env={"OMP_PROC_BIND": "true"})) == usable_cpus()
 
 
+def first_phases_tasks(low):
+    """Read off the loops, since building the code takes far longer."""
+    nest = next(nest for symbol, nest in low.nests.items() if symbol.endswith("_run"))
+    body, tasks, batch = nest.phases[:1], 1, {0: index.constant(low.artefact.problem.batch)}
+    while len(body) == 1 and hints.TASK in getattr(body[0], "hints", ()):
+        tasks, body = tasks * index.substitute(body[0].extent, batch).constant, body[0].body
+    return tasks
+
+
+def test_the_code_has_the_tasks_that_its_loops_show():
+    low = choose(make_request(cs.Problem.parse("g32mb3ic32ih40oc32kh3"), "host"))
+    built = guarded.task_counts(kernel_of(low)._module.programs["run"], [3])
+    assert built[0] == first_phases_tasks(low) > 1
+
+
 SUITES = [p for name in ("dense", "depthwise", "conv3d", "int8", "backward") for p in workload(name)]
 
 
@@ -178,9 +195,9 @@ def test_defaults_make_enough_tasks(problem, threads):
     request = make_request(problem, "host")
     for l2 in {request.machine.l2, 2 << 20}:  # a large cache holds a whole image, and needs no bands
         machine = dataclasses.replace(request.machine, threads=threads, l2=l2)
-        kernel = kernel_of(choose(dataclasses.replace(request, machine=machine)))
-        least = 48 if threads == 64 else threads * (1 if kernel.algorithm == "winograd" else 2)
-        assert guarded.task_counts(kernel._module.programs["run"], [problem.batch])[0] >= least
+        low = choose(dataclasses.replace(request, machine=machine))
+        least = 48 if threads == 64 else threads * (1 if low.artefact.algorithm == "winograd" else 2)
+        assert first_phases_tasks(low) >= least
 
 
 @pytest.fixture

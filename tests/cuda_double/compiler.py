@@ -11,6 +11,7 @@ HERE = Path(__file__).parent
 # A misaligned vector is a fault on a GPU, so it traps here too.
 FLAGS = [
     "-O1",
+    "-std=gnu++14",  # whose <cmath> is read in half the time
     "-w",
     "-fno-strict-aliasing",
     "-fsanitize=alignment,bounds",
