@@ -30,7 +30,7 @@ from .costs import image_bytes
 from .split_k import Channels, SplitKAlgorithm, Tile
 from .work import channel_blocks, splits_for
 
-FEW_INPUTS = 8
+FEW_INPUTS, MANY_CHANNELS = 8, 256
 MOST_VECTORS = 4  # by default; the strided loads of more outrun the prefetcher
 STREAMED_STEPS = 96
 
@@ -109,7 +109,7 @@ class DenseGradient(SplitKAlgorithm):
         config |= {"unroll": 2 if config["taps"] == 1 else 1, "stage": self._what_to_stage(job, config)}
         # A set's partial sums stay in L2. Where they are large beside an image, threads take sets of their
         # own too, because splits would have to be added up afterwards.
-        one_image = shape.element.bytes * math.prod(shape.out) * (shape.inputs + shape.outputs)
+        one_image = sum(image_bytes(job)) // (max(job.problem.batch, 1) * shape.groups)
         while True:
             chunking = self.chunking(job, config)
             sets, (vectors, inputs, lanes) = math.prod(chunking.channels.sets), chunking.channels.extents
@@ -124,14 +124,16 @@ class DenseGradient(SplitKAlgorithm):
             )
             config["output_parts" if cuts_outputs else "input_parts"] *= 2
         is_far = sum(image_bytes(job)) > threads * l2 and shape.layout.channels_last
-        if "groups" in self.knobs(job):  # narrow groups would each pick a few bytes from every pixel
+        # Apart, groups each pick a few bytes from every pixel, and one tap is too little work to hide that.
+        if "groups" in self.knobs(job):
             is_narrow = max(shape.inputs, shape.outputs) * shape.element.bytes <= CACHE_LINE
-            joins = is_narrow and job.streams_from_memory and sets == shape.groups
-            joins = joins and sets * chunking.set_bytes <= l2 // 4
+            joins = is_far if shape.taps == 1 else is_narrow and job.streams_from_memory
+            joins = joins and sets == shape.groups and sets * chunking.set_bytes <= l2 // 4
             config["groups"], sets = (sets, 1) if joins else (1, sets)
         config |= {"splits": splits_for(job, sets), "stream": int(sets == 1 and is_far)}
-        if not config["stream"]:
-            return self.with_bands(job, config, l2 // 2)
+        if not config["stream"]:  # a 1x1 kernel's chunk has no borders, so a small one wastes nothing
+            shares_l2 = shape.taps == 1 and chunking.set_bytes > l2 // 4
+            return self.with_bands(job, config, l2 // 4 if shares_l2 else l2 // 2)
         # The next chunk arrives while this one is summed, and a short one is read from L1.
         pixel_bytes = shape.groups * (shape.inputs + shape.outputs) * shape.element.bytes
         return self.with_bands(job, config, min(STREAMED_STEPS * pixel_bytes * shape.taps, l2 // 4))
@@ -173,7 +175,7 @@ class DenseGradient(SplitKAlgorithm):
         """A copy pays if it is read many times, or if it spares the tiles the borders."""
         shape = job.geometry
         passes_over_dy = shape.inputs * shape.taps / _as_product(tile)["pixels"]
-        if not shape.layout.channels_last or (passes_over_dy > 32 and shape.taps > 1):
+        if not shape.layout.channels_last or (passes_over_dy > 32 and shape.taps > 1) or is_wide(job):
             return "x+dy"
         if shape.element.bytes < SUM_BYTES:  # a value that is broadcast can't be converted on its way
             return "x+dy"
@@ -181,6 +183,11 @@ class DenseGradient(SplitKAlgorithm):
             return "x+dy"
         returns = shape.taps > 1 or job.target.vector_bytes < CACHE_LINE
         return "x" if returns and _is_crowded(job.with_channels(shape.outputs, shape.inputs)) else "none"
+
+
+def is_wide(job: Job) -> bool:
+    """Then many tiles return to a chunk, whose pixels, in place, are too far apart to stay in L2."""
+    return min(job.geometry.inputs, job.geometry.outputs) >= MANY_CHANNELS
 
 
 def _is_crowded(job: Job) -> bool:

@@ -16,14 +16,15 @@ for set, output:    tasks
 import math
 from collections.abc import Sequence
 
+from convsmith.core.elements import SUM_BYTES
 from convsmith.ops.stages import Expr
 from convsmith.runtime.arrays import CACHE_LINE
 from convsmith.schedules.algorithm import Config, Job
 from convsmith.schedules.sizes import ceil_div
 
 from .costs import waste
-from .dense_gradient import Blocks, DenseGradient
-from .split_k import FEW_STEPS, Channels, Tile
+from .dense_gradient import Blocks, DenseGradient, is_wide
+from .split_k import FEW_STEPS, TINY_IMAGE, Channels, Tile
 from .work import TASKS_A_THREAD, splits_for
 
 MAX_TAPS = 64
@@ -82,6 +83,13 @@ class InputLanesGradient(DenseGradient):
             "stream": 0,
             "stage": "none" if is_ready else config["stage"],
         }
+        if is_wide(job) and positions > TINY_IMAGE:  # each copy takes a quarter of L2
+            x_parts, dy_parts = (
+                ceil_div(4 * SUM_BYTES * positions * channels, job.machine.l2)
+                for channels in (shape.inputs, shape.outputs)
+            )
+            x_parts = max(x_parts, whole["output_parts"])
+            whole |= {"stage": "x+dy", "output_parts": x_parts, "input_parts": dy_parts}
         whole |= {"images": job.problem.batch} if "images" in config else {}
         return whole if self.chunking(job, whole).stores_tiles else config
 
