@@ -96,9 +96,8 @@ class Winograd(Algorithm):
             return False
         taps = math.prod(min(a.kernel, a.size) if a.out == 1 else a.kernel / a.spacing for a in shape.axes)
         steps = shape.inputs * taps / min(tiles.dense_arithmetic(job).depth, NIBBLES_A_STEP)
-        return _cycles(job, self.default(job)) < 0.9 * steps * tiles.step_cycles(
-            _widening(job), tiles.best_tile(_widening(job), pixels), pixels
-        )
+        direct = steps * _step_cycles(job, tiles.best_tile(_widening(job), pixels), pixels)
+        return _cycles(job, self.default(job)) < 0.9 * direct
 
     def knobs(self, job: Job) -> Knobs:
         shape = job.geometry
@@ -229,6 +228,12 @@ def _configs_for(job: Job, tiling: Tiling) -> list[Config]:
     return configs
 
 
+def _step_cycles(job: Job, config: Config, items: int) -> float:
+    """An integer product that its instruction doesn't also add takes two."""
+    adds_apart = job.geometry.element.is_integer and not any(dot.accumulates for dot in job.target.dots)
+    return tiles.step_cycles(_widening(job), config, items) * (2 if adds_apart else 1)
+
+
 def _cycles(job: Job, config: Config) -> float:
     """Estimated time of all cores together, for one group of one image."""
     shape, spectra, total = job.geometry, _spectra(job, config), 0.0
@@ -240,7 +245,7 @@ def _cycles(job: Job, config: Config) -> float:
         shape.outputs, job.target.lanes
     )
     for count, items in pieces(spectra.bands.total, spectra.bands.length):
-        products = steps * tiles.step_cycles(_widening(job), config, items)
+        products = steps * _step_cycles(job, config, items)
         total += count * (
             max(products, streaming)
             + min(products, streaming) / 2
