@@ -74,9 +74,10 @@ class InputLanesGradient(DenseGradient):
             and job.problem.dtype == "float32"
             and (job.target.vector_bytes >= CACHE_LINE or positions < FEW_STEPS)
         )
+        tasks = splits_for(job, shape.groups, 2 * TASKS_A_THREAD if positions < FEW_STEPS else 1)
         whole = config | {
             "inputs": min(config["inputs"], max(positions, 4)),
-            "output_parts": splits_for(job, shape.groups, 2 * TASKS_A_THREAD if positions < FEW_STEPS else 1),
+            "output_parts": tasks,
             "input_parts": ceil_div(2 * positions * shape.inputs * shape.element.bytes, job.machine.l2),
             "bands": 1,
             "splits": 1,
@@ -88,8 +89,7 @@ class InputLanesGradient(DenseGradient):
                 ceil_div(4 * SUM_BYTES * positions * channels, job.machine.l2)
                 for channels in (shape.inputs, shape.outputs)
             )
-            x_parts = max(x_parts, whole["output_parts"])
-            whole |= {"stage": "x+dy", "output_parts": x_parts, "input_parts": dy_parts}
+            whole |= {"stage": "x+dy", "output_parts": max(x_parts, tasks), "input_parts": dy_parts}
         whole |= {"images": job.problem.batch} if "images" in config else {}
         return whole if self.chunking(job, whole).stores_tiles else config
 
