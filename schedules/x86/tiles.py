@@ -9,6 +9,7 @@ from tvm.s_tir import Schedule
 
 from convsmith.ops.arithmetic import BFLOAT_PAIRS, BYTE_QUADS, FLOAT, SHORT_PAIRS, Arithmetic, nibbles
 from convsmith.ops.stages import Named
+from convsmith.runtime.arrays import CACHE_LINE
 from convsmith.schedules.algorithm import Config, Job, Knobs
 from convsmith.schedules.loops import extent, split, unroll
 from convsmith.schedules.sizes import ceil_div, divisor_at_most, pieces, power_of_two_at_least, round_up
@@ -20,6 +21,7 @@ MAX_PIXELS, MAX_VECTORS = 16, 6
 PREFETCH_DISTANCES = (0, 1024, 4096)  # bytes of weights
 L1_WAYS, PAGE = 7, 4096  # one way is left to the weights
 ADDRESS_REGISTERS = 9  # general registers left for pixels whose addresses differ by no constant
+STORE_BOUND_STEPS, STORE_BOUND_PIXELS = 8, 3
 
 
 class Tile(NamedTuple):
@@ -122,13 +124,27 @@ def step_cycles(job: Job, config: Config, items: int, row: int = 0, far_weights:
     return total * parts
 
 
-def best_tile(job: Job, items: int, row: int = 0, parts: int = 1, far_weights: bool = False) -> Config:
-    knobs = tile_knobs(job, items)
-    configs = ({"pixels": p, "vectors": v} for p in knobs["pixels"] for v in knobs["vectors"])
-    return min(
-        (c for c in configs if not tile_conflict(job, c)),
-        key=lambda c: step_cycles(job, c | {"parts": parts}, items, row, far_weights),
+def _is_bound_by_part_lines(job: Job) -> bool:
+    """Whether the sum is so short that the time goes into its stores, each less than a cache line."""
+    shape = job.geometry
+    return (
+        shape.inputs * shape.taps <= STORE_BOUND_STEPS
+        and job.problem.dtype == "float32"
+        and job.problem.direction != "backward_weight"
+        and shape.out_layout.channels_last
+        and job.target.vector_bytes < CACHE_LINE < shape.outputs * shape.element.bytes
     )
+
+
+def best_tile(job: Job, items: int, row: int = 0, parts: int = 1, far_weights: bool = False) -> Config:
+    knobs, line = tile_knobs(job, items), ceil_div(CACHE_LINE, job.target.vector_bytes)
+    configs = [{"pixels": p, "vectors": v} for p in knobs["pixels"] for v in knobs["vectors"]]
+    configs = [c for c in configs if not tile_conflict(job, c)]
+    if _is_bound_by_part_lines(job):  # few lines at a time, each of them filled
+        configs = [
+            c for c in configs if c["vectors"] == line and c["pixels"] <= STORE_BOUND_PIXELS
+        ] or configs
+    return min(configs, key=lambda c: step_cycles(job, c | {"parts": parts}, items, row, far_weights))
 
 
 def usual_unroll(job: Job) -> int:
