@@ -11,6 +11,7 @@ from helpers import python
 import convsmith as cs
 from convsmith.compiler.checking import random_case
 from convsmith.compiler.request import make_request
+from convsmith.core.hardware import CACHE_LINE
 from convsmith.runtime import arrays
 from convsmith.tuning import eviction, runner, timing
 from convsmith.tuning.candidate import Binary, Candidate
@@ -96,7 +97,7 @@ def test_a_lead_must_hold_whether_the_result_starts_on_an_even_or_an_odd_cache_l
     monkeypatch, rounds, by_line, winner
 ):
     def stopwatch(built, case, out, evict):
-        return lambda: built.by_line[arrays.address(out) // arrays.CACHE_LINE % 2]
+        return lambda: built.by_line[arrays.address(out) // CACHE_LINE % 2]
 
     monkeypatch.setattr(runner, "stopwatch", stopwatch)
     monkeypatch.setattr(runner, "_kernel", lambda built: built)

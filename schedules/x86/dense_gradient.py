@@ -18,10 +18,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from convsmith.core.elements import SUM_BYTES
+from convsmith.core.hardware import CACHE_LINE
 from convsmith.ops.geometry import Geometry
 from convsmith.ops.stages import Expr, unravel
 from convsmith.ops.weight_gradient import gradient_geometry, is_plain_product
-from convsmith.runtime.arrays import CACHE_LINE
 from convsmith.schedules.algorithm import Config, Counts, Job, Knobs
 from convsmith.schedules.sizes import ceil_div, divisor_at_most, divisors, ladder
 

@@ -17,8 +17,8 @@ import math
 from collections.abc import Sequence
 
 from convsmith.core.elements import SUM_BYTES
+from convsmith.core.hardware import CACHE_LINE
 from convsmith.ops.stages import Expr
-from convsmith.runtime.arrays import CACHE_LINE
 from convsmith.schedules.algorithm import Config, Job
 from convsmith.schedules.sizes import ceil_div
 

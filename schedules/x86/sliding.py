@@ -18,7 +18,6 @@ from convsmith.ops.convolution import Convolution, Element
 from convsmith.ops.geometry import Geometry
 from convsmith.ops.stages import Expr, Named, reduction, stage, total, where
 from convsmith.ops.staging import Corner, Piece, stage_pixels
-from convsmith.runtime.arrays import CACHE_LINE
 from convsmith.schedules.algorithm import Algorithm, Config, Counts, Features, Job, Knobs, Scheduled
 from convsmith.schedules.loops import Loop, extent, loops_of, repeat_for_weight_passes, split, unroll
 from convsmith.schedules.sizes import ceil_div, divisor_at_most, divisors, pieces, round_up
@@ -107,11 +106,7 @@ class SlidingAlgorithm(Algorithm):
         fits = vectors * shape.taps * shape.inputs * job.target.vector_bytes <= job.machine.l1 * 5 // 8
         has_rows = math.prod(shape.out[:-1]) >= 4 * threads
         if copies or not (job.streams_from_memory or (fits and has_rows)):
-            most = (
-                1
-                if shape.layout.channels_first
-                else (4 if copies else 2) * CACHE_LINE // job.target.vector_bytes
-            )
+            most = 1 if shape.layout.channels_first else (4 if copies else 2) * job.target.vectors_per_line
             sweep = divisor_at_most(vectors, most)
         else:
             sweep = vectors

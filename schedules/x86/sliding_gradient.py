@@ -19,7 +19,6 @@ from typing import ClassVar
 
 from convsmith.ops.stages import Expr
 from convsmith.ops.weight_gradient import gradient_geometry
-from convsmith.runtime.arrays import CACHE_LINE
 from convsmith.schedules.algorithm import Config, Counts, Job, Knobs
 from convsmith.schedules.sizes import ceil_div, divisor_at_most, divisors
 
@@ -123,7 +122,7 @@ class _SlidingGradient(SplitKAlgorithm):
 
     def _widened(self, job: Job, config: Config) -> Config:
         """Neighbouring vectors or inputs in one tile use up the lines that the cache fetches together."""
-        shape, line = job.geometry, CACHE_LINE // job.target.vector_bytes
+        shape, line = job.geometry, job.target.vectors_per_line
         tiles: list[Config] = []
         if shape.inputs > 1:
             if (

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from tvm.s_tir import Schedule
 
+from convsmith.core.hardware import CACHE_LINE
 from convsmith.ops.arithmetic import BFLOAT_PAIRS, BYTE_QUADS, FLOAT, SHORT_PAIRS, Arithmetic, nibbles
 from convsmith.ops.stages import Named
-from convsmith.runtime.arrays import CACHE_LINE
 from convsmith.schedules.algorithm import Config, Job, Knobs
 from convsmith.schedules.loops import extent, split, unroll
 from convsmith.schedules.sizes import ceil_div, divisor_at_most, pieces, power_of_two_at_least, round_up
@@ -137,13 +137,12 @@ def _is_bound_by_part_lines(job: Job) -> bool:
 
 
 def best_tile(job: Job, items: int, row: int = 0, parts: int = 1, far_weights: bool = False) -> Config:
-    knobs, line = tile_knobs(job, items), ceil_div(CACHE_LINE, job.target.vector_bytes)
+    knobs = tile_knobs(job, items)
     configs = [{"pixels": p, "vectors": v} for p in knobs["pixels"] for v in knobs["vectors"]]
     configs = [c for c in configs if not tile_conflict(job, c)]
     if _is_bound_by_part_lines(job):  # few lines at a time, each of them filled
-        configs = [
-            c for c in configs if c["vectors"] == line and c["pixels"] <= STORE_BOUND_PIXELS
-        ] or configs
+        line = job.target.vectors_per_line
+        configs = [c for c in configs if c["vectors"] == line and c["pixels"] <= STORE_BOUND_PIXELS]
     return min(configs, key=lambda c: step_cycles(job, c | {"parts": parts}, items, row, far_weights))
 
 

@@ -7,6 +7,7 @@ from tvm import tirx
 
 from convsmith.core import index as ix
 from convsmith.core.elements import HALF_TYPES
+from convsmith.core.hardware import CACHE_LINE
 from convsmith.core.index import Index
 
 from ..nest import Choice, Constant, Expression, Let, Load, Memory, Name, Operation
@@ -15,8 +16,6 @@ from .access import Accessor
 from .intrinsics import apply_dots, dot_instruction, interleaved, multiply_add, multiply_add_widened, operate
 from .scope import Lane, Mask, Scope
 from .vectors import Value, literal, named, transposed
-
-CACHE_LINE = 64
 
 
 class Evaluator:

@@ -9,11 +9,12 @@ import numpy as np
 from tvm import tirx
 
 from convsmith.core import index as ix
+from convsmith.core.hardware import CACHE_LINE
 
 from .. import hints
 from ..nest import Loop, Memory, Statement, Store
 from .access import Accessor
-from .evaluate import CACHE_LINE, Evaluator
+from .evaluate import Evaluator
 from .guards import Guarded, sequence
 from .scope import Lane, Scope, Splitter, Transposition, Undecided, negated, tightest
 from .skipping import tests_for_any_effect

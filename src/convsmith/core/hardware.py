@@ -10,6 +10,7 @@ from .cpus import read_system_file
 from .elements import SUM_BYTES
 from .errors import SetupError
 
+CACHE_LINE = 64
 LAST_CACHE_SHARE = 16 << 20  # what a program can count on, with other cores and programs about
 
 
@@ -52,6 +53,10 @@ class Target:
     def lanes(self) -> int:
         """Sums in a vector."""
         return self.vector_bytes // SUM_BYTES
+
+    @property
+    def vectors_per_line(self) -> int:
+        return CACHE_LINE // self.vector_bytes
 
     @property
     def converts_float16(self) -> bool:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from ..core.errors import ArgumentError, ArgumentTypeError
+from ..core.hardware import CACHE_LINE
 from .gpu.cuda_arrays import CupyArray, TorchArray
 from .gpu.opencl import OpenclArray
 from .gpu.queue import DeviceArray
 
-CACHE_LINE = 64
 Array = np.ndarray | DeviceArray
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..compiler.checking import Case
+from ..core.hardware import CACHE_LINE
 from ..runtime import arrays
 from ..runtime.kernel import USUAL_FACTORS, Kernel, WeightGradientKernel
 
@@ -36,7 +37,7 @@ def placements(case: Case) -> tuple[np.ndarray, np.ndarray]:
     of them a caller gets is up to the allocator.
     """
     shape, dtype = case.lowest.shape, case.problem.out_dtype
-    step = arrays.CACHE_LINE // np.dtype(dtype).itemsize
+    step = CACHE_LINE // np.dtype(dtype).itemsize
     memory = arrays.empty((case.lowest.size + step,), dtype)
     return memory[:-step].reshape(shape), memory[step:].reshape(shape)
 
