@@ -22,7 +22,7 @@ from .formula import activate, round_to_int
 from .geometry import Geometry, forward_axes
 from .image import FusedImage, Image
 from .signature import Place, Signature
-from .stages import Axes, Expr, by_name, reduction, total, where
+from .stages import Axes, Expr, by_name, only_if, reduction, total, where
 from .strided import operand_names
 
 
@@ -105,6 +105,10 @@ class Convolution:
             )
         return where(inside, value.astype(self.arithmetic.w))
 
+    def where_weighted(self, x: Expr, output: Expr, taps: Sequence[Expr]) -> Expr:
+        """`x`, unless the weight that it meets only fills up the kernel: 0 times a NaN would be a NaN."""
+        return x
+
     def zero_nibble(self, group: Expr, output: Expr) -> Expr:
         """For `pack`: what a forward convolution's `weight` is short of four unsigned bits."""
         zero = (
@@ -112,18 +116,29 @@ class Convolution:
         )
         return where([output < self.stated.outputs], zero)
 
-    def write(self, axes: Axes, sums: Callable[..., Expr], element: Callable[..., Element]) -> None:
-        """Define the stage "result", which finishes `sums` into the `element` that each index stands for."""
+    def write(
+        self,
+        axes: Axes,
+        sums: Callable[..., Expr],
+        element: Callable[..., Element],
+        name: str = "result",
+        wanted: Callable[..., list[Expr]] = lambda *_: [],
+    ) -> None:
+        """Define the stage that finishes `sums` into the `element` that each index stands for.
+
+        `wanted` gives further conditions for the store, which may depend on other stages.
+        """
 
         def finished(*index: Expr) -> Expr:
             at = element(*by_name(axes, index))
-            return self.y.finish(self._finish(sums(*index), at), at.image, at.channel, at.position)
+            value = self.y.finish(self._finish(sums(*index), at), at.image, at.channel, at.position)
+            return only_if(wanted(*by_name(axes, index)), value)
 
         def place(*index: Expr) -> Place:
             *at, conditions = element(*index)
             return self.y.index(*at), [*conditions, *self.y.has_begun(at[-1])]
 
-        self.run.store("result", axes, finished, self.y.tensor, place)
+        self.run.store(name, axes, finished, self.y.tensor, place)
 
     def _finish(self, value: Expr, at: Element) -> Expr:
         value = value.astype(self._bias.dtype) + self._bias[at.channel]
@@ -132,7 +147,7 @@ class Convolution:
         out = ELEMENTS[self.problem.out_dtype]
         if out.name in QUANTIZED_TYPES:
             zero, least, most = (self._scalar(name) for name in ("y_zero_point", "y_least", "y_most"))
-            scaled = value.astype("float32") * self._scale[at.channel]
+            scaled = self._scaled(value, at.channel)
             scaled = tirx.min(
                 tirx.max(scaled, (least - zero).astype("float32")), (most - zero).astype("float32")
             )
@@ -142,9 +157,12 @@ class Convolution:
             value = value.astype(out.name)
             return tirx.max(value, tirx.const(0, out.name)) if self.problem.activation else value
         if self.geometry.element.is_integer:
-            value = value.astype("float32") * self._scale[at.channel]
+            value = self._scaled(value, at.channel)
         value = activate(self.problem.activation, value) if self.problem.activation else value
         return value.astype(self.problem.out_dtype)
+
+    def _scaled(self, total: Expr, channel: Expr) -> Expr:
+        return total.astype("float32") * self._scale[channel] + self._excess[channel]
 
     @property
     def _x_shift(self) -> int:
@@ -159,18 +177,31 @@ class Convolution:
     def _pack_quantization(self, channels: int) -> None:
         count, rows = len(quant.SCALARS), self.problem.w_shape[0]
         scalars = self.pack.tensor("given_scalars", (count,), "int32", "parameters")
-        bias = self.pack.tensor("given_bias", (channels,), "int32", "parameters", 4 * count)
+        given = self.pack.tensor("given_bias", (channels,), "int32", "parameters", 4 * count)
         scale = self.pack.tensor("given_scale", (channels,), "float32", "parameters", 4 * (count + channels))
         self._w_zero_points = self.pack.tensor(
             "w_zero", (rows,), "int32", "parameters", 4 * (count + 2 * channels)
         )
         self._scalars = self.packed(te.compute((count,), lambda i: scalars[i], "scalars"))
         self._scale = self.packed(te.compute((channels,), lambda c: scale[c], "scale"))
+        is_scaled, shape = self.problem.out_dtype not in ("int32", "int16"), self.geometry
+        spans = (each.most - each.least for each in (shape.element, shape.weight))
+        room = 2**31 - 1 - shape.terms * math.prod(spans)
+
+        def bias(channel: Expr) -> Expr:
+            """As much of it as no sum can carry past 32 bits. The excess is added after the scaling."""
+            return tirx.max(tirx.min(given[channel], room), -room) if is_scaled else given[channel]
+
+        if is_scaled:
+            excess = te.compute(
+                (channels,), lambda c: (given[c] - bias(c)).astype("float32") * scale[c], "excess"
+            )
+            self._excess = self.packed(excess)
         if not self.arithmetic.keeps_zero_point:
-            self._bias = self.packed(te.compute((channels,), lambda c: bias[c], "bias"))
+            self._bias = self.packed(te.compute((channels,), lambda c: bias(c), "bias"))
             return
         # The sum of (x - zero) * w is that of x * w less zero * sum(w).
-        shape, zero = self.geometry, scalars[quant.SCALARS.index("x_zero_point")] + self._x_shift
+        zero = scalars[quant.SCALARS.index("x_zero_point")] + self._x_shift
         terms = reduction(input=shape.inputs, taps=shape.kernel)
         totals = te.compute(
             (channels,),
@@ -179,7 +210,7 @@ class Convolution:
             ),
             "weight_totals",
         )
-        self._bias = self.packed(te.compute((channels,), lambda c: bias[c] - zero * totals[c], "bias"))
+        self._bias = self.packed(te.compute((channels,), lambda c: bias(c) - zero * totals[c], "bias"))
         if self.arithmetic.passes == 1:
             return
         (row,) = reduction(row=rows)

@@ -8,7 +8,7 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, te, tirx
 
-from .stages import Axes, Expr, by_name, copy_of, extent_variable, live, opaque
+from .stages import Axes, Expr, by_name, copy_of, extent_variable, live, opaque, without_only_if
 
 Place = tuple[Sequence[Expr], Sequence[Expr]]  # indices, and the conditions under which they exist
 
@@ -60,7 +60,8 @@ class Signature:
         """A stage that stores `value(*i)` at `destination[place(i)]`, where that place exists.
 
         So a stage can be defined over whole tiles, while its ragged edge never reaches memory. `value`
-        takes the indices one by one, and `place` one argument for each name.
+        takes the indices one by one, and `place` one argument for each name. A value from `only_if` is
+        stored only where its conditions hold.
         """
         self._stores[name] = _Store(destination.op.name, lambda i: place(*by_name(axes, i)), adds_atomically)
         self._tensors.append(copy_of(name, axes, value))
@@ -81,14 +82,13 @@ class Signature:
             store = self._stores[written.buffer.name]
             (indices, conditions), tensor = store.place(list(written.indices)), tensors[store.destination]
             indices = [tirx.convert(index) for index in indices]
-            body = tirx.BufferStore(tensor, written.value, indices)
+            wanted, value = without_only_if(written.value)
+            body = tirx.BufferStore(tensor, value, indices)
             if store.is_atomic:
                 address = tirx.address_of(tirx.BufferLoad(tensor, indices))
-                body = tirx.Evaluate(
-                    tirx.call_extern(written.value.ty.dtype, "atomicAdd", address, written.value)
-                )
-            if conditions:
-                body = tirx.IfThenElse(tirx.all(*map(_hidden, conditions)), body, None)
+                body = tirx.Evaluate(tirx.call_extern(value.ty.dtype, "atomicAdd", address, value))
+            if conditions or wanted:
+                body = tirx.IfThenElse(tirx.all(*wanted, *map(_hidden, conditions)), body, None)
             region = tirx.BufferRegion(tensor, [tvm.ir.Range.from_min_extent(index, 1) for index in indices])
             return _with(block, writes=[region], body=body)
 

@@ -84,6 +84,14 @@ def only_if(conditions: Sequence[Expr], value: Expr) -> Expr:
     return where(conditions, value, tirx.call_intrin(dtype, "tirx.reinterpret", tirx.const(0, dtype)))
 
 
+def without_only_if(value: Expr) -> tuple[list[Expr], Expr]:
+    """Takes the result of `only_if` apart again, into its condition, if it has one, and its value."""
+    is_choice = getattr(getattr(value, "op", None), "name", "").endswith("if_then_else")
+    if is_choice and getattr(getattr(value.args[2], "op", None), "name", "").endswith("reinterpret"):
+        return [value.args[0]], value.args[1]
+    return [], value
+
+
 @functools.cache
 def extent_variable(number: int) -> Expr:
     """The run-time extent of that number, which its name tells."""

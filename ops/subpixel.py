@@ -6,6 +6,7 @@ channels of one output, and fill the vectors that a result of few channels would
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from convsmith.core.geometry import Axis
 from convsmith.core.layout import Layout
@@ -49,7 +50,16 @@ class FoldedConvolution(Convolution):
         exists = [output < self.geometry.outputs, tap >= 0]
         return where(exists, super().weight(group, channel, input, [*taps[:-1], tap]))
 
-    def write(self, axes: Axes, sums: Callable[..., Expr], element: Callable[..., Element]) -> None:
+    def where_weighted(self, x: Expr, output: Expr, taps: Sequence[Expr]) -> Expr:
+        axis = self.stated.axes[-1]
+        if self.stated.element.is_integer or axis.kernel % axis.spacing == 0:
+            return x
+        has_tap = self._phase_and_channel(output)[0] < axis.kernel % axis.spacing
+        return where([taps[-1] > 0], x, where([has_tap], x))
+
+    def write(
+        self, axes: Axes, sums: Callable[..., Expr], element: Callable[..., Element], *more: Any, **named: Any
+    ) -> None:
         axis = self.stated.axes[-1]
 
         def unfolded(*index: Expr) -> Element:
@@ -60,7 +70,7 @@ class FoldedConvolution(Convolution):
             exists = [*conditions, column >= 0, column < live(axis.live.out)]
             return Element(image, group * self.stated.outputs + channel, [*rows, column], exists)
 
-        super().write(axes, sums, unfolded)
+        super().write(axes, sums, unfolded, *more, **named)
 
     def _phase_and_channel(self, output: Expr) -> tuple[Expr, Expr]:
         """In the order of the result's memory."""

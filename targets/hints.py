@@ -40,6 +40,9 @@ STREAM = "convsmith.stream."
 # The name of a one-element operand that holds the loop's trip count at run time; later trips add only 0.
 TRIPS = "convsmith.trips"
 
+# An iteration is left out whole if every store that outlives it has a condition that fails.
+SKIP = "convsmith.skip"
+
 # The rest are for GPUs.
 
 # What `nest` calls the axis that a loop is bound to, such as "threadIdx.x".

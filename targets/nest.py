@@ -112,6 +112,7 @@ class Nest:
     rounds: Index  # how often the phases run
     shared_bytes: int
     thread_bytes: int
+    conditions: dict[Statement, Tests]  # of the phases that run only if an earlier one says so
 
 
 def read(function: tirx.PrimFunc) -> Nest:
@@ -127,7 +128,17 @@ def read(function: tirx.PrimFunc) -> Nest:
     reader = _Reader(module["main"])
     phases = reader.statements(module["main"].body, reader.outermost, ())
     extents = reader.outermost - 1
-    return Nest(phases, reader.memories, reader.operands, extents, reader.rounds, *reader.workspace.values())
+    shared_bytes, thread_bytes = reader.workspace.values()
+    return Nest(
+        phases,
+        reader.memories,
+        reader.operands,
+        extents,
+        reader.rounds,
+        shared_bytes,
+        thread_bytes,
+        reader.conditions,
+    )
 
 
 def _unroll_inner_loops(node: Statement, most_stores: int) -> float:
@@ -170,7 +181,8 @@ class _Reader:
         self.outermost, self.rounds = max(extents.values(), default=-1) + 2, ix.constant(1)
         self.names: dict[int, Name] = {}
         self.memories: dict[str, Memory] = {}
-        self.strides: dict[str, list[Index]] = {}
+        self.buffers: dict[int, tuple[Memory, list[Index]]] = {}  # with their strides; names may repeat
+        self.conditions: dict[Statement, Tests] = {}
         self.workspace = {self.operands: 0, self.operands + 1: 0}
         for tensor in tensors:
             operand, start = map(int, function.attrs[HOMES][tensor.name])
@@ -190,10 +202,13 @@ class _Reader:
             fixed[0] * strides[0].constant if buffer.strides else math.prod(fixed),
         )
         itemsize = np.dtype(dtype).itemsize
-        self.strides[buffer.name] = strides
-        self.memories[buffer.name] = Memory(
-            buffer.name.replace(".", "_"), dtype, operand, start_byte // itemsize, size, buffer.scope(), depth
+        name = buffer.name.replace(".", "_") + f"_{len(self.memories)}" * (
+            buffer.name.replace(".", "_") in self.memories
         )
+        self.memories[name] = Memory(
+            name, dtype, operand, start_byte // itemsize, size, buffer.scope(), depth
+        )
+        self.buffers[buffer.__chandle__()] = self.memories[name], strides
         return size * itemsize
 
     def allocate(self, buffer: Any, depth: int) -> None:
@@ -215,6 +230,10 @@ class _Reader:
         if isinstance(node, tirx.AllocBuffer):
             self.allocate(node.buffer, depth)
             return []
+        if isinstance(node, tirx.IfThenElse) and node.else_case is None and depth == self.outermost:
+            phases = self.statements(node.then_case, depth, tests)
+            self.conditions |= dict.fromkeys(phases, self.tests(node.condition))
+            return phases
         if isinstance(node, tirx.IfThenElse) and node.else_case is None:
             return self.statements(node.then_case, depth, tests + self.tests(node.condition))
         if isinstance(node, tirx.For) and ROUNDS in node.annotations:
@@ -252,17 +271,18 @@ class _Reader:
         return Loop(depth, ix.constant(int(node.value)), tirx.ForKind.THREAD_BINDING, notes, body)
 
     def store(self, tensor: Any, indices: Any, value: Any, tests: Tests, adds: bool = False) -> Store:
-        offset, stored = self.offset(tensor.name, indices), self.expression(value)
+        (memory, offset), stored = self.place(tensor, indices), self.expression(value)
         match stored:
             case Choice(otherwise=Operation(name="reinterpret", args=(Constant(),))):  # see `only_if`
                 tests, stored = tests + stored.tests, stored.then
-        return Store(self.memories[tensor.name], offset, stored, tests, adds)
+        return Store(memory, offset, stored, tests, adds)
 
-    def offset(self, name: str, indices: Any) -> Index:
-        offset = ix.constant(self.memories[name].start)
-        for node, stride in zip(indices, self.strides[name], strict=True):
+    def place(self, buffer: Any, indices: Any) -> tuple[Memory, Index]:
+        memory, strides = self.buffers[buffer.__chandle__()]
+        offset = ix.constant(memory.start)
+        for node, stride in zip(indices, strides, strict=True):
             offset = offset.plus(ix.product(self.index(node), stride))
-        return offset
+        return memory, offset
 
     def index(self, node: Any) -> Index:
         kind = type(node).__name__
@@ -275,7 +295,8 @@ class _Reader:
         if kind == "Call" and _call_name(node) == "reinterpret":  # opaque to TVM only
             inner = node.args[0]
             if type(inner).__name__ == "TensorLoad":
-                return ix.entry(inner.source.name, self.offset(inner.source.name, inner.indices))
+                table, offset = self.place(inner.source, inner.indices)
+                return ix.entry(table.name, offset)
             return self.index(inner)
         if kind not in ("Add", "Sub", "Mul", "FloorDiv", "FloorMod", "Min", "Max"):
             raise _NotAnIndex(node)
@@ -306,7 +327,7 @@ class _Reader:
         if kind in ("IntImm", "FloatImm"):
             return Constant(dtype, node.value)
         if kind == "TensorLoad":
-            return Load(dtype, self.memories[node.source.name], self.offset(node.source.name, node.indices))
+            return Load(dtype, *self.place(node.source, node.indices))
         if kind == "Var":
             return self.names[node.__chandle__()]
         if kind == "Let":

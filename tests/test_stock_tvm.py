@@ -50,7 +50,8 @@ def call_stock(module, role, *operands):
     for tensor in function.params:
         number, start = map(int, function.attrs[HOMES][tensor.name])
         shape = [getattr(size, "value", len(operands[0])) for size in tensor.shape]
-        tensors.append((number, np.ndarray(shape, str(tensor.dtype), operands[number], start)))
+        memory = operands[number] if number < len(operands) else np.empty(1024, "uint8")  # the workspace
+        tensors.append((number, np.ndarray(shape, str(tensor.dtype), memory, start)))
     copies = [tvm.runtime.tensor(view) for _, view in tensors]
     tvm.compile(tvm.IRModule({role: function}), "llvm")[role](*copies)
     for (number, view), copy in zip(tensors, copies, strict=True):

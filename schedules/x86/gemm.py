@@ -311,7 +311,7 @@ class GemmAlgorithm(Algorithm):
             size = tile.channels * math.prod(product.taps) * product.steps * SUM_BYTES
             passes = bands.tasks(job.problem.batch)
             rewrites.stream_weights(sch, hot, size, job.geometry.groups * parts * blocks, passes)
-        if (job.geometry.is_spread or product.skipped_axes) and self.skips_unused_taps:
+        if (job.geometry.is_spread or job.folds_phases or product.skipped_axes) and self.skips_unused_taps:
             rewrites.specialize(sch, *sums.taps, on=hints.ANY)
         sch.unroll(vector)
         rewrites.store_tile(sch, job.geometry.out_layout, pixel, lane, neighbours=not job.geometry.is_spread)
@@ -351,7 +351,9 @@ def _define(product: Product, window: Window, blocks: int) -> None:
             on_an_input += [point % axis.spacing < 1] * (axis.spacing > 1)
         on_an_input += conv.x.holds(position, product.skipped_axes)
         on_an_input += bands.exists(band, item) if shape.is_open else []
-        x = where(on_an_input, window(Term(task, item, taps, input, position)))
+        x = where(
+            on_an_input, conv.where_weighted(window(Term(task, item, taps, input, position)), channel, taps)
+        )
         w = weights(k.summand, group, channel // width, k.taps, k.step, channel % width, k.depth)
         return total(arithmetic.product(x, w), k)
 

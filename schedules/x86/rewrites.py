@@ -55,6 +55,11 @@ def specialize(sch: Schedule, *loops: Loop, on: str = hints.LINEAR) -> None:
         sch.annotate(loop, hints.CASES, on)
 
 
+def skip_idle_iterations(sch: Schedule, *loops: Loop) -> None:
+    for loop in loops:
+        sch.annotate(loop, hints.SKIP, 1)
+
+
 def prefetch(sch: Schedule, loop: Loop, tensor: str, distance: int) -> None:
     if distance:
         sch.annotate(loop, hints.PREFETCH + tensor, distance)

@@ -28,8 +28,6 @@ class Subpixel(Algorithm):
             return "the last axis has no stride, or is dilated"
         if axis.spacing > min(axis.kernel, axis.out):
             return "the stride is longer than the kernel or the result"
-        if axis.kernel % axis.spacing and not (job.fast_math or job.geometry.element.is_integer):
-            return "fast_math is off, and zeros would fill up the kernel"
         return _DIRECT.refusal(_folded(job))
 
     def is_preferred(self, job: Job) -> bool:

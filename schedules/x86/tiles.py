@@ -46,7 +46,7 @@ def dense_arithmetic(job: Job, run: int = 0) -> Arithmetic:
     """With the instructions that only a matrix product can use. `run` is its sum's, if not the channels."""
     run, problem = run or job.geometry.inputs, job.problem
     # An odd run would multiply the next input by 0, which spreads its NaN.
-    if problem.dtype == "bfloat16" and job.target.dot(problem.dtype) and (job.fast_math or run % 2 == 0):
+    if problem.dtype == "bfloat16" and job.target.dot(problem.dtype) and run % 2 == 0:
         return BFLOAT_PAIRS
     packs = job.geometry.weight.bits == 4 and problem.direction == "forward" and not job.widens_weights
     if packs and (dot := job.target.dot("uint8", of_nibbles=True)):

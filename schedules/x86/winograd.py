@@ -1,14 +1,16 @@
 """Winograd convolution. A task transforms a band of tiles, multiplies and transforms back, all in cache.
 
 for image, band, group, part of the channels:    tasks
-    for tile, vector of inputs:
+    find the tiles that are safe, as in `winograd_guard`; in integers, all are
+    for safe tile, vector of inputs:
         spectra[point, tile, vector] = B x
     for block of channels:
         for point, strip of tiles:
             for input channel:
                 sums[tiles, vectors] += spectra[point, tile] * w[point, vector]
-        for tile, vector:
+        for safe tile, vector:
             finish and store A products
+    compute the other tiles directly, as in `winograd_fallback`
 """
 
 import math
@@ -21,6 +23,7 @@ from tvm.s_tir import Schedule
 
 from convsmith.core.elements import SUM_BYTES
 from convsmith.core.hardware import LAST_CACHE_SHARE
+from convsmith.core.sizes import typical
 from convsmith.ops import winograd
 from convsmith.ops.arithmetic import FLOAT, SHORT_PAIRS, Arithmetic
 from convsmith.ops.convolution import Convolution, Element
@@ -36,6 +39,8 @@ from .boxes import relative
 from .costs import L3_BYTES_PER_CYCLE, MEMORY_BYTES_PER_CYCLE, Costs, image_bytes, waste
 from .open_bands import Patches, Runs
 from .rewrites import Loop
+from .winograd_fallback import Fallback
+from .winograd_guard import Guard
 from .winograd_tiles import Tiling, define_spectra, schedule_spectra, size_knobs, unroll_stage
 
 NIBBLES_A_STEP = 2.7  # products of 4-bit weights, without VNNI, in the time of a pair of 16-bit ones
@@ -157,28 +162,65 @@ class Winograd(Algorithm):
         spectra = _spectra(job, config).at_the_call(tile.pixels, job.machine.threads)
         parts, blocks = work.channel_blocks(shape.outputs, tile.channels, config["parts"])
         conv = job.convolution(spectra.arithmetic)
-        _define(conv, spectra, tile, parts * blocks)
+        guarded = None
+        if not shape.element.is_integer:
+            guarded = (
+                Guard(spectra.tiling, spectra.bands, job.target.lanes),
+                Fallback(job, spectra.tiling, spectra.bands, tile),
+            )
+        _define(conv, spectra, tile, parts * blocks, guarded)
 
         sch = rewrites.start(conv.run, conv.y)
         result = loops_of(sch, "result")
         part, block, vector, lane = split(sch, result.channel, blocks, tile.vectors, tile.lanes)
         sch.reorder(part, block, result.item, vector, *result.points, lane)
-        rewrites.parallelize(sch, *result.tasks, part)
+        if guarded:
+            sch.merge(part, guarded[1].part_loop(sch, blocks))
+        *outer, lane = sch.get_loops(sch.get_sblock("result"))  # a merge makes new loops
+        (*tasks, part, block, item, vector), points = outer[: -shape.rank], outer[-shape.rank :]
+        rewrites.parallelize(sch, *tasks, part)
+        if guarded:
+            guarded[1].schedule(sch, config["prefetch"])
+        rewrites.skip_idle_iterations(sch, item)
         rewrites.specialize(sch, vector)
-        _transform_output(sch, vector, result.points)
+        _transform_output(sch, vector, points)
         hot = _multiply(sch, block, tile, config)
         if tiles.streams_weights(job, config) and spectra.bands.length > tile.pixels:
             products, passes = parts * blocks * spectra.tiling.count, spectra.bands.tasks(job.problem.batch)
             rewrites.stream_weights(
                 sch, hot, tile.channels * spectra.inputs * SUM_BYTES, shape.groups * products, passes
             )
-        schedule_spectra(sch, "spectra", part, spectra.input_lanes)
+        item = schedule_spectra(sch, "spectra", part, spectra.input_lanes)
+        if guarded and not spectra.staged:  # the guard does too little with each input to hide its fetch
+            rewrites.prefetch(sch, item, "x", _next_band_bytes(job, spectra))
+        if guarded:
+            rewrites.compute_at(sch, "has_safe", part)
+            guarded[0].schedule(sch, part)
         if spectra.staged:
             rewrites.copy_pixels(sch, "staged", part, shape.layout, job.target.lanes)
-        *rows, column = result.points
+        *rows, column = points
         unroll(sch, *rows[-1:])
         rewrites.store_tile(sch, shape.out_layout, column, lane, neighbours=shape.axes[-1].dilation == 1)
-        return rewrites.scheduled(conv, sch, _schedule_pack(conv, tile))
+        pack = _schedule_pack(conv, tile)
+        for each in guarded or ():
+            each.schedule_pack(pack)
+        return rewrites.scheduled(conv, sch, pack)
+
+
+def _next_band_bytes(job: Job, spectra: Spectra) -> int:
+    """About how far past a band's input that of the next band lies, or 0 if that is not known or of no use."""
+    shape, bands = job.geometry, spectra.bands
+    if not shape.layout.channels_last or bands.images > 1 or bands.total <= bands.length:
+        return 0
+    x = job.fusion.x.access.strides[2:] if job.fusion else None
+    sizes = [axis.size for axis in shape.axes]
+    pitches = x or [shape.groups * shape.inputs * math.prod(sizes[i + 1 :]) for i in range(shape.rank)]
+    axis = next(
+        i for i in range(shape.rank) if math.prod(bands.grid[i + 1 :]) <= bands.length or i + 2 >= shape.rank
+    )
+    reach = bands.reaches[axis]
+    ahead = ceil_div(bands.length, math.prod(bands.grid[axis + 1 :]) * reach.period) * reach.step
+    return max(ahead * typical(pitches[axis]), 0) * shape.element.bytes
 
 
 def _widening(job: Job) -> Job:
@@ -254,7 +296,9 @@ def _cycles(job: Job, config: Config) -> float:
     return total * math.prod(spectra.bands.shape[:-1]) / spectra.bands.images
 
 
-def _define(conv: Convolution, spectra: Spectra, tile: tiles.Tile, blocks: int) -> None:
+def _define(
+    conv: Convolution, spectra: Spectra, tile: tiles.Tile, blocks: int, guarded: tuple[Guard, Fallback] | None
+) -> None:
     shape, tiling, bands, arithmetic = conv.geometry, spectra.tiling, spectra.bands, spectra.arithmetic
     tasks: Any = (*bands.tasks(conv.run.batch), shape.groups)
     width, weights = tile.channels, _define_weights(conv, spectra, tile, blocks)
@@ -270,11 +314,23 @@ def _define(conv: Convolution, spectra: Spectra, tile: tiles.Tile, blocks: int) 
         inside = [*exists, *conv.x.holds(position), channel < shape.inputs]
         return conv.input(image, group * shape.inputs + channel, position, inside)
 
-    def is_begun(task: Sequence[Expr], item: Expr) -> list[Expr]:
-        return bands.is_begun(task[1:-1], item)
+    def is_transformed(task: Sequence[Expr], item: Expr) -> list[Expr]:
+        return [*bands.is_begun(task[1:-1], item), *([opaque(is_safe(*task, item)) > 0] if guarded else [])]
+
+    def is_multiplied(task: Sequence[Expr], item: Expr) -> list[Expr]:
+        own = [opaque(has_safe(*task, item // tile.pixels)) > 0] if guarded else []
+        return [*bands.is_begun(task[1:-1], item), *own]
+
+    if guarded:
+        is_safe, (pixel,) = guarded[0].define(conv, tasks, read), reduction(pixel=tile.pixels)
+        has_safe = stage(
+            "has_safe",
+            {"tasks": tasks, "strip": bands.length // tile.pixels},
+            lambda task, strip: te.max(is_safe(*task, strip * tile.pixels + pixel), pixel),
+        )
 
     to_spectra = [t.input for t in tiling.transforms]
-    x_spectra = define_spectra("spectra", tasks, bands, to_spectra, spectra.inputs, read, is_begun)
+    x_spectra = define_spectra("spectra", tasks, bands, to_spectra, spectra.inputs, read, is_transformed)
     k = reduction(step=ceil_div(shape.inputs, arithmetic.depth), depth=arithmetic.depth)
 
     def product(task: list[Expr], point: list[Expr], item: Expr, channel: Expr) -> Expr:
@@ -286,7 +342,7 @@ def _define(conv: Convolution, spectra: Spectra, tile: tiles.Tile, blocks: int) 
     def kept(task: list[Expr], item: Expr, point: list[Expr], channel: Expr) -> Expr:
         wanted = [channel // tile.lanes * tile.lanes < shape.outputs]
         wanted += [] if shape.is_open else bands.exists(task[1:-1], item)
-        return only_if(bands.is_begun(task[1:-1], item), where(wanted, sums(*task, *point, item, channel)))
+        return only_if(is_multiplied(task, item), where(wanted, sums(*task, *point, item, channel)))
 
     def element(task: list[Expr], item: Expr, within: list[Expr], channel: Expr) -> Element:
         (_, *band, group), image = task, bands.image(task[0], bands.member(item), conv.run.batch)
@@ -300,7 +356,14 @@ def _define(conv: Convolution, spectra: Spectra, tile: tiles.Tile, blocks: int) 
     matrices = [t.output for t in tiling.transforms]
     outputs = winograd.transform(stage("products", by_tile, kept), matrices, range(shape.rank), "output")
     exact = (lambda *i: winograd.unscaled(outputs(*i), tiling.scale)) if shape.element.is_integer else outputs
-    conv.write({**by_tile, "points": tiling.out}, exact, element)
+    conv.write(
+        {**by_tile, "points": tiling.out},
+        exact,
+        element,
+        wanted=lambda task, item, *_: is_transformed(task, item),
+    )
+    if guarded:
+        guarded[1].define(conv, tasks, blocks, read, element, is_safe)
 
 
 def _define_weights(conv: Convolution, spectra: Spectra, tile: tiles.Tile, blocks: int) -> te.Tensor:
@@ -340,6 +403,7 @@ def _multiply(sch: Schedule, block: Loop, tile: tiles.Tile, config: Config) -> L
     vector, lane = split(sch, products.channel, tile.lanes)
     sch.reorder(*products.points, strip, pixel, vector, lane)
     rewrites.specialize(sch, strip)
+    rewrites.skip_idle_iterations(sch, strip)
     sums = rewrites.compute_at(sch, "sums", strip, local=True)
     hot = tiles.multiply_tile(sch, "sums", sums, [], tile, config["unroll"])
     rewrites.prefetch(sch, hot, "weights", config["prefetch"])

@@ -1,7 +1,8 @@
 """The weight gradient by Winograd: x and dy are both transformed, and the long sum runs over tiles.
 
 With y = A (G w * B x), the gradient is G' times the sum of (A' dy * B x). As in `split_k`, that sum is cut
-into splits of chunks, here bands of one image's tiles, and the channels into sets.
+into splits of chunks, here bands of one image's tiles, and the channels into sets. Where `gradient_guard` finds
+the operands too uneven for that, the call takes the direct method.
 
     for split, set of channels:    tasks
         for chunk:
@@ -23,6 +24,7 @@ from tvm.s_tir import Schedule
 
 from convsmith.core.elements import SUM_BYTES
 from convsmith.ops import winograd
+from convsmith.ops.branching import either
 from convsmith.ops.signature import Place
 from convsmith.ops.stages import Expr, flat, live, opaque, reduction, stage, total, unravel, where
 from convsmith.ops.weight_gradient import WeightGradient, live_batch
@@ -32,8 +34,10 @@ from convsmith.schedules.sizes import ceil_div, ladder, round_up
 
 from . import rewrites, tiles, winograd_tiles
 from .bands import Bands
-from .bias_gradient import bias_gradient
 from .costs import Costs, image_bytes, waste
+from .dense_gradient import DenseGradient
+from .general_gradient import GeneralGradient
+from .gradient_guard import VERDICT, gradient_guard
 from .open_bands import Runs
 from .rewrites import Loop
 from .winograd_tiles import Tiling, define_spectra, schedule_spectra, size_knobs, unroll_stage
@@ -158,7 +162,10 @@ class WinogradGradient(Algorithm):
         _sum_chunks(sch, cuts)
         rewrites.specialize(sch, strip)
         rewrites.store_transposed(sch, column, result.lane)
-        return Scheduled({"run": gradient.run.finish(sch), "bias": bias_gradient(job)})
+        direct = next(each for each in (DenseGradient(), GeneralGradient()) if not each.refusal(job))
+        functions = direct.schedule(job, direct.default(job)).functions
+        run = either(gradient_guard(job, cuts.tiling), VERDICT, gradient.run.finish(sch), functions["run"])
+        return Scheduled(functions | {"run": run})
 
 
 def _default_for(job: Job, tiling: Tiling) -> Config:

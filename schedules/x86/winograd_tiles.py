@@ -105,12 +105,31 @@ class Tiling:
             for axis, size, at, i in zip(self.geometry.axes, self.out, tile, within, strict=True)
         ]
 
-    def exist(self, outputs: Sequence[Expr]) -> list[Expr]:
-        triples = zip(self.geometry.axes, self.out, outputs, strict=True)
-        ragged = (
-            (at, a.live.out) for a, size, at in triples if size > 1 and a.live.out % (size * a.dilation)
-        )
-        return [at < live(out) for at, out in ragged]
+    @property
+    def patch(self) -> tuple[int, ...]:
+        """The inputs that a tile reads, along each axis."""
+        return tuple(len(each.input.rows[0]) for each in self.transforms)
+
+    def is_ragged(self, axis: int) -> bool:
+        """Whether the image's edge may cut a tile short along that axis."""
+        own, size = self.geometry.axes[axis], self.out[axis]
+        return size > 1 and bool(own.live.out % (size * own.dilation))
+
+    def exist(self, outputs: Sequence[Expr], axes: Sequence[int] | None = None) -> list[Expr]:
+        ragged = filter(self.is_ragged, range(len(outputs)) if axes is None else axes)
+        return [outputs[axis] < live(self.geometry.axes[axis].live.out) for axis in ragged]
+
+    def window(
+        self, output: Sequence[Expr], terms: Sequence[Expr]
+    ) -> tuple[list[Expr], list[Expr], list[Expr]]:
+        """For one term of the sum for a tile's output: its tap, its pixel of the patch, and whether it exists."""
+        taps, pixel, exist = [], [], []
+        for axis, at, term in zip(self.geometry.axes, output, terms, strict=True):
+            first = (axis.before % axis.spacing + axis.spacing - at % axis.spacing) % axis.spacing
+            taps.append(first + term * axis.spacing)
+            pixel.append((at * axis.stride + first - axis.before % axis.spacing) // axis.spacing + term)
+            exist += [taps[-1] < axis.kernel] * bool(axis.kernel % axis.spacing)
+        return taps, pixel, exist
 
     def inputs(self, tile: Sequence[Expr], points: Sequence[Expr]) -> list[Expr]:
         triples = zip(self.geometry.axes, self.outputs(tile, [0] * len(tile)), points, strict=True)
@@ -171,11 +190,12 @@ def define_spectra(
     )
 
 
-def schedule_spectra(sch: Schedule, name: str, at: Loop, lanes: int) -> None:
-    """One vector of channels of one tile at a time, in registers."""
+def schedule_spectra(sch: Schedule, name: str, at: Loop, lanes: int) -> Loop:
+    """One vector of channels of one tile at a time, in registers. Returns the loop over the tiles."""
     spectra = rewrites.compute_at(sch, name, at)
     (vector, lane), points, last = split(sch, spectra.channel, lanes), spectra.points, len(spectra.points) - 1
     sch.reorder(spectra.item, vector, *points[1:], points[0], lane)
+    rewrites.skip_idle_iterations(sch, spectra.item)
     if len(points) == 3:  # plane by plane; the transform across the planes ends in the store
         sch.compute_inline(sch.get_sblock(f"{name}0"))
         plane = unroll_stage(sch, f"{name}1", vector, 1, rolls_one=True).points[0]
@@ -190,6 +210,7 @@ def schedule_spectra(sch: Schedule, name: str, at: Loop, lanes: int) -> None:
     sch.vectorize(lane)
     rewrites.specialize(sch, plane, on=hints.INTERIOR)
     rewrites.avoid_set_conflicts(sch, name, -3)
+    return spectra.item
 
 
 def unroll_stage(sch: Schedule, name: str, at: Loop, axis: int, *, rolls_one: bool = False) -> Named:

@@ -10,7 +10,7 @@ from tvm import tirx
 
 from convsmith.core.hardware import Target
 
-from ..nest import Nest
+from ..nest import Nest, Statement
 from .access import Accessor
 from .bfloat import with_bfloat_instructions
 from .expand import Expander
@@ -122,8 +122,13 @@ def _expanded(symbol: str, nest: Nest, target: Target) -> tvm.IRModule:
     access = Accessor(target, buffers, nest.extents, statements)
     for depth, value in enumerate([*extents, tirx.Div(_PHASE, int64(len(nest.phases)))]):
         access.enter_loop(depth, value)
-    roots = [skip_zero_terms(root, nest.extents) for root in nest.phases]
-    phases = [functools.partial(Expander(access, nest.memories).phase, root) for root in roots]
+
+    def phase(root: Statement, first: Any, last: Any) -> tuple[Any, Any]:
+        tasks, work = Expander(access, nest.memories).phase(skip_zero_terms(root, nest.extents), first, last)
+        tests = nest.conditions.get(root)
+        return tasks, tirx.IfThenElse(access.condition(tests), work, None) if tests else work
+
+    phases = [functools.partial(phase, root) for root in nest.phases]
     return module_of(symbol, pointers, statements, phases, target, extents, access.index(nest.rounds))
 
 

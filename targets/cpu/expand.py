@@ -84,8 +84,16 @@ class Expander:
         return statements
 
     def _loop(self, loop: Loop, scope: Scope) -> list[Any]:
-        for name, distance in loop.hints_on_tensors(hints.PREFETCH):
-            self.evaluator.prefetch_distances[name] = int(distance)
+        if not (own := loop.hints_on_tensors(hints.PREFETCH)):
+            return self._by_kind(loop, scope)
+        outside = self.evaluator.prefetch_distances
+        self.evaluator.prefetch_distances = outside | {name: int(distance) for name, distance in own}
+        try:
+            return self._by_kind(loop, scope)
+        finally:
+            self.evaluator.prefetch_distances = outside
+
+    def _by_kind(self, loop: Loop, scope: Scope) -> list[Any]:
         extent = scope.resolve(loop.extent)
         if extent == ix.constant(1):
             return self._iteration(loop, scope.at(loop.depth, 0))
@@ -133,7 +141,8 @@ class Expander:
     def _iteration(self, loop: Loop, scope: Scope) -> list[Any]:
         """The body of a loop that stays a loop."""
         needed, plain = [], scope._replace(splitters=())
-        for test in map(scope.resolve, tests_for_any_effect(loop, scope.extents) if scope.extents else ()):
+        may_skip = scope.extents or hints.SKIP in loop.hints
+        for test in map(scope.resolve, tests_for_any_effect(loop, scope.extents) if may_skip else ()):
             if (verdict := plain.decide(test)) is False:
                 return []
             needed += [test] * (verdict is None)

@@ -47,8 +47,11 @@ def skip_zero_terms(node: Statement, extents: int, lanes: frozenset[int] = froze
 def tests_for_any_effect(loop: Loop, extents: int) -> Tests:
     """Where one of them fails, an iteration changes no memory that outlives it."""
     common: dict[ix.Terms, int] | None = None
+    takes_all = hints.SKIP in loop.hints
     for store in (each for each in _stores(loop) if each.memory.depth <= loop.depth):
-        loosest = (ix.at_most(test, loop.depth) for test in store.tests if is_open(test, extents))
+        loosest = (
+            ix.at_most(test, loop.depth) for test in store.tests if takes_all or is_open(test, extents)
+        )
         own = {test.terms: test.constant for test in sorted(filter(None, loosest), reverse=True)}
         common = own if common is None else {k: max(own[k], c) for k, c in common.items() if k in own}
     return tuple(Index(*each) for each in (common or {}).items())

@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import convsmith.ops
+import convsmith.runtime
 import convsmith.schedules
 import convsmith.targets
-from convsmith.core.storage import cache_entry, draft_beside, to_rewrite
+from convsmith.core.storage import cache_entry, draft_beside, read_sealed, to_rewrite, write_sealed
 from convsmith.runtime import shim, toolchain
 from convsmith.runtime.artefact import Artefact, Config, Entry
 from convsmith.runtime.built import CODE, LIBRARY, Built
@@ -24,7 +25,7 @@ from .eviction import note_use
 from .installation import PINS
 from .request import Request
 
-FORMAT = 2
+FORMAT = 3
 DESCRIPTION = "kernel.json"
 
 # TVM builds one kernel at a time, and a fork waits for it so that no child inherits half a build.
@@ -68,7 +69,7 @@ def kernel_folder(name: str) -> Path:
 def description(folder: Path) -> dict[str, Any] | None:
     """None if the entry is missing or damaged."""
     try:
-        stored = json.loads((folder / DESCRIPTION).read_text())
+        stored = read_sealed(folder / DESCRIPTION)
         digests = stored["files"].items()
         if stored["format"] == FORMAT and all(shim.file_digest(folder / name) == d for name, d in digests):
             note_use(folder)
@@ -95,7 +96,7 @@ def store_code(folder: Path, about: dict[str, Any], code: bytes, architecture: s
         if architecture == platform.machine():  # the linker knows no other
             toolchain.link([draft / CODE], draft / LIBRARY, "-nostdlib", "-Wl,-z,noexecstack")
         files = {path.name: shim.file_digest(path) for path in draft.iterdir()}
-        (draft / DESCRIPTION).write_text(json.dumps({"format": FORMAT, **about, "files": files}))
+        write_sealed(draft / DESCRIPTION, {"format": FORMAT, **about, "files": files})
         if folder.exists() and not description(folder):
             shutil.rmtree(folder, ignore_errors=True)
         try:
@@ -111,7 +112,14 @@ def store_code(folder: Path, about: dict[str, Any], code: bytes, architecture: s
 def source_digest(*more: Path) -> str:
     """Of all that a kernel is built by, and of the Python files in the folders `more`."""
     digest = hashlib.sha256(json.dumps(PINS).encode())
-    packages = (convsmith.core, convsmith.ops, convsmith.schedules, convsmith.targets, convsmith.compiler)
+    packages = (
+        convsmith.core,
+        convsmith.ops,
+        convsmith.schedules,
+        convsmith.targets,
+        convsmith.compiler,
+        convsmith.runtime,
+    )
     for folder in (*(Path(str(package.__file__)).parent for package in packages), *more):
         for path in sorted(each for each in folder.rglob("*.*") if each.suffix in (".py", ".cu", ".cl")):
             digest.update(path.read_bytes())

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from convsmith.core.errors import ArgumentError
-from convsmith.core.storage import known_cache_folder
+from convsmith.core.storage import DRAFTS, known_cache_folder, remove_if_abandoned
 
 LIMIT, USUAL_LIMIT = "CONVSMITH_CACHE_MB", 2000
 KINDS = ("kernels", "networks")
@@ -55,7 +55,10 @@ def _last_changes() -> list[int]:
 
 def _trim(limit: float, spared: set[Path]) -> None:
     entries = []
-    for entry in (entry for folder in _folders() for entry in folder.glob("[!.]*")):
+    for draft in (draft for folder in (known_cache_folder(), *_folders()) for draft in folder.glob(DRAFTS)):
+        remove_if_abandoned(draft)
+        spared.add(draft)  # one that is left is being written, and takes its room
+    for entry in (entry for folder in _folders() for entry in folder.glob("*")):
         with contextlib.suppress(OSError):  # another process may be trimming too
             size = sum(file.stat().st_size for file in os.scandir(entry))
             entries.append((entry.stat().st_mtime_ns, size, entry))

@@ -3,18 +3,26 @@
 import atexit
 import contextlib
 import errno
+import fcntl
 import functools
+import hashlib
+import json
 import os
 import shutil
 import tempfile
+import time
 import uuid
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from .errors import ArgumentTypeError, StorageError
 
 _SPARE = "_CONVSMITH_SPARE_CACHE"
+_SEAL = '{{"sha256": "{}", "content": '
+DRAFTS = ".*." + "[0-9a-f]" * 32  # as `draft_beside` names them
+DRAFT_GRACE = 60.0  # seconds between the making of a draft and its locking, at the very most
 _spares: dict[Path, Path] = {}
 
 
@@ -93,6 +101,20 @@ def _writable_cache(folder: Path) -> Path:
     return _spares.setdefault(folder, Path(spare))
 
 
+def write_sealed(path: Path, content: dict[str, Any]) -> None:
+    """Writes JSON behind its own checksum, for `read_sealed`."""
+    text = json.dumps(content)
+    path.write_text(f"{_SEAL.format(hashlib.sha256(text.encode()).hexdigest())}{text}}}")
+
+
+def read_sealed(path: Path) -> dict[str, Any]:
+    """Raises ValueError if the file has changed since `write_sealed` wrote it."""
+    data, start = path.read_bytes(), len(_SEAL.format("0" * 64))
+    if data[:start] != _SEAL.format(hashlib.sha256(data[start:-1]).hexdigest()).encode():
+        raise ValueError(f"{path} is damaged")
+    return dict(json.loads(data[start:-1]))
+
+
 def _remove_unless_forked(folder: Path, owner: int) -> None:
     if os.getpid() == owner:
         shutil.rmtree(folder, ignore_errors=True)
@@ -115,7 +137,23 @@ def draft_beside(path: Path) -> Iterator[Path]:
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     with writing(path):
         draft.mkdir(parents=True)
+        holder = os.open(draft, os.O_RDONLY)
         try:
+            with contextlib.suppress(OSError):  # some file systems have no locks
+                fcntl.flock(holder, fcntl.LOCK_SH)
             yield draft
         finally:
             shutil.rmtree(draft, ignore_errors=True)
+            os.close(holder)
+
+
+def remove_if_abandoned(draft: Path) -> None:
+    """Removes the draft of a process that was killed. One that is alive holds a lock on its own."""
+    with contextlib.suppress(OSError):
+        holder = os.open(draft, os.O_RDONLY)
+        try:
+            fcntl.flock(holder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.listdir(holder) or time.time() - os.fstat(holder).st_mtime > DRAFT_GRACE:
+                shutil.rmtree(draft, ignore_errors=True)
+        finally:
+            os.close(holder)

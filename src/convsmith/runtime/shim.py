@@ -120,4 +120,6 @@ def file_digest(path: Path) -> str:
 
 def require_memory(status: int, needed: int) -> None:
     if status == NO_MEMORY:
-        raise Error(f"out of memory for {needed} bytes of workspace; try workspace_limit=")
+        raise Error(
+            f"out of memory for {needed} bytes of workspace; fewer threads or a smaller input need less"
+        )

@@ -19,6 +19,7 @@ typedef struct {
     const int64_t *extents;
     char *workspace;
     int64_t number, tasks, grain; /* a stretch counts in units of `grain` tasks */
+    uint64_t float_mode;          /* the caller's, so that no result depends on which thread took a task */
 } Phase;
 
 /* One word, so that a claim is one exchange. The serial keeps a late thread out of a later phase. */
@@ -80,6 +81,27 @@ static void idle(int64_t waited) {
 #endif
 }
 
+/* The rounding, the exception masks, and whether denormals count as 0; without the flags that arithmetic raises. */
+static uint64_t float_mode(void) {
+#if defined __x86_64__
+    return __builtin_ia32_stmxcsr() & ~0x3fu;
+#elif defined __aarch64__
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+#else
+    return 0;
+#endif
+}
+
+static void set_float_mode(uint64_t mode) {
+#if defined __x86_64__
+    __builtin_ia32_ldmxcsr(mode);
+#elif defined __aarch64__
+    __asm__ volatile("msr fpcr, %0" : : "r"(mode));
+#endif
+}
+
 static void run_tasks(const Phase *phase, int thread, int64_t first, int64_t last) {
     const Program *program = phase->program;
     char *scratch = phase->workspace + program->shared_bytes + program->thread_bytes * thread;
@@ -90,6 +112,7 @@ static void run_tasks(const Phase *phase, int thread, int64_t first, int64_t las
 /* Works until nothing is left to claim. */
 static void take_part(Team *team, int thread, unsigned serial) {
     int threads = atomic_load_explicit(&team->threads, memory_order_relaxed), done = 0;
+    uint64_t own = float_mode();
     for (int step = 0; step < threads; step++) {
         _Atomic Stretch *stretch = &team->members[(thread + step) % threads].stretch;
         for (Stretch all = *stretch; all.serial == serial && all.first < all.last; all = *stretch) {
@@ -98,7 +121,10 @@ static void take_part(Team *team, int thread, unsigned serial) {
             if (step) claim.first = rest.last = all.last - units;
             else claim.last = rest.first = all.first + units;
             if (!atomic_compare_exchange_weak(stretch, &all, rest)) continue;
+            uint64_t wanted = team->phase.float_mode;
+            if (own != wanted) set_float_mode(wanted);
             run_tasks(&team->phase, thread, claim.first * team->phase.grain, claim.last * team->phase.grain);
+            if (own != wanted) set_float_mode(own); /* the thread may be the host's */
             done += units;
         }
     }
@@ -196,7 +222,7 @@ static void share_out(Team *team, const Phase *phase, int threads) {
 
 static void run_program(Team *team, const Program *program, void *const *operands, const int64_t *extents,
                         char *workspace, int threads) {
-    for (Phase phase = {program, operands, extents, workspace, 0, 0, 1};; phase.number++) {
+    for (Phase phase = {program, operands, extents, workspace, 0, 0, 1, float_mode()};; phase.number++) {
         program->function(operands, extents, NULL, NULL, phase.number, 0, 0, &phase.tasks);
         if (phase.tasks < 0) return;
         if (phase.tasks > 1 && (threads = hire(team, threads)) > 1) share_out(team, &phase, threads);
