@@ -17,8 +17,8 @@ from convsmith.compiler.request import Request, make_request
 from convsmith.core.errors import Error
 from convsmith.sources.reading import read_sources
 from convsmith.tuning.candidate import Binary, Candidate
-from convsmith.tuning.contest import PROPOSE
-from convsmith.tuning.crew import Crew
+from convsmith.tuning.search import PROPOSE
+from convsmith.tuning.workers import Workers
 
 OUR_TRIALS, RANDOM_TRIALS, SAMPLE, SEEDS = 12, 48, 64, 5
 BEHIND = 1.1  # a default that is nearer the best known leaves too little to find
@@ -28,14 +28,14 @@ ROUNDS = 15
 class Times:
     """Of one problem's candidates, as multiples of the default's."""
 
-    def __init__(self, crew: Crew, request: Request, default: Candidate) -> None:
-        self.crew, self.request, self.default = crew, request, default
+    def __init__(self, workers: Workers, request: Request, default: Candidate) -> None:
+        self.workers, self.request, self.default = workers, request, default
         self.built: dict[Candidate, Built] = {}
         self._times: dict[Candidate, float | None] = {}
 
     def of(self, candidates: Sequence[Candidate]) -> dict[Candidate, float | None]:
         new = [each for each in dict.fromkeys([self.default, *candidates]) if each not in self._times]
-        made = self.crew.build(self.request, new)
+        made = self.workers.build(self.request, new)
         self.built |= {each: made[each].built for each in new if isinstance(made[each], Binary)}
         for each in new:
             call = (
@@ -45,7 +45,7 @@ class Times:
                 self.built[self.default],
             )
             try:
-                self._times[each] = self.crew.run(self.request, *call).time if each in self.built else None
+                self._times[each] = self.workers.run(self.request, *call).time if each in self.built else None
             except Error:
                 self._times[each] = None
         self._times[self.default] = 1
@@ -53,8 +53,8 @@ class Times:
 
     def again(self, winners: Iterable[Candidate]) -> dict[Candidate, float]:
         entrants = list(dict.fromkeys([self.default, *winners]))
-        call = "convsmith.tuning.runner:rematch", ROUNDS, *(self.built[each] for each in entrants)
-        times = self.crew.run(self.request, *call)[0]
+        call = "convsmith.tuning.runner:remeasure", ROUNDS, *(self.built[each] for each in entrants)
+        times = self.workers.run(self.request, *call)[0]
         return {each: time.warm / times[0].warm for each, time in zip(entrants, times, strict=True)}
 
 
@@ -63,18 +63,20 @@ def best(measured: dict[Candidate, float | None]) -> Candidate:
 
 
 def our_winner(times: Times, seed: int) -> Candidate:
-    crew, request = times.crew, times.request
-    crew.search("random_sampling:start_over", seed)
-    measured = times.of(crew.search("convsmith.tuning.search:openings", request, request)[0][:OUR_TRIALS])
-    while len(measured) < OUR_TRIALS and (found := crew.search(PROPOSE, request, measured, crew.batch)):
+    workers, request = times.workers, times.request
+    workers.search("random_sampling:start_over", seed)
+    measured = times.of(
+        workers.search("convsmith.tuning.proposals:openings", request, request)[0][:OUR_TRIALS]
+    )
+    while len(measured) < OUR_TRIALS and (found := workers.search(PROPOSE, request, measured, workers.batch)):
         measured |= times.of(found[: OUR_TRIALS - len(measured)])
     return best(measured)
 
 
-def compare(crew: Crew, request: Request) -> float | None:
+def compare(workers: Workers, request: Request) -> float | None:
     """Random sampling's time over ours, unless the default is nearly the best."""
-    defaults, sample = crew.search("random_sampling:draw", request, SAMPLE)
-    times = Times(crew, request, defaults[0])
+    defaults, sample = workers.search("random_sampling:draw", request, SAMPLE)
+    times = Times(workers, request, defaults[0])
     times.of(defaults + sample)
     draws = (random.Random(seed).sample(sample, RANDOM_TRIALS - len(defaults)) for seed in range(SEEDS))
     sides = [our_winner(times, seed) for seed in range(SEEDS)], [best(times.of(defaults + d)) for d in draws]
@@ -92,8 +94,8 @@ if __name__ == "__main__":
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(here), os.environ.get("PYTHONPATH")]))
     problems = read_sources(parser.parse_args().workloads, {"layout": "channels_last"}).counts
     print("speed over the default: the best known, ours, random sampling's")
-    with Crew("host") as crew:
-        ratios = [ratio for problem in problems if (ratio := compare(crew, make_request(problem, "host")))]
+    with Workers("host") as workers:
+        ratios = [ratio for problem in problems if (ratio := compare(workers, make_request(problem, "host")))]
     print(
         f"{len(ratios)} defaults are behind; there ours is {statistics.geometric_mean(ratios):.3f}x random's"
     )

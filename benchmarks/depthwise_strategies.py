@@ -8,9 +8,9 @@ from pathlib import Path
 import convsmith as cs
 from convsmith.bench.limits import probe_stopwatch
 from convsmith.compiler import cache
-from convsmith.compiler.build import lower
 from convsmith.compiler.checking import random_case
 from convsmith.compiler.choice import find_algorithm, job_of
+from convsmith.compiler.lowering import lower
 from convsmith.compiler.request import Request, make_request
 from convsmith.runtime.kernel import Kernel, make_kernel
 from convsmith.schedules.gpu.probes import MemoryProbe

@@ -11,8 +11,8 @@ import tvm_ffi
 from tvm import tirx
 from tvm.tirx.build import split_host_device_mods
 
-from convsmith.compiler.build import lower
 from convsmith.compiler.choice import choose, find_algorithm, job_of
+from convsmith.compiler.lowering import lower
 from convsmith.compiler.request import make_request
 from convsmith.sources.reading import read_sources
 from convsmith.targets.gpu.nvcc import find_nvcc

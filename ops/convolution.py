@@ -14,11 +14,12 @@ from tvm import te, tirx
 
 from convsmith.core import quant
 from convsmith.core.elements import ELEMENTS, QUANTIZED_TYPES
-from convsmith.core.operations import Fusion
+from convsmith.core.formula import ACTIVATIONS
+from convsmith.core.operands import Fusion
 from convsmith.core.problem import Problem
 
 from .arithmetic import Arithmetic
-from .formula import activate, round_to_int
+from .formula import evaluate, round_to_int
 from .geometry import Geometry, forward_axes
 from .image import FusedImage, Image
 from .signature import Place, Signature
@@ -36,7 +37,7 @@ class Element(NamedTuple):
 
 
 class Convolution:
-    """In a network, `fusion` says where x and y lie and what they pass through, and the batch is fixed."""
+    """In a network, `fusion` says where x and y lie and what they pass through, and gives the batch."""
 
     def __init__(
         self, problem: Problem, arithmetic: Arithmetic, batch: int | None = None, fusion: Fusion | None = None
@@ -49,7 +50,7 @@ class Convolution:
         ends = [(sizes, leads), (outs, [0] * shape.rank)][:: 1 if problem.direction == "forward" else -1]
         given, made = (shape.groups * shape.inputs, *ends[0]), (channels, *ends[1])
         if fusion:
-            self.run = Signature(*operand_names(fusion.x, fusion.y, "packed"), batch=problem.batch)
+            self.run = Signature(*operand_names(fusion.x, fusion.y, "packed"), batch=fusion.x.shape[0])
             self.x: Image = FusedImage.of(self.run, "x", fusion.x, *given)
             self.y: Image = FusedImage.of(self.run, "y", fusion.y, *made)
         else:
@@ -74,7 +75,7 @@ class Convolution:
 
     def input(self, image: Expr, channel: Expr, position: Sequence[Expr], conditions: Sequence[Expr]) -> Expr:
         """An input element in the arithmetic's type; padding unless the conditions hold."""
-        return self.x.load(image, channel, position, conditions, self.problem.dtype, self._padded)
+        return self.x.load(image, channel, position, conditions, self._padded)
 
     def _padded(self, value: Expr, conditions: Sequence[Expr]) -> Expr:
         if not self.geometry.element.is_integer:
@@ -131,7 +132,7 @@ class Convolution:
 
         def finished(*index: Expr) -> Expr:
             at = element(*by_name(axes, index))
-            value = self.y.finish(self._finish(sums(*index), at), at.image, at.channel, at.position)
+            value = self.y.epilogue(self._epilogue(sums(*index), at), at.image, at.channel, at.position)
             return only_if(wanted(*by_name(axes, index)), value)
 
         def place(*index: Expr) -> Place:
@@ -140,7 +141,7 @@ class Convolution:
 
         self.run.store(name, axes, finished, self.y.tensor, place)
 
-    def _finish(self, value: Expr, at: Element) -> Expr:
+    def _epilogue(self, value: Expr, at: Element) -> Expr:
         value = value.astype(self._bias.dtype) + self._bias[at.channel]
         if self._residual:
             value = value + self._residual.at(at.image, at.channel, at.position).astype("float32")
@@ -158,7 +159,7 @@ class Convolution:
             return tirx.max(value, tirx.const(0, out.name)) if self.problem.activation else value
         if self.geometry.element.is_integer:
             value = self._scaled(value, at.channel)
-        value = activate(self.problem.activation, value) if self.problem.activation else value
+        value = evaluate(ACTIVATIONS[self.problem.activation], [value]) if self.problem.activation else value
         return value.astype(self.problem.out_dtype)
 
     def _scaled(self, total: Expr, channel: Expr) -> Expr:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from convsmith.core.elements import ELEMENTS, ElementType
 from convsmith.core.geometry import Axis
 from convsmith.core.layout import Layout
-from convsmith.core.operations import Fusion
+from convsmith.core.operands import Fusion
 from convsmith.core.problem import Problem
 from convsmith.core.sizes import bounds
 
@@ -77,8 +77,8 @@ class Geometry:
         return any(axis.is_padded for axis in self.axes)
 
     @property
-    def is_open(self) -> bool:
-        return any(axis.open for axis in self.axes)
+    def is_dynamic(self) -> bool:
+        return any(axis.dynamic for axis in self.axes)
 
     @property
     def is_spread(self) -> bool:
@@ -86,17 +86,17 @@ class Geometry:
 
 
 def forward_axes(problem: Problem) -> tuple[Axis, ...]:
-    return tuple(_least_padded(axis) if axis.open else _within_reach(axis) for axis in problem._axes)
+    return tuple(_least_padded(axis) if axis.dynamic else _within_reach(axis) for axis in problem._axes)
 
 
 def _least_padded(axis: Axis) -> Axis:
     """Where the padding follows the size, the schedule sees the least, and x begins that much later."""
     least = bounds(axis.live.lead)[0]
-    return axis._replace(before=axis.before + least, open=axis.live._replace(lead=axis.live.lead - least))
+    return axis._replace(before=axis.before + least, dynamic=axis.live._replace(lead=axis.live.lead - least))
 
 
 def _at_least(axis: Axis, out: int) -> Axis:
-    more = max(max(out, axis.spacing) - axis.out, 0) if axis.open else 0
+    more = max(max(out, axis.spacing) - axis.out, 0) if axis.dynamic else 0
     return axis._replace(size=axis.size + more * axis.stride // axis.spacing, out=axis.out + more)
 
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from tvm import te
 
 from convsmith.core.layout import Layout
-from convsmith.core.operations import Fused
+from convsmith.core.operands import Operand
 from convsmith.core.sizes import Dim
 
 from .signature import Signature
 from .stages import Expr, live
-from .strided import Pad, Passage
+from .strided import FusedTensor, Pad
 
 
 @dataclass(frozen=True)
@@ -58,12 +58,11 @@ class Image:
         channel: Expr,
         position: Sequence[Expr],
         conditions: Sequence[Expr],
-        dtype: str,
         pad: Pad,
     ) -> Expr:
         return pad(self.at(image, channel, position), conditions)
 
-    def finish(self, value: Expr, image: Expr, channel: Expr, position: Sequence[Expr]) -> Expr:
+    def epilogue(self, value: Expr, image: Expr, channel: Expr, position: Sequence[Expr]) -> Expr:
         """What is stored for the value."""
         return value
 
@@ -72,23 +71,23 @@ class Image:
 class FusedImage(Image):
     """In a network: strided, and behind a formula."""
 
-    passage: Passage
+    fused: FusedTensor
 
     @staticmethod
     def of(
         signature: Signature,
         name: str,
-        fused: Fused,
+        operand: Operand,
         channels: int,
         sizes: Sequence[Dim],
         leads: Sequence[Dim],
     ) -> "FusedImage":
-        passage = Passage(signature, name, fused, (signature.batch, channels, *sizes))
-        tensor = passage.memory.tensor
-        return FusedImage(tensor, fused.access.layout, channels, tuple(sizes), tuple(leads), passage)
+        fused = FusedTensor(signature, name, operand, (signature.batch, channels, *sizes))
+        tensor = fused.memory.tensor
+        return FusedImage(tensor, operand.access.layout, channels, tuple(sizes), tuple(leads), fused)
 
     def index(self, image: Expr, channel: Expr, position: Sequence[Expr]) -> tuple[Expr, ...]:
-        return self.passage.memory.place((image, channel, *self._own(position)))
+        return self.fused.memory.place((image, channel, *self._own(position)))
 
     def load(
         self,
@@ -96,13 +95,12 @@ class FusedImage(Image):
         channel: Expr,
         position: Sequence[Expr],
         conditions: Sequence[Expr],
-        dtype: str,
         pad: Pad,
     ) -> Expr:
-        return self.passage.load((image, channel, *self._own(position)), conditions, dtype, pad)
+        return self.fused.load((image, channel, *self._own(position)), conditions, pad)
 
-    def finish(self, value: Expr, image: Expr, channel: Expr, position: Sequence[Expr]) -> Expr:
-        return self.passage.finish(value, (image, channel, *self._own(position)))
+    def epilogue(self, value: Expr, image: Expr, channel: Expr, position: Sequence[Expr]) -> Expr:
+        return self.fused.epilogue(value, (image, channel, *self._own(position)))
 
 
 def zero_spare_lanes(signature: Signature, image: Image, batch: Expr) -> str | None:

@@ -95,10 +95,10 @@ class Signature:
         body = tvm_ffi.structural_map(scheduled.body, (s_tir.SBlock, redirect))
         attributes = {OPERANDS: len(self.operands), HOMES: self._homes, STACK_ELEMENTS: self.stack_elements}
         whole = tirx.PrimFunc(list(tensors.values()), body, attrs=scheduled.attrs)
-        return _with_extents(whole).with_attr(attributes)
+        return with_extents(whole).with_attr(attributes)
 
 
-def _with_extents(function: tirx.PrimFunc) -> tirx.PrimFunc:
+def with_extents(function: tirx.PrimFunc) -> tirx.PrimFunc:
     """A run-time extent that is no tensor's axis becomes a parameter."""
     sizes = [size for tensor in function.params for size in tensor.shape]
     bound = {size.name for size in sizes if isinstance(size, tirx.Var)}

@@ -10,7 +10,7 @@ from typing import Any
 
 from convsmith.core.geometry import Axis
 from convsmith.core.layout import Layout
-from convsmith.core.operations import Fusion
+from convsmith.core.operands import Fusion
 from convsmith.core.problem import Problem
 
 from .arithmetic import Arithmetic
@@ -23,10 +23,10 @@ def folded(shape: Geometry) -> Geometry:
     *others, axis = shape.axes
     periods, live_periods = (-(-(out + _shift(axis)) // axis.spacing) for out in (axis.out, axis.live.out))
     before = (axis.before + _shift(axis)) // axis.spacing
-    at_the_call = axis.open and axis.open._replace(out=live_periods)
+    at_the_call = axis.dynamic and axis.dynamic._replace(out=live_periods)
     return replace(
         shape,
-        axes=(*others, Axis(axis.size, periods, axis.terms, 1, 1, before, open=at_the_call)),
+        axes=(*others, Axis(axis.size, periods, axis.terms, 1, 1, before, dynamic=at_the_call)),
         outputs=shape.outputs * axis.spacing,
         out_layout=Layout("channels_last"),
     )

@@ -41,13 +41,13 @@ def gradient_images(problem: Problem) -> int:
 
 
 def live_images(problem: Problem) -> Dim:
-    if not problem._is_open:
+    if not problem._is_dynamic:
         return gradient_images(problem)
     return 1 if _is_one_run(problem) else live_batch(problem)
 
 
 def live_batch(problem: Problem) -> Dim:
-    return problem._axes[0].live.size.unknowns.batch if problem._is_open else problem.batch
+    return problem._axes[0].live.size.symbols.batch if problem._is_dynamic else problem.batch
 
 
 def _is_one_run(problem: Problem) -> bool:
@@ -56,8 +56,8 @@ def _is_one_run(problem: Problem) -> bool:
 
 def _with_one_axis(shape: Geometry, images: int = 1, live_images: Dim = 1) -> Geometry:
     positions, count = images * math.prod(shape.out), live_images * math.prod(a.live.out for a in shape.axes)
-    at_the_call = Live(count, count) if shape.is_open else None
-    return replace(shape, axes=(Axis(positions, positions, 1, 1, 1, 0, open=at_the_call),))
+    at_the_call = Live(count, count) if shape.is_dynamic else None
+    return replace(shape, axes=(Axis(positions, positions, 1, 1, 1, 0, dynamic=at_the_call),))
 
 
 class Gradient:

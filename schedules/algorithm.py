@@ -4,13 +4,14 @@ import abc
 import functools
 import math
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 from tvm.tirx import PrimFunc
 
 from convsmith.core.hardware import LAST_CACHE_SHARE, Machine, Target
-from convsmith.core.operations import Fusion
+from convsmith.core.operands import Fusion
 from convsmith.core.problem import Problem
+from convsmith.graph.step import StepProblem
 from convsmith.ops.arithmetic import Arithmetic
 from convsmith.ops.convolution import Convolution
 from convsmith.ops.geometry import LONGEST_FLOAT_SUM, Geometry
@@ -36,6 +37,11 @@ class Job:
     fusion: Fusion | None = None  # in a network
     folds_phases: bool = False  # see ops/subpixel.py
     widens_weights: bool = False  # 4-bit ones are then not kept two to a byte
+
+    @property
+    def step(self) -> StepProblem:
+        """The problem, where it is no convolution."""
+        return cast(StepProblem, self.problem)
 
     @functools.cached_property
     def geometry(self) -> Geometry:
@@ -78,7 +84,7 @@ class Job:
     def has_load_formula(self) -> bool:
         """Then a copy of the input pays, since it applies the formula only once."""
         x = self.fusion and self.fusion.x
-        return bool(x and (x.formula.operators or x.access.dtype != self.problem.dtype))
+        return bool(x and x.formula.operators)
 
     @property
     def has_cold_weights(self) -> bool:
@@ -91,12 +97,16 @@ class Scheduled(NamedTuple):
 
 
 class Algorithm(abc.ABC):
-    """A stateless way to compute a convolution."""
+    """A stateless way to compute a convolution, or another step of a network."""
 
     name: ClassVar[str]
     version: ClassVar[int] = 1  # rises when stored configs lose their meaning
     directions: ClassVar[tuple[str, ...]] = ("forward", "backward_data")
     later_knobs: ClassVar[Config] = {}  # each with the value that a config means if it lacks it
+
+    def serves(self, problem: object) -> bool:
+        """Whether the problem is of its kind."""
+        return isinstance(problem, Problem) and problem.direction in self.directions
 
     def refusal(self, job: Job) -> str | None:
         """Why it doesn't take the job. None promises a right result for every config without a fault."""
@@ -135,7 +145,7 @@ class Algorithm(abc.ABC):
 
     def completed(self, job: Job, stored: Config) -> Config:
         knobs = self.knobs(job)
-        if job.geometry.is_open and "images" not in knobs and stored.get("images") == 1:
+        if "images" not in knobs and stored.get("images") == 1:
             stored = {name: value for name, value in stored.items() if name != "images"}
         return {name: value for name, value in self.later_knobs.items() if name in knobs} | stored
 

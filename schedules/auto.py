@@ -30,7 +30,7 @@ class Auto(Algorithm):
         shape, is_gradient = job.geometry, job.problem.direction == "backward_weight"
         if job.fusion:
             return "its textbook definition has no fused steps"
-        if shape.is_open:
+        if shape.is_dynamic:
             return "its textbook definition is for one size"
         if not job.problem.batch:
             return "there is nothing to search in an empty batch"

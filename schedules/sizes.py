@@ -2,7 +2,7 @@
 
 import math
 
-from convsmith.core.sizes import Dim
+from convsmith.core.sizes import Dim, is_dynamic
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -18,7 +18,8 @@ def power_of_two_at_least(a: int) -> int:
 
 
 def lanes_over(length: Dim, most: int) -> int:
-    return most if length >= most else power_of_two_at_least(length)
+    """The lanes of a vector that runs along an axis of that length."""
+    return most if is_dynamic(length) else min(most, power_of_two_at_least(length))
 
 
 def divisors(a: int) -> list[int]:

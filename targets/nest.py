@@ -72,7 +72,15 @@ class Let:
     body: "Expression"
 
 
-Expression = Constant | Load | Operation | Choice | Name | Let
+@dataclass(eq=False)
+class Number:
+    """A loop's counter, or a run-time size, as a value."""
+
+    dtype: str
+    index: Index
+
+
+Expression = Number | Constant | Load | Operation | Choice | Name | Let
 
 
 @dataclass(eq=False)
@@ -117,13 +125,14 @@ class Nest:
 
 def read(function: tirx.PrimFunc) -> Nest:
     module, passes = tvm.IRModule({"main": function}), s_tir.transform
-    for step in (
+    steps = (
         passes.LowerInitBlock,
         passes.PlanAndUpdateBufferAllocationLocation,
         passes.ConvertBlocksToOpaque,
         passes.CompactBufferAllocation,
         passes.LowerOpaqueBlock,
-    ):
+    )
+    for step in steps if isinstance(function.body, s_tir.SBlockRealize) else ():  # a LoopNest has no blocks
         module = step()(module)
     reader = _Reader(module["main"])
     phases = reader.statements(module["main"].body, reader.outermost, ())
@@ -161,6 +170,12 @@ class _NotAnIndex(Exception):
 def _call_name(call: Any) -> str:
     name = call.op.name.rpartition(".")[2]
     return call.args[0].value if name.endswith("_extern") else name
+
+
+def _is_opaque(node: Any) -> bool:
+    """Whether it is an index that `stages.opaque` has hidden from TVM."""
+    is_reinterpreted = type(node).__name__ == "Call" and _call_name(node) == "reinterpret"
+    return is_reinterpreted and _dtype(node) == _dtype(node.args[0]) == "int32"
 
 
 def _dtype(node: Any) -> str:
@@ -290,9 +305,9 @@ class _Reader:
             return ix.constant(int(node))
         if kind == "Var" and node.__chandle__() not in self.names:
             return self.variables[node.__chandle__()]
-        if kind == "Cast":
+        if kind == "Cast" and {_dtype(node), _dtype(node.value)} <= {"int32", "int64"}:
             return self.index(node.value)
-        if kind == "Call" and _call_name(node) == "reinterpret":  # opaque to TVM only
+        if _is_opaque(node):
             inner = node.args[0]
             if type(inner).__name__ == "TensorLoad":
                 table, offset = self.place(inner.source, inner.indices)
@@ -328,8 +343,10 @@ class _Reader:
             return Constant(dtype, node.value)
         if kind == "TensorLoad":
             return Load(dtype, *self.place(node.source, node.indices))
-        if kind == "Var":
+        if kind == "Var" and node.__chandle__() in self.names:
             return self.names[node.__chandle__()]
+        if kind == "Var" or _is_opaque(node):
+            return Number(dtype, self.index(node))
         if kind == "Let":
             name = self.names[node.var.__chandle__()] = Name(_dtype(node.var))
             return Let(dtype, name, self.expression(node.value), self.expression(node.body))
@@ -338,9 +355,12 @@ class _Reader:
         if kind == "Call" and _call_name(node) == "if_then_else":
             return self.choice("if_then_else", dtype, *node.args)
         if kind == "Call":
-            kind, args = _call_name(node), [a for a in node.args if not isinstance(a, tvm.ir.StringImm)]
+            kind, args = (
+                "library." * node.op.name.endswith("pure_extern") + _call_name(node),
+                [a for a in node.args if not isinstance(a, tvm.ir.StringImm)],
+            )
         else:
-            args = [node.value] if kind == "Cast" else [node.a, node.b]
+            args = [node.value] if kind == "Cast" else [node.a] if kind == "Not" else [node.a, node.b]
         return Operation(dtype, kind, tuple(map(self.expression, args)))
 
     def choice(self, kind: str, dtype: str, condition: Any, then: Any, otherwise: Any) -> Expression:

@@ -9,8 +9,8 @@ import pytest
 
 import convsmith as cs
 from convsmith.compiler import cache
-from convsmith.compiler.build import lower
 from convsmith.compiler.choice import find_algorithm, job_of
+from convsmith.compiler.lowering import lower
 from convsmith.compiler.request import make_request
 from convsmith.core.hardware import TARGETS
 from convsmith.core.storage import cache_folder

@@ -69,6 +69,18 @@ def classifier(batch="N"):
     return net.model(net.Softmax(scores), features)
 
 
+def without_unused_nodes(model):
+    """ONNX Runtime would refuse sizes for their sake."""
+    needed, nodes = {each.name for each in model.graph.output}, []
+    for node in reversed(model.graph.node):
+        if needed & set(node.output):
+            needed.update(node.input)
+            nodes.append(node)
+    graph = model.graph
+    model.graph.CopyFrom(helper.make_graph(nodes[::-1], "test", graph.input, graph.output, graph.initializer))
+    return model
+
+
 def expected(model, feeds):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -89,7 +101,7 @@ def assert_close(found, wanted, share=1e-4):
     assert len(found) == len(wanted)
     for own, right in zip(found, wanted, strict=True):
         assert (own.shape, own.dtype) == (right.shape, right.dtype)
-        np.testing.assert_allclose(own, right, rtol=0, atol=share * max(np.abs(right).max(), 1e-3))
+        np.testing.assert_allclose(own, right, rtol=0, atol=share * np.abs(right).max(initial=1e-3))
 
 
 def checked(model, share=1e-4, **options):

@@ -10,13 +10,13 @@ from drawn import SEEDS, draw_case, draw_config, draw_problem
 from helpers import RUNNABLE, kernel_of, kernel_with, reworded, workload
 
 import convsmith as cs
-from convsmith.compiler.build import lower
 from convsmith.compiler.checking import case_for, error_bound, random_case, random_operands
+from convsmith.compiler.lowering import lower
 from convsmith.core.elements import HALF_TYPES
 from convsmith.core.hardware import TARGETS, Machine
 from convsmith.core.problem import is_quantized
 from convsmith.schedules.algorithm import Job
-from convsmith.schedules.x86 import ALGORITHMS
+from convsmith.schedules.cpu import ALGORITHMS
 
 KINDS = [
     pytest.param(

@@ -11,8 +11,8 @@ from helpers import assert_close, kernel_of, python, random
 from test_algorithms import KINDS, draw_job
 
 import convsmith as cs
-from convsmith.compiler.build import lower
 from convsmith.compiler.checking import error_bound, random_case
+from convsmith.compiler.lowering import lower
 from convsmith.ops import reference
 from convsmith.schedules.algorithm import Job
 
@@ -20,7 +20,7 @@ from convsmith.schedules.algorithm import Job
 def draw_open_job(rng, algorithm, direction, dtype):
     while True:
         problem, machine = (job := draw_job(rng, algorithm, direction, dtype)).problem, job.machine
-        job = Job(problem._opened("same" if rng.random() < 0.25 else ()), machine)
+        job = Job(problem._made_dynamic("same" if rng.random() < 0.25 else ()), machine)
         if problem.flops < 1e7 and not algorithm.refusal(job):
             return job
 

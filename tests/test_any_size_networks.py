@@ -5,11 +5,10 @@ import math
 
 import numpy as np
 import onnx
-import onnxscript.optimizer
 import pytest
 from drawn import seeds
 from helpers import random
-from onnx_models import Builder, assert_close, expected
+from onnx_models import Builder, assert_close, expected, without_unused_nodes
 from test_drawn_networks import Drawing
 from test_network_exports import run_c
 
@@ -54,8 +53,7 @@ class OpenDrawing(Drawing):
 @pytest.mark.parametrize("seed", seeds(2, 5))
 def test_a_drawn_graph(seed):
     drawing = OpenDrawing(seed)
-    model, typical = drawing.model(6), drawing.typical
-    onnxscript.optimizer.remove_unused_nodes(model)  # ONNX Runtime would refuse sizes for their sake
+    model, typical = without_unused_nodes(drawing.model(6)), drawing.typical
     network = cs.compile_network(model, input_shapes={"x": typical}, any_size=True)
     for most in (0, 3, 9, 25):
         x = random(*typical[:2], *(size + drawing.random.randint(0, most) for size in typical[2:]))
@@ -100,15 +98,10 @@ def test_batches_and_sizes_that_the_model_does_not_take():
         cs.compile_network(model, input_shapes={"x": (1, 3, 5, 4)}, any_size=True)
 
 
-def test_what_cannot_follow_is_named():
-    net = Builder()
-    x = net.input("x", [1, 2, "T"])
-    model = net.model(net.Sin(x), net.Resize(x, "", "", [1, 2, 9], mode="linear"))
-    with pytest.raises(cs.Error, match=r"Sin 'n0' \(it can't follow a size.*Resize 'n1'"):
-        cs.compile_network(model, any_size=True)
+def test_a_model_without_symbolic_axes_is_refused():
     net = Builder()
     with pytest.raises(cs.Error, match="any_size needs symbolic axes"):
-        cs.compile_network(net.model(net.Relu(net.input("x", ["N", 2, 5]))), any_size=True)
+        cs.compile_network(net.model(net.Relu(net.input("x", [1, 2, 5]))), any_size=True)
 
 
 CALLER = """

@@ -9,7 +9,7 @@ from test_c_library import run
 import convsmith as cs
 from convsmith.compiler import records
 from convsmith.compiler.request import make_request
-from convsmith.schedules.x86 import ALGORITHMS
+from convsmith.schedules.cpu import ALGORITHMS
 
 TARGET = "generic:aarch64"
 SHAPES = {

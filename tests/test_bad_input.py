@@ -186,7 +186,7 @@ def test_target_that_cannot_run_here_builds_but_refuses_to_run(monkeypatch):
 def test_no_tvm_stack_trace_in_a_build_error(monkeypatch):
     from tvm import te
 
-    from convsmith.schedules.x86.general import General
+    from convsmith.schedules.cpu.general import General
 
     monkeypatch.setattr(General, "schedule", lambda *_: te.placeholder((1,))[0, 0] + 1)
     with pytest.raises(cs.Error, match="general failed to build") as caught:

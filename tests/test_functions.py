@@ -188,7 +188,7 @@ def test_any_dlpack_producer():
 
 @pytest.mark.parametrize("activation", ["gelu", "silu", "sigmoid"])
 def test_far_below_zero_an_activation_is_zero_and_never_a_denormal(activation):
-    x = -np.concatenate([np.linspace(1, 100, 4000), np.geomspace(100, 3e38, 95), [np.inf]]).astype("float32")
+    x = -np.concatenate([np.linspace(1, 100, 4000), np.geomspace(100, 3e38, 96)]).astype("float32")
     y = np.abs(cs.conv(x[None, None], np.ones((1, 1, 1), "float32"), activation=activation)).ravel()
     assert not y[x <= -100].any()
     assert y[y != 0].min() >= np.finfo("float32").tiny

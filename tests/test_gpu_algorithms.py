@@ -12,9 +12,9 @@ from drawn import GPU_KINDS, OPENCL_KINDS, SEEDS, check_gpu_kernel, draw_gpu_tri
 from helpers import ROOT, kernel_of, kernel_with, lowered, python, random, reworded, workload
 
 import convsmith as cs
-from convsmith.compiler.build import lower
 from convsmith.compiler.checking import random_case
 from convsmith.compiler.choice import choose, find_algorithm, job_of
+from convsmith.compiler.lowering import lower
 from convsmith.compiler.request import make_request
 from convsmith.runtime.gpu.module import GpuModule
 from convsmith.runtime.gpu.target import Device, GpuTarget

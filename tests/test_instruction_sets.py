@@ -12,9 +12,9 @@ from tvm import tirx
 
 import convsmith as cs
 from convsmith.compiler import cache
-from convsmith.compiler.build import lower
 from convsmith.compiler.checking import random_case
 from convsmith.compiler.choice import find_algorithm
+from convsmith.compiler.lowering import lower
 from convsmith.core import hardware
 from convsmith.runtime.kernel import make_kernel
 from convsmith.schedules.algorithm import Job
@@ -126,7 +126,8 @@ def summed_in_pairs(dot, sums, a, b, lanes, depth):
 @pytest.mark.parametrize("algorithm", ["direct", "pointwise", "first_layer", "im2col"])
 @pytest.mark.parametrize("where", ["native", "swapped"])
 def test_bfloat16_pairs_are_executed(algorithm, where, monkeypatch, tmp_path):
-    problem, target = cs.Problem.parse(f"--dt=bf16 {SHAPES[algorithm]}"), hardware.TARGETS["avx512-bf16"]
+    shape = SHAPES[algorithm].replace("ic3ih", "ic4ih")  # an odd run of terms is summed in float32
+    problem, target = cs.Problem.parse(f"--dt=bf16 {shape}"), hardware.TARGETS["avx512-bf16"]
     assert "vdpbf16ps" in lowered(problem, algorithm, target.name).source()
     require_target(target.name if where == "native" else "generic")
     if where == "swapped":

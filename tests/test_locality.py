@@ -12,11 +12,11 @@ from onnx_models import Builder, expected
 from test_algorithms import draw_job
 
 import convsmith as cs
-from convsmith.compiler.build import lower
 from convsmith.compiler.checking import case_for, error_bound, random_operands
+from convsmith.compiler.lowering import lower
 from convsmith.core.layout import Layout
 from convsmith.ops import reference
-from convsmith.schedules.x86 import ALGORITHMS
+from convsmith.schedules.cpu import ALGORITHMS
 
 KINDS = [
     pytest.param(

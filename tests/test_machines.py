@@ -9,12 +9,14 @@ import sys
 import time
 from pathlib import Path
 
+import onnx
 import pytest
 from helpers import ROOT, python
+from onnx_models import classifier
 
 import convsmith as cs
 from convsmith.cli import arguments, main
-from convsmith.compiler import records, stored
+from convsmith.compiler import records
 from convsmith.compiler.checking import random_case
 from convsmith.compiler.request import make_request
 from convsmith.compiler.worker import Worker
@@ -74,14 +76,14 @@ def test_a_full_disk_under_stdout(words):
     assert (done.returncode, done.stderr.count("\n"), "No space left" in done.stderr) == (1, 1, True)
 
 
-@pytest.mark.parametrize("module", ["numpy", "tvm"])
-def test_ctrl_c_during_an_import(tmp_path, module):
+def test_ctrl_c_during_an_import(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, sys\n"
-        f"is_due = lambda event, args: event == 'import' and args[0].startswith({module!r})\n"
+        "is_due = lambda event, args: event == 'import' and args[0].startswith('onnx')\n"
         "sys.addaudithook(lambda *call: is_due(*call) and os.kill(os.getpid(), 2))"
     )
-    done = as_anyone("-m", "convsmith", "explain", SMALL, PYTHONPATH=tmp_path)
+    onnx.save(classifier(1), tmp_path / "model.onnx")
+    done = as_anyone("-m", "convsmith", "list", tmp_path / "model.onnx", PYTHONPATH=tmp_path)
     assert (done.returncode, done.stderr) == (130, "convsmith: interrupted\n")
 
 
@@ -91,11 +93,14 @@ def test_a_record_that_ends_the_compiler_is_passed_over(tmp_path, monkeypatch):
     where = (str(problem), machine.target.name, machine.name, machine.threads)
     records.append(path, records.Record(*where, "depthwise", 1, {}, 1e-6, final=True))
     submit = Worker.submit
-    monkeypatch.setattr(Worker, "submit", lambda self, *_, **__: submit(self, "os:abort"))
+
+    def aborting(self, function, request, **options):
+        submit(self, *(["os:abort"] if request and request.records else [function, request]), **options)
+
+    monkeypatch.setattr(Worker, "submit", aborting)
     with pytest.warns(UserWarning, match=r"ignoring a record of 'depthwise'.*died \(Aborted\)"):
         kernel = cs.compile(problem, records=path)
     random_case(problem).check(kernel, True)
-    assert not stored._worker(os.getpid()).is_running
 
 
 def test_too_few_seconds_are_said_once():

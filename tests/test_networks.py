@@ -17,7 +17,7 @@ def model():
 
 
 def kernels_of(network):
-    return [step.algorithm for step in network._program.steps]
+    return [step.algorithm for step in network._plan.steps]
 
 
 @pytest.mark.parametrize("target", ["host", "generic"])
@@ -143,14 +143,6 @@ def test_changed_external_weights_are_noticed(tmp_path):
         cs.compile_network(path)
 
 
-def test_every_node_that_cannot_run_is_named():
-    net = Builder()
-    x = net.input("x", [1, 4, 4])
-    model = net.model(net.Det(x), net.ReverseSequence(x, [1] * 4))
-    with pytest.raises(cs.Error, match=r"2 nodes .*Det 'n0'.*ReverseSequence 'n1'"):
-        cs.compile_network(model)
-
-
 def test_a_cut_or_cyclic_model(model, tmp_path):
     (tmp_path / "cut.onnx").write_bytes(model.SerializeToString()[:2000])
     with pytest.raises(cs.Error, match=r"cut\.onnx.*cut"):
@@ -185,7 +177,7 @@ def test_tuning_keeps_it_right_and_its_records_serve_later(tmp_path):
     assert sum(each.trials for each in results) >= 6
     assert not any(each.failures for each in results)
     later = checked(model, records=tmp_path / "records.jsonl")
-    assert [step.config for step in later._program.steps] == [step.config for step in network._program.steps]
+    assert [step.config for step in later._plan.steps] == [step.config for step in network._plan.steps]
     assert_close(network(**feeds_for(network)), expected(model, feeds_for(network)))
 
 

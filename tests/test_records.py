@@ -84,7 +84,7 @@ def test_full_disk_is_an_error_of_ours():
         records.append(records.Path("/dev/full"), record())
 
 
-def test_a_trial_that_won_no_rematch_leaves_the_default(tmp_path):
+def test_a_trial_that_won_no_remeasurement_leaves_the_default(tmp_path):
     records.append(tmp_path / "r", record(final=False))
     assert cs.compile(PROBLEM, records=tmp_path / "r").config != CONFIG
     assert cs.compile(PROBLEM, records=tmp_path / "r", algorithm="direct").config == CONFIG

@@ -13,7 +13,7 @@ from tvm import relax
 from tvm.relax.frontend.onnx import from_onnx
 
 import convsmith as cs
-from convsmith._networks import machine_for
+from convsmith.api.networks import machine_for
 
 RELOAD = """
 import sys, numpy as np

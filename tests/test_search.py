@@ -15,12 +15,13 @@ from convsmith.core.hardware import CACHE_LINE
 from convsmith.runtime import arrays
 from convsmith.tuning import eviction, runner, timing
 from convsmith.tuning.candidate import Binary, Candidate
-from convsmith.tuning.contest import FINAL_ROUNDS, INTERIM_ROUNDS, Contest
+from convsmith.tuning.ranking import Ranking, Times
 from convsmith.tuning.runner import Measurement
-from convsmith.tuning.standings import Standings, Times
+from convsmith.tuning.runners import Runners
+from convsmith.tuning.search import FINAL_ROUNDS, INTERIM_ROUNDS, Search, run_together
 
 
-class NoisyCrew:
+class NoisyWorkers(Runners):
     """Candidate i truly takes `truth(i)`, and 0 is the default. Each timing is a few percent off."""
 
     batch = 6
@@ -43,10 +44,10 @@ class NoisyCrew:
 
     def run_each(self, request, tasks, call, timeout):
         for task in tasks:
-            built, champion = call(task)[2:]
+            built, best = call(task)[2:]
             yield (
                 task,
-                Measurement(self.seconds(built, 0.03) / (self.seconds(champion, 0) if champion else 1), 0, 0),
+                Measurement(self.seconds(built, 0.03) / (self.seconds(best, 0) if best else 1), 0, 0),
             )
 
     def run(self, request, function, rounds, *entrants, timeout):
@@ -57,23 +58,23 @@ class NoisyCrew:
 
 def searched(truth, seed):
     request = make_request(cs.Problem.parse("ic16ih12oc32kh3"), "host")
-    contest = Contest(request, NoisyCrew(truth, seed), None, lambda _: None)
-    contest.search(300, float("inf"))
-    return contest
+    search = Search(request, NoisyWorkers(truth, seed), None, lambda _: None)
+    run_together([search.timings(300, float("inf"))], search._workers)
+    return search
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_luck_neither_compounds_nor_buries_an_early_winner(seed):
-    contest = searched(lambda i: 1, seed)
-    assert contest.best_seconds > 0.9 * contest.history[0]
+    search = searched(lambda i: 1, seed)
+    assert search.best_seconds > 0.9 * search.history[0]
     assert searched(lambda i: 0.92 if i == 3 else 1, seed).result().config == {"i": 3}
 
 
 @pytest.mark.parametrize(
     ("so_far", "rounds", "cold", "winner"),
     [
-        (0.9, (0.9, 0.9, 0.9, 1.1), 2.0, "challenger"),
-        (0.9, (0.9,) * 4, 2.08, "challenger"),
+        (0.9, (0.9, 0.9, 0.9, 1.1), 2.0, "contender"),
+        (0.9, (0.9,) * 4, 2.08, "contender"),
         (0.9, (0.9,) * 4, 2.4, "default"),  # its lead needs warm caches
         (0.9, (0.99,) * 4, 1.8, "default"),  # within the margin
         (0.9, (0.7, 0.8, 1.05, 1.1), 1.8, "default"),  # within the noise
@@ -81,17 +82,17 @@ def test_luck_neither_compounds_nor_buries_an_early_winner(seed):
     ],
 )
 def test_a_lead_must_hold_in_most_rounds_so_far_and_cold(so_far, rounds, cold, winner):
-    standings = Standings()
-    standings.times, standings.champion = {"default": 7, "challenger": 7 * so_far}, "default"
-    standings.built = dict.fromkeys(standings.times)
-    rematch = {"default": Times(1, 2, (1,) * 4), "challenger": Times(np.median(rounds), cold, rounds)}
-    ranked = standings.judge(rematch, ["default"])
-    assert ranked[0] == standings.champion == winner
+    ranking = Ranking()
+    ranking.times, ranking.best = {"default": 7, "contender": 7 * so_far}, "default"
+    ranking.built = dict.fromkeys(ranking.times)
+    finals = {"default": Times(1, 2, (1,) * 4), "contender": Times(np.median(rounds), cold, rounds)}
+    ranked = ranking.judge(finals, ["default"])
+    assert ranked[0] == ranking.best == winner
 
 
 @pytest.mark.parametrize("rounds", [INTERIM_ROUNDS, FINAL_ROUNDS])
 @pytest.mark.parametrize(
-    ("by_line", "winner"), [((0.5, 1.2), "default"), ((1.2, 0.5), "default"), ((0.5, 0.9), "challenger")]
+    ("by_line", "winner"), [((0.5, 1.2), "default"), ((1.2, 0.5), "default"), ((0.5, 0.9), "contender")]
 )
 def test_a_lead_must_hold_whether_the_result_starts_on_an_even_or_an_odd_cache_line(
     monkeypatch, rounds, by_line, winner
@@ -102,18 +103,18 @@ def test_a_lead_must_hold_whether_the_result_starts_on_an_even_or_an_odd_cache_l
     monkeypatch.setattr(runner, "stopwatch", stopwatch)
     monkeypatch.setattr(runner, "_kernel", lambda built: built)
     monkeypatch.setattr(runner, "CAN_EVICT", False)
-    monkeypatch.setattr(runner, "REMATCH_BURST_SECONDS", 0)
+    monkeypatch.setattr(runner, "FINAL_BURST_SECONDS", 0)
     problem = cs.Problem((1, 3, 9), (5, 3, 2))
     artefact = types.SimpleNamespace(problem=problem, target=make_request(problem, "generic").machine.target)
-    standings = Standings()
-    standings.times, standings.champion = {"default": 1, "challenger": 0.5}, "default"
-    standings.built = {
+    ranking = Ranking()
+    ranking.times, ranking.best = {"default": 1, "contender": 0.5}, "default"
+    ranking.built = {
         name: types.SimpleNamespace(artefact=artefact, by_line=times)
-        for name, times in (("default", (1, 1)), ("challenger", by_line))
+        for name, times in (("default", (1, 1)), ("contender", by_line))
     }
-    times = dict(zip(standings.built, runner.rematch(rounds, *standings.built.values())[0], strict=True))
-    assert times["challenger"].warm == pytest.approx(np.mean(by_line))
-    assert standings.judge(times, ["default"])[0] == winner
+    times = dict(zip(ranking.built, runner.remeasure(rounds, *ranking.built.values())[0], strict=True))
+    assert times["contender"].warm == pytest.approx(np.mean(by_line))
+    assert ranking.judge(times, ["default"])[0] == winner
 
 
 @pytest.mark.parametrize(("seconds", "rounds"), [(0.02, 1), (0.012, 5), (0.0099, 13)])
@@ -144,11 +145,11 @@ def test_proposals_turn_each_knob_of_the_best_and_then_combine_the_good_turns():
     from convsmith.compiler.request import make_request
     from convsmith.compiler.worker import import_tvm_quickly
     import_tvm_quickly()
-    from convsmith.tuning import search
+    from convsmith.tuning import proposals
     request = make_request(cs.Problem.parse("ic64ih28oc64kh3"), "avx2", algorithm="direct")
-    (default,), *_ = search.openings(request, request)
+    (default,), *_ = proposals.openings(request, request)
     measured = {default: 1.0}
-    turns = [set(each.knobs) - set(default.knobs) for each in search.propose(request, measured, 6)]
+    turns = [set(each.knobs) - set(default.knobs) for each in proposals.propose(request, measured, 6)]
     assert [len(turn) for turn in turns[:3]] == [1] * 3 and len(dict(set.union(*turns[:3]))) == 3
 
     def seconds(each):
@@ -156,7 +157,7 @@ def test_proposals_turn_each_knob_of_the_best_and_then_combine_the_good_turns():
         return 0.9 ** len(changed.keys() & {"order", "unroll", "prefetch"}) * 1.2 ** ("pixels" in changed)
 
     while len(measured) < 36:
-        found = search.propose(request, measured, 6)
+        found = proposals.propose(request, measured, 6)
         assert len(set(found) - set(measured)) == 6
         measured |= {each: seconds(each) for each in found}
     assert min(measured.values()) == 0.9**3

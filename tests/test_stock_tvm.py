@@ -14,7 +14,7 @@ from convsmith.compiler.checking import random_case
 from convsmith.ops.signature import HOMES
 from convsmith.runtime import arrays
 from convsmith.runtime.kernel import parameters_for
-from convsmith.schedules.x86 import ALGORITHMS
+from convsmith.schedules.cpu import ALGORITHMS
 
 SHAPES = {
     "depthwise": "g10mb2ic10ih6oc10kh3ph1",

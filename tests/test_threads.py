@@ -101,7 +101,7 @@ def compiled(tmp_path, source, *flags):
 
 
 def test_every_task_runs_once_and_a_stuck_helper_is_not_waited_for(tmp_path):
-    subprocess.run([compiled(tmp_path, "team.c", f"-I{shim.SOURCE.parent}")], check=True, timeout=120)
+    subprocess.run([compiled(tmp_path, "pool.c", f"-I{shim.SOURCE.parent}")], check=True, timeout=120)
 
 
 def test_a_new_helper_finds_no_work_in_stale_memory(tmp_path):
@@ -214,7 +214,7 @@ def crowded(monkeypatch):
 
 
 @pytest.mark.long
-def test_a_busy_machine_crowns_nothing(crowded, tmp_path, capsys):
+def test_a_busy_machine_selects_nothing(crowded, tmp_path, capsys):
     path, flags = tmp_path / "records.jsonl", [str(PROBLEM), "--json", "--threads", "2"]
     assert main(["tune", *flags, "--trials", "3", "--records", str(path)]) == 0
     out, err = capsys.readouterr()

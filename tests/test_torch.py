@@ -12,8 +12,8 @@ from helpers import ROOT, assert_close
 from onnx_models import expected
 
 import convsmith as cs
+from convsmith.compiler import building
 from convsmith.core.storage import cache_folder
-from convsmith.network.building import Builders
 
 
 @pytest.fixture
@@ -267,15 +267,14 @@ def test_new_sizes_build_nothing_after_the_second(torch, nn):
 @pytest.mark.long
 def test_first_builds_go_to_workers(torch, nn, monkeypatch):
     plain = nn.Sequential(*(nn.Conv1d(n, n + 1, 3, 1 + (n == 5)) for n in range(1, 19)))
-    batches, each = [], Builders.each
-    monkeypatch.setattr("convsmith.network.building.usable_cpus", lambda: 3)
-    monkeypatch.setattr(
-        Builders, "each", lambda self, requests: batches.append(len(requests)) or each(self, requests)
-    )
+    batches, build_all = [], building.build_all
+    monkeypatch.setattr("convsmith.torch._ahead.usable_cpus", lambda: 3)
+    monkeypatch.setattr(building, "warm_up", lambda: True)
+    monkeypatch.setattr(building, "build_all", lambda each: build_all(batches.append(each) or each))
     with torch.no_grad():
         x = torch.randn(1, 1, 99)
         assert_close(cs.torch.convert(copy.deepcopy(plain))(x), plain(x))
-    assert batches == [3] * 6
+    assert [len(each) for each in batches if len(each) > 1] == [3] * 6
 
 
 @pytest.mark.long

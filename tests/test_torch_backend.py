@@ -112,7 +112,7 @@ def test_weights_that_change_and_modules_that_share_a_graph(calls):
     compiled = {model: torch.compile(model, backend="convsmith") for model in (first, second)}
     for model in (first, second, first, second):
         assert_same(compiled[model](x), model(x))
-    assert len(calls) == 4 and len(set(calls)) == 2 and len(calls[0]._program.steps) == 1
+    assert len(calls) == 4 and len(set(calls)) == 2 and len(calls[0]._plan.steps) == 1
     for tensor in (
         first.norm.running_var,
         first.conv.weight,
@@ -138,7 +138,7 @@ def test_dynamic_sizes_build_once(calls):
 
 
 @pytest.mark.long
-def test_what_no_network_takes(calls):
+def test_weights_that_are_arguments(calls):
     def function(x, w):
         y = F.conv1d(x, w, stride=2)
         return F.conv_transpose1d(y, w, stride=2, output_padding=1), F.conv1d(x.double(), w.double())
@@ -146,9 +146,9 @@ def test_what_no_network_takes(calls):
     compiled, w = torch.compile(function, backend="convsmith"), torch.randn(5, 3, 3)
     for size in (8, 11, 30):
         x = torch.randn(2, 3, size)
-        with torch.profiler.profile() as profile:
-            assert_same(compiled(x, w), function(x, w))
-        assert not calls and "convsmith::convolution" in {event.name for event in profile.events()}
+        assert_same(compiled(x, w), function(x, w))
+        w = w + 1
+    assert len(calls) == 3
 
 
 @pytest.mark.long

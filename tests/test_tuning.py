@@ -71,7 +71,7 @@ def test_auto_stores_a_trace_that_builds_again(tmp_path, request, target, descri
 
 
 class Pretend:
-    """A contest that only takes its time, on a clock of its own."""
+    """A search that only takes its time, on a clock of its own."""
 
     trials, is_exhausted = 0, False
 
@@ -80,16 +80,17 @@ class Pretend:
 
     opening_seconds = 0
 
-    def search(self, trials, deadline):
+    def timings(self, trials, deadline):
         self.spent, self.clock[0] = self.spent + deadline - self.clock[0], deadline
+        yield from ()
 
 
 def test_seconds_follow_time_times_count_after_a_fair_share(monkeypatch):
-    clock, run = [0], session.Session([], None, None)
+    clock, run = [0], session.Session([], types.SimpleNamespace(time=list), None)
     monkeypatch.setattr(session, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
-    run.contests = [Pretend(seconds, clock) for seconds in (1e-3, 1e-3, 2e-3, 1e-9)]
+    run.searches = [Pretend(seconds, clock) for seconds in (1e-3, 1e-3, 2e-3, 1e-9)]
     run.run(session.Budget(None, 100), [1, 3, 1, 1], 0)
-    assert [contest.spent for contest in run.contests] == pytest.approx([20, 40, 30, 10], abs=0.01)
+    assert [search.spent for search in run.searches] == pytest.approx([20, 40, 30, 10], abs=0.01)
 
 
 def test_configs_with_the_same_code_have_one_fingerprint():
@@ -110,13 +111,13 @@ def test_the_model_starts_from_other_problems_records():
     from convsmith.compiler.request import make_request
     from convsmith.compiler.worker import import_tvm_quickly
     import_tvm_quickly()
-    from convsmith.tuning import model, search
+    from convsmith.tuning import model, proposals
     earlier, now = (make_request(cs.Problem.parse(f"ic16ih{size}oc32kh3"), "host") for size in (12, 14))
     machine, path = earlier.machine, pathlib.Path(tempfile.mkdtemp()) / "r"
     where = (str(earlier.problem), machine.target.name, machine.name, machine.threads)
-    defaults = search.openings(earlier, earlier)[0]
+    defaults = proposals.openings(earlier, earlier)[0]
     records.append(path, *(records.Record(*where, c.algorithm, c.version, c.config, 1e-5) for c in defaults))
-    search.recall(path, [now])
+    proposals.recall(path, [now])
     assert sum(map(len, model.shared_model(True).samples.values())) == len(defaults) > 0
     """
     python(program)
@@ -138,7 +139,7 @@ import importlib.abc, importlib.util, numpy, os, sys, time
 
 class Sabotage(importlib.abc.MetaPathFinder):
     def find_spec(self, name, path, target=None):
-        if name == "convsmith.tuning.search":  # a model without opinions, so that every default is tried
+        if name == "convsmith.tuning.proposals":  # a model without opinions, so that every default is tried
             from convsmith.tuning.space import Space
             Space.guess = lambda space, configs: numpy.zeros(len(configs))
         if name != "convsmith.tuning.runner":

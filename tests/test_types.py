@@ -12,7 +12,7 @@ from test_c_library import STRICT, run_example
 import convsmith as cs
 from convsmith.compiler.checking import case_for, random_case
 from convsmith.ops.geometry import Geometry
-from convsmith.schedules.x86.winograd_tiles import Tiling
+from convsmith.schedules.cpu.winograd_tiles import Tiling
 
 HALVES = {"float16": 2e-3, "bfloat16": 8e-3}
 TARGETS = list(dict.fromkeys([RUNNABLE[0], *RUNNABLE[-2:]]))

@@ -1,16 +1,16 @@
-"""A network's steps other than convolutions, for CPUs. Each has one schedule, worked out from the machine."""
+"""CPU algorithms for the steps of a network that are no convolutions."""
 
-from collections.abc import Callable
-from typing import Any
+from convsmith.schedules.algorithm import Algorithm
 
-from convsmith.core.hardware import Machine
-from convsmith.core.operations import Map, Pool, Reduce, Resample
+from .attention import Tiles
+from .elementwise import Counting, Elementwise, Gathering
+from .matmul import Panels
+from .pool import Windows
+from .recurrence import Rounds
+from .reduction import TwoLevels
+from .serial import Scanning, Scattering, Selection
 
-from . import elementwise, pool, reduction
-
-SCHEDULES: dict[type, Callable[[Any, Machine], Any]] = {
-    Map: elementwise.schedule,
-    Resample: elementwise.schedule,
-    Reduce: reduction.schedule,
-    Pool: pool.schedule,
-}
+ALGORITHMS: tuple[Algorithm, ...] = (
+    *(Elementwise(), Gathering(), Counting(), TwoLevels(), Windows(), Panels(), Tiles()),
+    *(Rounds(), Scanning(), Scattering(), Selection()),
+)

@@ -1,4 +1,4 @@
-"""Maps and resampling, in vectors along the result's memory.
+"""Maps, copies and gathers, in vectors along the result's memory.
 
     for outer axes, strip of rows:    tasks
         for block of columns:
@@ -9,69 +9,147 @@ A block is one vector; or, if an input runs across the result, a square that is 
 if rows are shorter than a vector, as many whole rows as there are lanes.
 """
 
+import functools
 import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tvm.tirx import PrimFunc
 
-from convsmith.core.hardware import Machine
-from convsmith.core.operations import Map, Resample
-from convsmith.ops import elementwise
-from convsmith.ops.signature import Place
-from convsmith.ops.stages import Expr, by_name, live
-from convsmith.schedules.loops import loops_of
+from convsmith.core.operands import memory_order, merged_axes
+from convsmith.core.sizes import Dim, is_dynamic, typical
+from convsmith.graph.elementwise import Iota, Map
+from convsmith.graph.gather import Gather
+from convsmith.graph.operation import replaced
+from convsmith.ops.formula import evaluate
+from convsmith.ops.loop_nest import LoopNest
+from convsmith.ops.stages import Expr, live, opaque
+from convsmith.ops.strided import Strided
+from convsmith.schedules.algorithm import Config, Job, Knobs
 from convsmith.schedules.sizes import ceil_div, lanes_over
-from convsmith.schedules.x86 import rewrites
+from convsmith.targets import hints
 
-WORTH_THREADS = 8192  # elements
+from .algorithm import CASES, TASK, StepAlgorithm, inside, tasks_if_worthwhile
+
 LONGEST_TASK = 256  # blocks; a longer row is shared out
 
+Value = Callable[[Sequence[Strided], Sequence[Expr]], Expr]  # from the inputs and an index into them
 
-def schedule(operation: Map | Resample, machine: Machine) -> PrimFunc:
-    signature, value, result = elementwise.declare(operation)
-    *outer, columns = operation.shape
-    lanes, across = machine.target.lanes, _across(operation)
-    is_narrow = columns < lanes and bool(outer) and result.strides[-2:] == (columns, 1)
-    is_transposed = across is not None and not is_narrow
-    row_axis = across if across is not None and is_transposed else len(outer) - 1
+
+class Elementwise(StepAlgorithm):
+    name = "map"
+    operations = (Map,)
+
+    def knobs(self, job: Job) -> Knobs:
+        return {"threaded": (0, 1)}
+
+    def default(self, job: Job) -> Config:
+        return {"threaded": int(bool(tasks_if_worthwhile(*job.step.results[0].shape)))}
+
+    def function(self, job: Job, config: Config) -> PrimFunc:
+        nest, formula = LoopNest(), job.step.operation.formula
+        inputs, (result,) = Strided.each(nest, job.step.inputs), Strided.each(nest, job.step.results, "y")
+
+        def value(inputs: Sequence[Strided], index: Sequence[Expr]) -> Expr:
+            return evaluate(formula, [each(index) for each in inputs])
+
+        fill(
+            nest, job.step.results[0].shape, result, inputs, value, job.target.lanes, bool(config["threaded"])
+        )
+        return nest.function()
+
+
+class Gathering(Elementwise):
+    name = "gather"
+    operations = (Gather,)
+
+    def function(self, job: Job, config: Config) -> PrimFunc:
+        nest, axis, taps = LoopNest(), job.step.operation.axis, job.step.inputs[1].shape[-1]
+        (x, *tables), (result,) = (
+            Strided.each(nest, job.step.inputs),
+            Strided.each(nest, job.step.results, "y"),
+        )
+        steps = [x.strides[axis], *(each.strides[-1] for each in tables)]
+
+        def value(inputs: Sequence[Strided], index: Sequence[Expr]) -> Expr:
+            def read(number: int, along: Expr) -> Expr:
+                return inputs[number].tensor(inputs[number].place(index)[0] + along * live(steps[number]))
+
+            picked = (read(0, opaque(read(1, tap))) for tap in range(taps))
+            terms = (each * read(2, tap) if len(tables) > 1 else each for tap, each in enumerate(picked))
+            return functools.reduce(operator.add, terms)
+
+        seen = [
+            replace(x, strides=replaced(x.strides, axis, 0)),
+            *(replace(t, strides=t.strides[:-1]) for t in tables),
+        ]
+        shape, is_threaded = job.step.results[0].shape, bool(config["threaded"])
+        fill(nest, shape, result, seen, value, job.target.lanes, is_threaded, transposes=False)
+        return nest.function()
+
+
+class Counting(StepAlgorithm):
+    name = "iota"
+    operations = (Iota,)
+
+    def function(self, job: Job, config: Config) -> PrimFunc:
+        nest = LoopNest()
+        (result,) = Strided.each(nest, job.step.results, "y")
+        with nest.loop("place", job.step.operation.length) as place:
+            nest.store(result.tensor, result.place([place]), place)
+        return nest.function()
+
+
+def fill(
+    nest: LoopNest,
+    shape: Sequence[Dim],
+    result: Strided,
+    inputs: Sequence[Strided],
+    value: Value,
+    lanes: int,
+    is_threaded: bool,
+    *,
+    transposes: bool = True,
+) -> None:
+    """Adds a phase that stores the value at each index of the result."""
+    sizes, strides = merged_axes(
+        shape, [each.strides for each in (*inputs, result)], memory_order(result.strides)
+    )
+    *inputs, result = (
+        replace(each, strides=steps) for each, steps in zip((*inputs, result), strides, strict=True)
+    )
+    *outer, columns = sizes
+    is_narrow = not is_dynamic(columns) and columns < lanes and result.strides[-2:] == (columns, 1)
+    crossing = (
+        each.strides for each in inputs if transposes and not is_narrow and each.strides[-1] not in (-1, 0, 1)
+    )
+    across = next((steps.index(1) for steps in crossing if 1 in steps), None)
+    row_axis = len(outer) - 1 if across is None else across
     rows = outer.pop(row_axis) if outer else 1
     width = lanes if is_narrow else lanes_over(columns, lanes)
-    height = lanes_over(rows, lanes) if is_transposed else lanes if is_narrow else 1
-    axes = {
-        "places": outer,
-        "strip": ceil_div(rows, height),
-        "block": 1 if is_narrow else ceil_div(columns, width),
-    }
-    axes |= {"turn": columns if is_narrow else height, "lane": width}
-
-    def locate(place: list[Expr], strip: Expr, block: Expr, turn: Expr, lane: Expr) -> Place:
+    height = lanes if is_narrow else 1 if across is None else lanes_over(rows, lanes)
+    tasks, is_long = (
+        TASK if is_threaded else {},
+        typical(columns) > LONGEST_TASK * width or math.prod(outer) == rows == 1,
+    )
+    with (
+        nest.loops("place", outer, hints=tasks) as place,
+        nest.loop("strip", ceil_div(rows, height), hints=tasks | CASES) as strip,
+        nest.loop(
+            "block", 1 if is_narrow else ceil_div(columns, width), hints=(tasks if is_long else {}) | CASES
+        ) as block,
+        nest.loop(
+            "turn",
+            columns if is_narrow else height,
+            "unrolled",
+            {} if across is None else {hints.TRANSPOSE: 1},
+        ) as turn,
+        nest.loop("lane", width, "vector") as lane,
+    ):
         row, column = strip * height + turn, block * width + lane
         if is_narrow:
             row, column = strip * height + (turn * width + lane) // columns, (turn * width + lane) % columns
         index = [*place[:row_axis], row, *place[row_axis:], column] if row_axis >= 0 else [column]
-        return index, [row < live(rows)] * (height > 1) + [column < live(columns)] * bool(columns % width)
-
-    def place(*index: Expr) -> Place:
-        at, conditions = locate(*index)
-        return result.place(at), conditions
-
-    signature.store("result", axes, lambda *i: value(locate(*by_name(axes, i))[0]), result.tensor, place)
-
-    sch = rewrites.start(signature)
-    loops = loops_of(sch, "result")
-    if math.prod(operation.shape) >= WORTH_THREADS:
-        rewrites.parallelize(
-            sch, *loops.places, loops.strip, *[loops.block] * (columns > LONGEST_TASK * width)
-        )
-    rewrites.specialize(sch, loops.strip, loops.block)
-    if is_transposed:
-        rewrites.vectorize_transposed(sch, across=loops.turn, lanes=loops.lane)
-    else:
-        sch.unroll(loops.turn)
-        sch.vectorize(loops.lane)
-    return signature.finish(sch)
-
-
-def _across(operation: Map | Resample) -> int | None:
-    """The axis along which some input lies in memory, where that is not the last."""
-    crossing = (each.strides for each in operation.inputs if isinstance(operation, Map))
-    return next((steps.index(1) for steps in crossing if abs(steps[-1]) > 1 and 1 in steps), None)
+        conditions = inside([row, column], [rows, columns], [height, 1 if is_narrow else width])
+        nest.store(result.tensor, result.place(index), value(inputs, index), conditions)

@@ -12,28 +12,45 @@ import math
 import numpy as np
 from tvm.tirx import PrimFunc
 
-from convsmith.core.hardware import Machine
-from convsmith.core.operations import Pool
+from convsmith.core.sizes import is_dynamic
+from convsmith.graph.pool import Pool
 from convsmith.ops.reduction import Reduction
 from convsmith.ops.signature import Place
 from convsmith.ops.stages import Expr, by_name, live, reduction, stage
+from convsmith.schedules.algorithm import Config, Job, Knobs
+from convsmith.schedules.cpu import rewrites
 from convsmith.schedules.loops import loops_of, unroll
-from convsmith.schedules.sizes import ceil_div, divisor_at_most, power_of_two_at_least
-from convsmith.schedules.x86 import rewrites
+from convsmith.schedules.sizes import ceil_div, divisor_at_most, lanes_over
 from convsmith.targets import hints
 
-MOST_VECTORS, MOST_UNROLLED_TAPS = 4, 9
+from .algorithm import StepAlgorithm
+
+MOST_UNROLLED_TAPS = 9
 
 
-def schedule(operation: Pool, machine: Machine) -> PrimFunc:
-    window = [axis.unsettled() for axis in operation.axes]
-    channels, head = operation.channels, (operation.batch, operation.channels)
-    out, kernel = [axis.out for axis in window], [axis.kernel for axis in window]
-    defined = Reduction(operation, (*head, *(axis.size for axis in window)), (*head, *out))
-    widest = np.dtype("float32" if operation.y.formula.operators else defined.dtype).itemsize
-    lanes = min(machine.target.vector_bytes // widest, power_of_two_at_least(channels))
-    vectors, k = divisor_at_most(ceil_div(channels, lanes), MOST_VECTORS), reduction(taps=kernel)
-    axes = {"image": operation.batch, "positions": out, "block": ceil_div(channels, vectors * lanes)}
+class Windows(StepAlgorithm):
+    name = "pool"
+    operations = (Pool,)
+
+    def knobs(self, job: Job) -> Knobs:
+        return {"vectors": (1, 2, 4, 8)}  # at most
+
+    def default(self, job: Job) -> Config:
+        return {"vectors": 4}
+
+    def function(self, job: Job, config: Config) -> PrimFunc:
+        return _schedule(job, config["vectors"])
+
+
+def _schedule(job: Job, most_vectors: int) -> PrimFunc:
+    (x,), (y,), window = job.step.inputs, job.step.results, job.step.operation.axes
+    (batch, channels, *out), kernel = y.shape, [axis.kernel for axis in window]
+    defined, k = Reduction(job.step.operation.how, x, y), reduction(taps=kernel)
+    # The largest of 8-bit values is found among those, four times as many to a vector.
+    widest = np.dtype("float32" if y.formula.operators else defined.dtype).itemsize
+    lanes = lanes_over(channels, job.target.vector_bytes // widest)
+    vectors = 1 if is_dynamic(channels) else divisor_at_most(ceil_div(channels, lanes), most_vectors)
+    axes = {"image": batch, "positions": out, "block": ceil_div(channels, vectors * lanes)}
     axes |= {"vector": vectors, "lane": lanes}
 
     def locate(image: Expr, position: list[Expr], block: Expr, vector: Expr, lane: Expr) -> list[Expr]:
@@ -46,16 +63,16 @@ def schedule(operation: Pool, machine: Machine) -> PrimFunc:
             for a, i, t in zip(window, position, k.taps, strict=True)
         ]
         inside = [test for a, i in zip(window, at, strict=True) for test in (i >= 0, i < live(a.size))]
-        return defined.over(defined.term([image, channel, *at], [*inside, channel < channels]), k)
+        return defined.over(defined.term([image, channel, *at], [*inside, channel < live(channels)]), k)
 
-    def finish(*index: Expr) -> Expr:
-        return defined.y.finish(pooled(*index), locate(*by_name(axes, index)))
+    def epilogue(*index: Expr) -> Expr:
+        return defined.y.epilogue(pooled(*index), locate(*by_name(axes, index)))
 
     def place(*index: Expr) -> Place:
-        return defined.y.memory.place(locate(*index)), [locate(*index)[1] < channels]
+        return defined.y.memory.place(locate(*index)), [locate(*index)[1] < live(channels)]
 
     pooled = stage("sums", axes, add_up)
-    defined.signature.store("result", axes, finish, defined.y.memory.tensor, place)
+    defined.signature.store("result", axes, epilogue, defined.y.memory.tensor, place)
 
     sch = rewrites.start(defined.signature)
     result = loops_of(sch, "result")

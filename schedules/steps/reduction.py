@@ -1,4 +1,4 @@
-"""Sums and maxima over whole axes, in two levels, which spreads the work and keeps long sums accurate.
+"""Reductions over whole axes, in two levels, which spreads the work and keeps long sums accurate.
 
     for row of the result, piece of the terms, block:    tasks
         for term:
@@ -14,44 +14,73 @@ import math
 
 from tvm.tirx import PrimFunc
 
-from convsmith.core.hardware import Machine
-from convsmith.core.operations import Reduce
-from convsmith.core.sizes import is_open, typical
+from convsmith.core.operands import Operand, memory_order, merged_axes
+from convsmith.core.sizes import is_dynamic, typical
+from convsmith.graph.reduce import Reduce
+from convsmith.graph.step import StepProblem
 from convsmith.ops.reduction import Reduction
 from convsmith.ops.signature import Place
 from convsmith.ops.stages import Expr, copy_of, live, reduction, stage, unravel
+from convsmith.schedules.algorithm import Config, Job, Knobs
+from convsmith.schedules.cpu import rewrites
+from convsmith.schedules.cpu.work import TASKS_A_THREAD
 from convsmith.schedules.loops import loops_of, unroll
 from convsmith.schedules.sizes import ceil_div, divisor_at_most, lanes_over
-from convsmith.schedules.x86 import rewrites
-from convsmith.schedules.x86.work import TASKS_A_THREAD
 
-from .elementwise import WORTH_THREADS
+from .algorithm import WORTH_THREADS, StepAlgorithm
 
 LONGEST_PIECE = 1024  # terms
 MOST_VECTORS = 8
 
 
-def schedule(operation: Reduce, machine: Machine) -> PrimFunc:
-    shape, is_reduced = operation.shape, operation.is_reduced
-    defined = Reduction(
-        operation, shape, [1 if r else size for size, r in zip(shape, is_reduced, strict=True)]
+class TwoLevels(StepAlgorithm):
+    name = "reduce"
+    operations = (Reduce,)
+
+    def knobs(self, job: Job) -> Knobs:
+        return {"vectors": (1, 2, 4, MOST_VECTORS)}  # at most
+
+    def default(self, job: Job) -> Config:
+        x, y = _merged(job.step)
+        return {"vectors": MOST_VECTORS if y.access.strides[-1] and not is_dynamic(x.shape[-1]) else 2}
+
+    def function(self, job: Job, config: Config) -> PrimFunc:
+        return _schedule(job, config["vectors"])
+
+
+def _merged(step: StepProblem) -> tuple[Operand, Operand]:
+    """Merges the axes in the order of x's memory. The result's strides of 0 keep the reduced ones apart."""
+    (x,), (y,) = step.inputs, step.results
+    accesses = [x.access, *x.others, y.access, *y.others]
+    shape, strides = merged_axes(x.shape, [each.strides for each in accesses], memory_order(x.access.strides))
+    new, count = (
+        [each._replace(strides=steps) for each, steps in zip(accesses, strides, strict=True)],
+        len(x.others),
     )
-    along_lanes, last = is_reduced[-1], shape[-1]
+    kept = tuple(size if step else 1 for size, step in zip(shape, new[count + 1].strides, strict=True))
+    return (
+        Operand(shape, new[0], x.formula, tuple(new[1 : count + 1])),
+        Operand(kept, new[count + 1], y.formula, tuple(new[count + 2 :])),
+    )
+
+
+def _schedule(job: Job, most_vectors: int) -> PrimFunc:
+    (x, y), machine = _merged(job.step), job.machine
+    shape, is_reduced = x.shape, [not step for step in y.access.strides]
+    defined, along_lanes, last = Reduction(job.step.operation.how, x, y), is_reduced[-1], shape[-1]
     lanes = lanes_over(last, machine.target.lanes)
-    vectors = (
-        2 if is_open(last) else divisor_at_most(ceil_div(last, lanes), 2 if along_lanes else MOST_VECTORS)
-    )
+    vectors = most_vectors if is_dynamic(last) else divisor_at_most(ceil_div(last, lanes), most_vectors)
     blocks = ceil_div(last, vectors * lanes)
     kept, summed = (
         [size for size, r in zip(shape[:-1], is_reduced, strict=False) if r == side] for side in (0, 1)
     )
     summed = [*summed, blocks if along_lanes else 1]
     terms, outputs = math.prod(summed), math.prod(kept)
-    is_large = math.prod(shape) >= WORTH_THREADS
+    is_large = typical(math.prod(shape)) >= WORTH_THREADS
     # Partial sums outside the tasks must not grow with the size.
-    is_shared = is_large and not is_open(outputs, 1 if along_lanes else blocks)
+    is_shared = is_large and not is_dynamic(outputs, 1 if along_lanes else blocks)
     wanted = ceil_div(TASKS_A_THREAD * machine.threads, outputs) if is_shared else 1
-    planned = max(typical(terms), wanted) if is_open(terms) else terms
+    planned = max(typical(terms), wanted) if is_dynamic(terms) else terms
     pieces = ceil_div(planned, min(ceil_div(planned, wanted), LONGEST_PIECE))
     each = ceil_div(terms, pieces)
     (step,) = reduction(step=each)
@@ -86,11 +115,13 @@ def schedule(operation: Reduce, machine: Machine) -> PrimFunc:
 
     axes = {"row": outputs, **(dict.fromkeys(tile, 1) if along_lanes else tile)}
     whole, result = stage("total", axes, join), defined.y.memory.tensor
-    defined.signature.store("result", axes, lambda *i: defined.y.finish(whole(*i), locate(*i)), result, place)
+    defined.signature.store(
+        "result", axes, lambda *i: defined.y.epilogue(whole(*i), locate(*i)), result, place
+    )
 
     sch = rewrites.start(defined.signature)
     loops, is_fused = loops_of(sch, "result"), pieces == 1 or wanted == 1
-    if is_large and (is_fused or outputs * last >= WORTH_THREADS):
+    if is_large and (is_fused or typical(outputs * last) >= WORTH_THREADS):
         rewrites.parallelize(sch, loops.row, loops.block)
     rewrites.specialize(sch, loops.block)
     total = rewrites.compute_at(sch, "total", loops.block, local=True)

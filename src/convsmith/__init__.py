@@ -6,10 +6,9 @@ submodule is private.
 
 import importlib
 
-from . import _startup  # noqa: F401 (before the slow imports)
-from ._api import algorithms, compile, export, load, tune
-from ._functions import conv, conv_backward_data, conv_backward_weight, conv_transpose
-from ._networks import compile_network
+from .api.functions import conv, conv_backward_data, conv_backward_weight, conv_transpose
+from .api.kernels import algorithms, compile, export, load, tune
+from .api.networks import compile_network
 from .core.errors import Error
 from .core.problem import Problem
 from .core.quant import Quant

@@ -62,6 +62,12 @@ class Accessor:
         lifted = tirx.Cast("uint64", self.index(dividend.shifted(lift * divisor)))
         return tirx.Sub(tirx.Cast("int64", tirx.Div(lifted, literal(divisor, "uint64").expr)), int64(lift))
 
+    def number(self, index: Index, dtype: str, lane: Lane | None) -> Value:
+        if lane is None or index.depth != lane.depth:
+            return Value(tirx.Cast(dtype, self.index(index)), dtype)
+        each = [tirx.Cast(dtype, self.index(_at_lane((index,), lane, i)[0])) for i in range(lane.width)]
+        return Value(shuffle(each, range(lane.width)), dtype, lane.width)
+
     def condition(self, tests: Tests) -> Any:
         return functools.reduce(tirx.And, (tirx.GE(self.index(test), int64(0)) for test in tests))
 

@@ -1,4 +1,4 @@
-"""Loop nests to LLVM functions with the one calling convention, `Function` in runtime/c/team.c."""
+"""Loop nests to LLVM functions with the one calling convention, `Function` in runtime/c/pool.c."""
 
 import functools
 import os

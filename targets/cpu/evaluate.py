@@ -10,7 +10,7 @@ from convsmith.core.elements import HALF_TYPES
 from convsmith.core.hardware import CACHE_LINE
 from convsmith.core.index import Index
 
-from ..nest import Choice, Constant, Expression, Let, Load, Memory, Name, Operation
+from ..nest import Choice, Constant, Expression, Let, Load, Memory, Name, Number, Operation
 from . import halves
 from .access import Accessor
 from .intrinsics import apply_dots, dot_instruction, interleaved, multiply_add, multiply_add_widened, operate
@@ -31,6 +31,8 @@ class Evaluator:
             return literal(node.value, node.dtype)
         if isinstance(node, Load):
             return self._load(node, scope)
+        if isinstance(node, Number):
+            return self.access.number(scope.resolve(node.index), node.dtype, scope.lane)
         if isinstance(node, Choice):
             return self._choice(node, scope)
         if isinstance(node, Name):

@@ -7,7 +7,7 @@ from tvm import tirx
 from convsmith.core.hardware import VPMADDWD, Dot, Target
 
 from .bfloat import bfloat_instruction
-from .vectors import Value, literal, reinterpreted, vector_type
+from .vectors import Value, literal, reinterpreted, shuffle, vector_type
 
 _LLVM_NAMES = {  # by the number of lanes
     "vpdpbusd": {n: f"llvm.x86.avx512.vpdpbusd.{n * 32}" for n in (4, 8, 16)},
@@ -99,7 +99,15 @@ def operate(name: str, dtype: str, args: list[Value]) -> Value:
         return literal(0, dtype)
     if name == "reinterpret":
         return reinterpreted(args[0], dtype, lanes)
-    if name in ("fabs", "sqrt"):
+    if name.startswith("library."):  # the C library's functions take one number at a time
+        by_lane = (
+            [arg.expr if arg.lanes == 1 else shuffle([arg.expr], [i]) for arg in args] for i in range(lanes)
+        )
+        calls = [tirx.call_pure_extern(dtype, name.removeprefix("library."), *each) for each in by_lane]
+        return Value(shuffle(calls, range(lanes)) if lanes > 1 else calls[0], dtype, lanes)
+    if name in ("FloorDiv", "FloorMod"):  # TVM writes these only where it has proved that no sign differs
+        name = name.removeprefix("Floor")
+    if name in ("fabs", "sqrt", "floor", "ceil", "nearbyint"):
         return _call(f"llvm.{name}", dtype, args)
     if name == "if_then_else":  # all lanes share the condition, and only one side is evaluated
         return Value(tirx.if_then_else(args[0].expr, *(arg.spread(lanes) for arg in args[1:])), dtype, lanes)

@@ -9,7 +9,7 @@ from convsmith.core.index import Index, Terms
 
 from .. import hints
 from ..nest import Loop, Tests
-from .skipping import is_open
+from .skipping import is_dynamic
 
 MAX_CASES = 8  # for one loop; further conditions are tested at run time
 
@@ -111,7 +111,7 @@ class Scope(NamedTuple):
         for splitter in self.splitters:
             if splitter.depth < test.depth:
                 continue
-            if is_open(test, self.extents):  # it could come out in too many ways
+            if is_dynamic(test, self.extents):  # it could come out in too many ways
                 splitter.seen.append(test)
                 break
             if splitter.mode == hints.INTERIOR:

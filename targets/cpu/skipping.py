@@ -13,7 +13,7 @@ from .. import hints
 from ..nest import Choice, Constant, Expression, Load, Loop, Operation, Statement, Store, Tests
 
 
-def is_open(test: Index, extents: int) -> bool:
+def is_dynamic(test: Index, extents: int) -> bool:
     """Whether it depends on a run-time extent."""
     return min(ix.depths(test), default=extents) < extents
 
@@ -31,7 +31,7 @@ def skip_zero_terms(node: Statement, extents: int, lanes: frozenset[int] = froze
             case Operation(name="Mul" | "Cast"):
                 return dataclasses.replace(term, args=tuple(map(unconditional, term.args)))
             case Choice(otherwise=Constant(value=0)):
-                moved.extend(t for t in term.tests if is_open(t, extents) and not lanes & ix.depths(t))
+                moved.extend(t for t in term.tests if is_dynamic(t, extents) and not lanes & ix.depths(t))
                 then, kept = unconditional(term.then), tuple(t for t in term.tests if t not in moved)
                 return Choice(term.dtype, kept, then, term.otherwise) if kept else then
         return term
@@ -50,7 +50,7 @@ def tests_for_any_effect(loop: Loop, extents: int) -> Tests:
     takes_all = hints.SKIP in loop.hints
     for store in (each for each in _stores(loop) if each.memory.depth <= loop.depth):
         loosest = (
-            ix.at_most(test, loop.depth) for test in store.tests if takes_all or is_open(test, extents)
+            ix.at_most(test, loop.depth) for test in store.tests if takes_all or is_dynamic(test, extents)
         )
         own = {test.terms: test.constant for test in sorted(filter(None, loosest), reverse=True)}
         common = own if common is None else {k: max(own[k], c) for k, c in common.items() if k in own}

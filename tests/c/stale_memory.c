@@ -1,4 +1,4 @@
-/* A team on memory whose old bytes read as tasks. A new helper may look at the caller's stretch before the first deal. */
+/* A pool on memory whose old bytes read as tasks. A new worker may look at the caller's stretch before the first deal. */
 #define _GNU_SOURCE
 #include <stdint.h>
 #include <stdlib.h>
@@ -13,7 +13,7 @@ static void *stale(size_t alignment, size_t bytes) {
 #include "runtime.c"
 
 int main(void) {
-    int threads = hire(teams, 2);
-    Stretch own = teams->members[0].stretch;
+    int threads = hire(pools, 2);
+    Stretch own = pools->members[0].stretch;
     return threads != 2 || own.first < own.last;
 }

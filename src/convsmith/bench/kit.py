@@ -1,4 +1,4 @@
-"""What a kit's measure.py runs: the tuner's own contests, over candidates that are already built."""
+"""What a kit's measure.py runs: the tuner's own searches, over candidates that are already built."""
 
 import argparse
 import math
@@ -12,8 +12,8 @@ from ..core.errors import ArgumentError, Error
 from ..core.text import duration, knobs, printable
 from ..runtime import threads
 from ..runtime.targets import find_target, hardware_for
-from ..tuning.contest import Contest
-from ..tuning.kit import Kit, KitCrew
+from ..tuning.kit import Kit, KitWorkers
+from ..tuning.search import Search
 from ..tuning.session import Budget, Session
 from .on_device import sentence
 
@@ -57,31 +57,31 @@ def _measure(kit: Kit, device: str | None, out: Path, seconds: float | None) -> 
     ]
     most = max(len(each.binaries) for each in kit.entrants)
     _note(f"measuring up to {most} candidates of each of {len(requests)} problems on {machine.name}")
-    with KitCrew(kit) as crew:
-        session = Session(requests, crew, out)
+    with KitWorkers(kit) as workers:
+        session = Session(requests, workers, out)
         budget = Budget(most, seconds and seconds * (1 - CUDNN_SHARE * has_peer))
         session.run(budget, [each.count for each in kit.entrants], start, _report)
-        for contest in session.contests:
+        for search in session.searches:
             if has_peer and time.monotonic() < start + (seconds or math.inf):
-                _beside_cudnn(crew, contest)
+                _beside_cudnn(workers, search)
     session.require_all()
 
 
-def _report(contest: Contest) -> None:
-    label = contest.request.problem.name or contest.request.problem
-    for candidate, error in contest.errors:
+def _report(search: Search) -> None:
+    label = search.request.problem.name or search.request.problem
+    for candidate, error in search.errors:
         _note(f"{label}: {candidate.algorithm} {knobs(candidate.config)} failed: {error}")
-    if tuned := contest.result():
+    if tuned := search.result():
         gain = f"{tuned.default_seconds / tuned.seconds:.2f}x the default, {tuned.trials} new trials"
         line = f"{label}: {duration(tuned.seconds)}, {gain}; {tuned.algorithm} {knobs(tuned.config)}"
         print(printable(line), flush=True)
 
 
-def _beside_cudnn(crew: KitCrew, contest: Contest) -> None:
-    if (tuned := contest.result()) and (winner := contest.winner()):
+def _beside_cudnn(workers: KitWorkers, search: Search) -> None:
+    if (tuned := search.result()) and (winner := search.winner()):
         row = {"problem": str(tuned.problem), "name": tuned.problem.name, "algorithm": tuned.algorithm}
         try:
-            row |= crew.run(contest.request, "convsmith.bench.on_device:examine_built", winner)
+            row |= workers.run(search.request, "convsmith.bench.on_device:examine_built", winner)
         except Error as error:
             row["failure"] = str(error)
         print(printable(sentence(row)), flush=True)

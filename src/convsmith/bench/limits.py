@@ -4,8 +4,8 @@ from pathlib import Path
 
 from convsmith.compiler import cache
 from convsmith.compiler.backends import backend_for
-from convsmith.compiler.build import lower
 from convsmith.compiler.choice import job_of
+from convsmith.compiler.lowering import lower
 from convsmith.compiler.request import Request
 from convsmith.core.problem import operand_bytes
 from convsmith.core.storage import scratch_folder

@@ -11,7 +11,7 @@ from convsmith.core.errors import ArgumentError
 from convsmith.core.storage import draft_beside
 from convsmith.core.templates import render
 from convsmith.core.text import duration, knobs
-from convsmith.tuning.contest import Contest, Tuned
+from convsmith.tuning.search import Search, Tuned
 
 
 def require_writable(path: Path) -> None:
@@ -20,24 +20,24 @@ def require_writable(path: Path) -> None:
         raise ArgumentError(f"can't write a report to {path}; expected a file in a writable folder")
 
 
-def write(path: Path, contests: Sequence[Contest], limits: Sequence[dict[str, float]]) -> None:
-    """`limits` holds, for each contest, the least seconds that compute and memory allow."""
+def write(path: Path, searches: Sequence[Search], limits: Sequence[dict[str, float]]) -> None:
+    """`limits` holds, for each search, the least seconds that compute and memory allow."""
     finished = [
-        (tuned, least, _Chart(contest.history, tuned))
-        for contest, least in zip(contests, limits, strict=True)
-        if (tuned := contest.result())
+        (tuned, least, _Chart(search.history, tuned))
+        for search, least in zip(searches, limits, strict=True)
+        if (tuned := search.result())
     ]
     spent = collections.Counter[str]()
-    for contest in contests:
-        spent.update(contest.spent)
+    for search in searches:
+        spent.update(search.spent)
     write_page(
         path,
         "report.html",
-        machine=contests[0].request.machine,
-        trials=sum(contest.trials for contest in contests),
+        machine=searches[0].request.machine,
+        trials=sum(search.trials for search in searches),
         spent=spent.most_common(),
         finished=finished,
-        failures=_failures(contests),
+        failures=_failures(searches),
     )
 
 
@@ -69,11 +69,11 @@ class _Chart:
         return [(self.x(trial), self.y(best)) for trial, best in ends]
 
 
-def _failures(contests: Sequence[Contest]) -> dict[tuple[object, ...], list[str]]:
+def _failures(searches: Sequence[Search]) -> dict[tuple[object, ...], list[str]]:
     """Reasons that differ only in their numbers are counted as one."""
     alike: dict[tuple[object, ...], list[str]] = {}
-    for contest in contests:
-        for candidate, error in contest.errors:
-            key = (contest.request.problem, candidate.algorithm, re.sub(r"[0-9][0-9.e+-]*", "", str(error)))
+    for search in searches:
+        for candidate, error in search.errors:
+            key = (search.request.problem, candidate.algorithm, re.sub(r"[0-9][0-9.e+-]*", "", str(error)))
             alike.setdefault(key, []).append(str(error))
     return alike

@@ -8,6 +8,7 @@ from convsmith.compiler import kernels
 from convsmith.compiler.checking import random_case
 from convsmith.compiler.request import Request
 from convsmith.network.checking import error_bound, require_close
+from convsmith.network.reading import Batch
 from convsmith.network.recipe import Recipe
 from convsmith.runtime import threads
 from convsmith.runtime.network import made_up_inputs
@@ -44,7 +45,7 @@ def prepare_our_network(
 ) -> tuple[dict[str, np.ndarray], float]:
     """Returns its inputs and its error. The result is checked before it is timed."""
     network = recipe.network()
-    inputs, bound = made_up_inputs(network._program, shapes), error_bound(recipe.model.read(1))
+    inputs, bound = made_up_inputs(network._plan, shapes), error_bound(recipe.model.read(Batch.TYPICAL))
     _current[:] = [timing.wall_clock(lambda: network(**inputs))]
     return inputs, require_close(network, inputs, recipe.model.expected(inputs), bound)
 

@@ -3,16 +3,16 @@
 import io
 import os
 import sys
+import time
 import traceback
 import warnings
 from argparse import Namespace
 from collections.abc import Sequence
 
-from convsmith import _startup
 from convsmith.core.errors import ArgumentError, ArgumentTypeError, Error
 from convsmith.runtime.threads import set_num_threads
 
-from . import networks
+from . import interrupts, networks
 from .arguments import parse
 from .output import note
 
@@ -22,17 +22,18 @@ FAILED, BAD_INPUT = 1, 2
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
+    began = time.monotonic()  # a budget of seconds counts from here
     words = sys.argv[1:] if argv is None else argv
     try:
-        with _startup.raising_interrupts(), warnings.catch_warnings():
+        with interrupts.raising_interrupts(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
             try:
-                return _run(parse(words))
+                return _run(Namespace(**vars(parse(words)), began=began))
             finally:
                 _flush()
     except KeyboardInterrupt:
         note("interrupted")
-        return _startup.INTERRUPTED
+        return interrupts.INTERRUPTED
     except BrokenPipeError:  # the reader has gone
         return FAILED
     except (Error, MemoryError, OSError) as error:

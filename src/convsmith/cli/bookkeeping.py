@@ -56,7 +56,7 @@ def _show(found: list[records.Record], as_json: bool) -> None:
             r["trials"],
             r["failures"],
             duration(r["seconds"]) if r["seconds"] else "-",
-            f"{r['algorithm']} {knobs(r['config'])}" if r["algorithm"] else "no rematch yet",
+            f"{r['algorithm']} {knobs(r['config'])}" if r["algorithm"] else "no re-measurement yet",
         )
         for r in rows
     ]

@@ -1,12 +1,12 @@
 """The commands with `--network`."""
 
 import math
+import statistics
 import time
 from argparse import Namespace
 from collections.abc import Callable
 
-from convsmith import _startup
-from convsmith._networks import machine_for
+from convsmith.api.networks import machine_for
 from convsmith.bench import networks as benchmarks
 from convsmith.bench import report
 from convsmith.bench.peers import NETWORK_PEERS
@@ -21,7 +21,7 @@ from convsmith.network.planning import Choices
 from convsmith.network.recipe import Recipe
 from convsmith.runtime.network import Network, made_up_inputs
 from convsmith.sources.model_file import ModelFile
-from convsmith.tuning.network import NetworkSearch
+from convsmith.tuning.network import NetworkSession
 from convsmith.tuning.session import Budget
 
 from . import output
@@ -71,29 +71,27 @@ def run(args: Namespace) -> int:
 
 
 def tune(recipe: Recipe, args: Namespace) -> int:
-    start = _startup.began()
+    start = args.began
     budget = Budget(args.trials, args.seconds, EXPORT_SECONDS * bool(args.out))
     if args.report:
         report.require_writable(args.report)
-    with NetworkSearch(recipe, recipe.choices.records) as search, output.progress_bar("tuning", 1) as bar:
+    with NetworkSession(recipe) as search, output.progress_bar("tuning", 1) as bar:
 
-        def show(search: NetworkSearch) -> None:
-            trials = [each.trials for each in search.subjects.values() if each.request]
-            by_trials = sum(trials) / budget.most_trials / max(len(trials), 1)
-            bar.set_postfix_str(duration(search.seconds[""]), refresh=False)
+        def show(_: object) -> None:
+            by_trials = statistics.fmean(each.trials for each in search.searches) / budget.most_trials
             output.advance(bar, max(by_trials, (time.monotonic() - start) / (args.seconds or math.inf)))
 
         search.run(budget, start, show)
         network = search.recipe().network(search.planner)
-    trials = sum(each.trials for each in search.subjects.values())
-    totals = {"seconds": search.seconds[""], "default_seconds": search.default_seconds[""], "trials": trials}
+    trials = sum(each.trials for each in search.searches)
+    totals = {"seconds": search.seconds, "default_seconds": search.default_seconds, "trials": trials}
     gain = totals["default_seconds"] / totals["seconds"]
     _show(network, args, **totals, gain=gain)
     output.note(
         f"{recipe.model.name}: {duration(totals['seconds'])}, {gain:.2f}x the default, {trials} trials"
     )
     if args.report:
-        failures = dict.fromkeys(str(error) for each in search.subjects.values() for error in each.errors)
+        failures = dict.fromkeys(str(error) for each in search.searches for _, error in each.errors)
         about = {"name": recipe.model.name, "machine": recipe.choices.machine, "failures": failures}
         report.write_page(args.report, "network.html", rows=network._profile(), **about, **totals)
     if recipe.choices.records:
@@ -147,7 +145,7 @@ def verify(recipe: Recipe, args: Namespace) -> int:
     recipe.choices.machine.target.require_runnable()
     planner = recipe.planner()
     network, bound = recipe.network(planner), error_bound(planner.reading)
-    inputs = made_up_inputs(network._program)
+    inputs = made_up_inputs(network._plan)
     pairs = zip(network.outputs, network(**inputs), recipe.model.expected(inputs), strict=True)
     errors = {name: largest_error([found], [expected]) for name, found, expected in pairs}
     rows = [(name, error, bound, "passed" if error <= bound else "failed") for name, error in errors.items()]

@@ -7,7 +7,6 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from convsmith import _startup
 from convsmith.bench import report
 from convsmith.compiler import cache, records
 from convsmith.compiler.records import records_path
@@ -17,9 +16,9 @@ from convsmith.core.text import duration, knobs, printable
 from convsmith.export import kit
 from convsmith.runtime.targets import find_target
 from convsmith.sources.workload import Workload
-from convsmith.tuning.contest import Contest
-from convsmith.tuning.crew import Crew
+from convsmith.tuning.search import Search
 from convsmith.tuning.session import USUAL_TRIALS, Budget, Session
+from convsmith.tuning.workers import Workers
 
 from . import output
 from .exporting import check_export, write_export
@@ -30,7 +29,7 @@ EXPORT_SECONDS, REPORT_SECONDS = 1.0, 1.5  # and a tenth more for each problem
 
 def tune(args: Namespace) -> int:
     """Search for the fastest kernels, check them and record them."""
-    start, workload = _startup.began(), read_workload(args)
+    start, workload = args.began, read_workload(args)
     if args.kit:
         return _make_kit(workload, args)
     if args.out:
@@ -40,12 +39,12 @@ def tune(args: Namespace) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         kept = records_path(args.records)
         args.records = kept or Path(scratch) / "records.jsonl"  # the export finds the winners there
-        with Crew(tuned_target(args), args.tracker, args.key) as crew:
-            requests = requests_for(workload.counts, args, with_records=False, hardware=crew.hardware)
+        with Workers(tuned_target(args), args.tracker, args.key) as workers:
+            requests = requests_for(workload.counts, args, with_records=False, hardware=workers.hardware)
             afterwards = EXPORT_SECONDS * bool(args.out) + REPORT_SECONDS * bool(args.report)
             budget = Budget(args.trials, args.seconds, afterwards * (1 + len(requests) / 10))
             progress = _Progress(budget, len(requests), start)
-            session = Session(requests, crew, args.records, progress.trial)
+            session = Session(requests, workers, args.records, progress.trial)
             try:
                 with progress.bar:
                     session.run(budget, [workload.counts[r.problem] for r in requests], start, progress.visit)
@@ -53,7 +52,7 @@ def tune(args: Namespace) -> int:
                 _print(session, args.json)
             if args.report:
                 report.write(
-                    args.report, session.contests, [_limits(crew, each) for each in session.contests]
+                    args.report, session.searches, [_limits(workers, each) for each in session.searches]
                 )
             if args.out:
                 _cache_winners(session, args)
@@ -61,14 +60,14 @@ def tune(args: Namespace) -> int:
         if kept:
             output.note(f"records are in {kept}")
         if args.out:
-            write_export(workload, args, crew.hardware if args.tracker else None)
+            write_export(workload, args, workers.hardware if args.tracker else None)
     return 0
 
 
 def _cache_winners(session: Session, args: Namespace) -> None:
     """So that the export need not build them again."""
-    for contest in session.contests:
-        if (winner := contest.winner()) and (request := contest.request).machine.target.is_cpu:
+    for search in session.searches:
+        if (winner := search.winner()) and (request := search.request).machine.target.is_cpu:
             found = records.best(args.records, request.problem, request.machine, request.algorithm)
             if found and (found[0].algorithm, found[0].config) == (
                 winner.artefact.algorithm,
@@ -118,40 +117,40 @@ class _Progress:
 
     def __init__(self, budget: Budget, problems: int, start: float) -> None:
         self._budget, self._problems, self._start = budget, problems, start
-        self._trials: dict[Contest, int] = {}
+        self._trials: dict[Search, int] = {}
         self.bar = output.progress_bar("tuning", 1)
 
-    def trial(self, contest: Contest) -> None:
-        self._trials[contest] = contest.trials
+    def trial(self, search: Search) -> None:
+        self._trials[search] = search.trials
         by_trials = sum(self._trials.values()) / self._budget.most_trials / self._problems
         by_time = (time.monotonic() - self._start) / (self._budget.seconds or math.inf)
-        label = printable(output.label(contest.request.problem))[-40:]
+        label = printable(output.label(search.request.problem))[-40:]
         self.bar.set_postfix_str(
-            f"{label}: {duration(contest.best_seconds)}", refresh=len(self._trials) == contest.trials == 1
+            f"{label}: {duration(search.best_seconds)}", refresh=len(self._trials) == search.trials == 1
         )
         output.advance(self.bar, min(max(by_trials, by_time), len(self._trials) / self._problems))
 
-    def visit(self, contest: Contest) -> None:
-        if tuned := contest.result():
+    def visit(self, search: Search) -> None:
+        if tuned := search.result():
             gain = f"{tuned.default_seconds / tuned.seconds:.2f}x the default"
             output.note(
                 f"{output.label(tuned.problem)}: {duration(tuned.seconds)}, {gain}, {tuned.trials} trials"
             )
 
 
-def _limits(crew: Crew, contest: Contest) -> dict[str, float]:
+def _limits(workers: Workers, search: Search) -> dict[str, float]:
     try:
-        return dict(crew.run(contest.request, "convsmith.bench.limits:least_seconds", contest.request))
+        return dict(workers.run(search.request, "convsmith.bench.limits:least_seconds", search.request))
     except Error as error:
-        output.note(f"the limits for {output.label(contest.request.problem)} were not measured: {error}")
+        output.note(f"the limits for {output.label(search.request.problem)} were not measured: {error}")
         return {}
 
 
 def _print(session: Session, as_json: bool) -> None:
-    finished = [(contest, tuned) for contest in session.contests if (tuned := contest.result())]
+    finished = [(search, tuned) for search in session.searches if (tuned := search.result())]
     if as_json:
         output.print_json(
-            [vars(tuned) | output.identity(tuned.problem) | _details(contest) for contest, tuned in finished]
+            [vars(tuned) | output.identity(tuned.problem) | _details(search) for search, tuned in finished]
         )
     elif finished:
         rows = [
@@ -169,15 +168,15 @@ def _print(session: Session, as_json: bool) -> None:
         output.print_table(("problem", "algorithm", "config", ">time", ">Gop/s", ">gain", ">trials"), rows)
 
 
-def _details(contest: Contest) -> dict[str, Any]:
-    tuned = contest.result()
+def _details(search: Search) -> dict[str, Any]:
+    tuned = search.result()
     assert tuned
     return {
         "gops": output.gops(tuned.problem, tuned.seconds),
         "gain": tuned.default_seconds / tuned.seconds,
-        "duplicates": contest.duplicates,
+        "duplicates": search.duplicates,
         "errors": [
-            {"algorithm": c.algorithm, "config": c.config, "error": str(error)} for c, error in contest.errors
+            {"algorithm": c.algorithm, "config": c.config, "error": str(error)} for c, error in search.errors
         ],
-        "time_spent": dict(contest.spent),
+        "time_spent": dict(search.spent),
     }

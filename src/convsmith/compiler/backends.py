@@ -9,10 +9,10 @@ from convsmith.runtime.artefact import Entry
 from convsmith.runtime.gpu.plan import Plan
 from convsmith.runtime.gpu.target import Device
 from convsmith.runtime.targets import AnyTarget
-from convsmith.schedules import gpu, x86
+from convsmith.schedules import cpu, gpu, steps
 from convsmith.schedules.algorithm import Algorithm, Job
+from convsmith.schedules.cpu import probes as cpu_probes
 from convsmith.schedules.gpu import probes as gpu_probes
-from convsmith.schedules.x86 import probes as x86_probes
 from convsmith.targets.cpu import codegen as cpu_code
 from convsmith.targets.gpu import codegen as gpu_code
 from convsmith.targets.gpu import nvcc
@@ -50,8 +50,8 @@ class Backend(abc.ABC):
 
 
 class _Cpu(Backend):
-    algorithms = x86.ALGORITHMS
-    probes = x86_probes
+    algorithms = (*cpu.ALGORITHMS, *steps.ALGORITHMS)
+    probes = cpu_probes
 
     def entry(self, symbol: str, nest: Nest) -> Entry:
         return Entry(symbol, nest.shared_bytes, nest.thread_bytes)
@@ -89,7 +89,7 @@ class _Gpu(Backend):
         limits = job.device.limits
         if self.target.api == "cuda" or limits.cpu_lanes:
             return None
-        last_resort = [each for each in self.algorithms if job.problem.direction in each.directions][-1]
+        last_resort = [each for each in self.algorithms if each.serves(job.problem)][-1]
         return last_resort, replace(job, hardware=Device(self.target, replace(limits, items=SPARE_ITEMS)))
 
 

@@ -10,15 +10,16 @@ import shutil
 import threading
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import convsmith.graph
 import convsmith.ops
 import convsmith.runtime
 import convsmith.schedules
 import convsmith.targets
 from convsmith.core.storage import cache_entry, draft_beside, read_sealed, to_rewrite, write_sealed
 from convsmith.runtime import shim, toolchain
-from convsmith.runtime.artefact import Artefact, Config, Entry
+from convsmith.runtime.artefact import Artefact
 from convsmith.runtime.built import CODE, LIBRARY, Built
 
 from .eviction import note_use
@@ -35,31 +36,11 @@ os.register_at_fork(
 )
 
 
-class StepCode(NamedTuple):
-    """What a network needs to know of a built step."""
-
-    folder: Path
-    algorithm: str
-    config: Config
-    packed_bytes: int
-    entries: dict[str, Entry]
-
-    @staticmethod
-    def find(folder: Path) -> "StepCode | None":
-        if not (stored := description(folder)):
-            return None
-        entries = {role: Entry(**each) for role, each in stored["entries"].items()}
-        return StepCode(folder, stored["algorithm"], stored["config"], stored["packed_bytes"], entries)
-
-
 def folder_for(request: Request) -> Path:
     records = [(r.algorithm, r.algorithm_version, r.config) for r in request.records]
     choices = [request.algorithm, request.workspace_limit, request.fast_math, request.reproducible, records]
-    return keyed_folder([request.key, request.problem._live, asdict(request.machine), choices])
-
-
-def keyed_folder(key: object) -> Path:
-    return kernel_folder(hashlib.sha256(json.dumps([FORMAT, source_digest(), key]).encode()).hexdigest()[:32])
+    key = [FORMAT, source_digest(), request.key, request.sizes, asdict(request.machine), choices]
+    return kernel_folder(hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32])
 
 
 def kernel_folder(name: str) -> Path:
@@ -86,17 +67,13 @@ def find(folder: Path) -> Built | None:
 
 
 def store(folder: Path, artefact: Artefact, code: bytes) -> Built:
-    return Built(artefact, store_code(folder, artefact.to_json(), code, artefact.target.architecture))
-
-
-def store_code(folder: Path, about: dict[str, Any], code: bytes, architecture: str) -> Path:
     """The entry appears whole or not at all. If two processes build it at once, the first one's stays."""
     with draft_beside(folder := to_rewrite(folder)) as draft:
         (draft / CODE).write_bytes(code)
-        if architecture == platform.machine():  # the linker knows no other
-            toolchain.link([draft / CODE], draft / LIBRARY, "-nostdlib", "-Wl,-z,noexecstack")
+        if artefact.target.architecture == platform.machine():  # the linker knows no other
+            toolchain.link([draft / CODE], draft / LIBRARY, "-nostdlib", "-Wl,-z,noexecstack", "-lm")
         files = {path.name: shim.file_digest(path) for path in draft.iterdir()}
-        write_sealed(draft / DESCRIPTION, {"format": FORMAT, **about, "files": files})
+        write_sealed(draft / DESCRIPTION, {"format": FORMAT, **artefact.to_json(), "files": files})
         if folder.exists() and not description(folder):
             shutil.rmtree(folder, ignore_errors=True)
         try:
@@ -105,7 +82,7 @@ def store_code(folder: Path, about: dict[str, Any], code: bytes, architecture: s
             if not description(folder):
                 raise
     note_use(folder)
-    return folder
+    return Built(artefact, folder)
 
 
 @functools.cache
@@ -114,6 +91,7 @@ def source_digest(*more: Path) -> str:
     digest = hashlib.sha256(json.dumps(PINS).encode())
     packages = (
         convsmith.core,
+        convsmith.graph,
         convsmith.ops,
         convsmith.schedules,
         convsmith.targets,

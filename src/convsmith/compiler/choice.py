@@ -1,13 +1,13 @@
 """Which algorithm and config a request gets."""
 
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from convsmith.core.errors import ArgumentError, UnsupportedError
+from convsmith.core.problem import Problem
 from convsmith.schedules.algorithm import Algorithm, Config, Job
 
 from .backends import backend_for
-from .build import Lowered, lower
+from .lowering import Lowered, lower
 from .request import Request
 
 
@@ -17,15 +17,14 @@ def job_of(request: Request) -> Job:
 
 def algorithms_for(job: Job) -> list[Algorithm]:
     listed = backend_for(job.hardware.target).algorithms
-    return [algorithm for algorithm in listed if job.problem.direction in algorithm.directions]
+    return [algorithm for algorithm in listed if algorithm.serves(job.problem)]
 
 
 def find_algorithm(job: Job, name: str) -> Algorithm:
     known = {algorithm.name: algorithm for algorithm in algorithms_for(job)}
     if name not in known:
-        raise ArgumentError(
-            f"algorithm is {name!r}; for {job.problem.direction} expected one of {', '.join(known)}"
-        )
+        kind = getattr(job.problem, "direction", job.problem)
+        raise ArgumentError(f"algorithm is {name!r}; for {kind} expected one of {', '.join(known)}")
     return known[name]
 
 
@@ -41,10 +40,10 @@ def accepting(request: Request) -> list[Algorithm]:
     return [algorithm]
 
 
-def choose(request: Request) -> Lowered:
-    """The best usable record, else the first preferred default, within the workspace limit."""
+def choose(request: Request, complain: Callable[[str], None] = lambda _: None) -> Lowered:
+    """Takes the best usable record, else the first preferred default, within the workspace limit."""
     needs = []
-    for algorithm, config in _candidates(request):
+    for algorithm, config in _candidates(request, complain):
         lowered = lower(job_of(request), algorithm, config)
         needs.append(lowered.artefact.workspace_bytes(request.machine.threads))
         if request.workspace_limit is None or needs[-1] <= request.workspace_limit:
@@ -55,7 +54,7 @@ def choose(request: Request) -> Lowered:
     )
 
 
-def _candidates(request: Request) -> Iterator[tuple[Algorithm, Config]]:
+def _candidates(request: Request, complain: Callable[[str], None]) -> Iterator[tuple[Algorithm, Config]]:
     job, usable = job_of(request), {algorithm.name: algorithm for algorithm in accepting(request)}
     known = {algorithm.name for algorithm in algorithms_for(job)}
     for record in request.records:
@@ -67,8 +66,8 @@ def _candidates(request: Request) -> Iterator[tuple[Algorithm, Config]]:
         elif not (fault := algorithm.fault(job, config := algorithm.completed(job, record.config))):
             yield algorithm, config
             continue
-        if job.geometry.is_open and algorithm:
+        if algorithm and isinstance(job.problem, Problem) and job.geometry.is_dynamic:
             continue  # it may span images, or be for a row too short to plan by
-        warnings.warn(f"ignoring a record of {record.algorithm!r} for {job.problem}: {fault}", stacklevel=2)
+        complain(f"ignoring a record of {record.algorithm!r} for {job.problem}: {fault}")
     for algorithm in usable.values():
         yield algorithm, algorithm.default(job)

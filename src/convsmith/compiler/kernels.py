@@ -13,8 +13,9 @@ from convsmith.core.errors import UnsupportedError
 from convsmith.runtime.artefact import Artefact
 from convsmith.runtime.kernel import Kernel, Origin, Passport, make_kernel
 
-from . import cache, eviction, stored
-from .installation import import_tvm
+from . import eviction
+from .building import build
+from .installation import require_tvm
 from .request import Request
 
 LAST_RESORT, LARGE_PROBLEM = "general", 10**7  # operations
@@ -26,22 +27,6 @@ class AlgorithmInfo(NamedTuple):
     name: str
     refusal: str | None
     workspace_bytes: int | None
-
-
-def build(request: Request) -> cache.Built:
-    folder = cache.folder_for(request)
-    if built := cache.find(folder):
-        return built
-    with cache.BUILD_LOCK:
-        while stored.is_risky(request):
-            if made := stored.build(request):
-                return cache.store(folder, *made)
-            request = request.with_records(request.records[1:])
-        import_tvm()
-        from .choice import choose
-
-        lowered = choose(request)
-        return cache.store(folder, lowered.artefact, lowered.code())
 
 
 def warn_of_last_resort(request: Request, algorithm: str) -> None:
@@ -75,7 +60,7 @@ def kernel_for_call(request: Request, caller: Hashable = None) -> Kernel:
     if met.setdefault("first", sizes) != sizes:
         with contextlib.suppress(UnsupportedError):  # such as by an algorithm that the caller names
             if "kernel" not in met:
-                met["kernel"] = kernel_for(dataclasses.replace(request, problem=problem._opened()))
+                met["kernel"] = kernel_for(dataclasses.replace(request, problem=problem._made_dynamic()))
             kernel: Kernel = met["kernel"]
             return kernel
     return kernel_for(request) if is_gradient else _for_any_batch(request)
@@ -122,7 +107,7 @@ def _remembered(request: Request, *also_keyed_by: str | None) -> Kernel:
 
 
 def survey(request: Request) -> list[AlgorithmInfo]:
-    import_tvm()
+    require_tvm()
     from .choice import algorithms_for, job_of, lower
 
     job, found = job_of(request), []
@@ -137,7 +122,7 @@ def survey(request: Request) -> list[AlgorithmInfo]:
 
 
 def _origin(request: Request, artefact: Artefact) -> Origin:
-    import_tvm()
+    require_tvm()
     from .choice import find_algorithm, job_of, lower
 
     job = job_of(request)

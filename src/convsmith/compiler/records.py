@@ -21,13 +21,15 @@ from ..runtime.targets import Hardware
 
 FORMAT = 1
 _SIZES = re.compile(r"(mb|[iop][dhw])-?\d+")
-MOST_FINALISTS = 7  # of one rematch
+# The first keys of steps ended in a hash that can't be made again, so each serves all steps with its problem.
+_UNVERSIONED = re.compile(r"( as step| in chain) [0-9a-f]{12}$")
+MOST_FINALISTS = 7  # of one re-measurement
 Records = str | os.PathLike[str] | bool | None
 
 
 @dataclass(frozen=True)
 class Record:
-    """One trial; or, if `final`, a finalist's time in the rematch that ends a search."""
+    """One trial; or, if `final`, a finalist's time in the re-measurement that ends a search."""
 
     problem: str
     target: str
@@ -67,7 +69,8 @@ def file_stamp(path: Path | None) -> tuple[int, ...] | None:
 def read(path: Path | None, problem: Problem | str, target: str) -> list[Record]:
     """In the order they were written. A missing file holds none."""
     stamp = file_stamp(path)
-    return _read_all(path, stamp).get((str(problem), target), []) if stamp else []
+    known = _read_all(path, stamp) if stamp else {}
+    return known.get((str(problem), target)) or known.get((str(problem).partition(" v2 ")[0], target), [])
 
 
 def has_any_size_of(path: Path | None, problem: Problem) -> bool:
@@ -81,7 +84,7 @@ def best(
 ) -> tuple[Record, ...]:
     """The leading records, the best first. Other machines' serve only if this one has none.
 
-    Only a rematch can unseat the default, so a mere trial counts only for an algorithm that is asked for.
+    Only a re-measurement can unseat the default, so a mere trial counts only for an algorithm that is asked for.
     """
     found = read(path, problem, machine.target.name)
     timed = [r for r in found if r.seconds is not None and (r.final or r.algorithm == algorithm)]
@@ -141,7 +144,7 @@ def locked(path: Path) -> Iterator[BinaryIO]:
 def _read_all(path: Path, stamp: object) -> dict[tuple[str, str], list[Record]]:
     found: dict[tuple[str, str], list[Record]] = {}
     for record in read_file(path).records:
-        found.setdefault((record.problem, record.target), []).append(record)
+        found.setdefault((_UNVERSIONED.sub(r"\1", record.problem), record.target), []).append(record)
     return found
 
 

@@ -1,13 +1,14 @@
 """Everything that decides which kernel a caller gets."""
 
-import hashlib
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..core.elements import QUANTIZED_TYPES
 from ..core.errors import ArgumentTypeError, UnsupportedError
 from ..core.geometry import integer
 from ..core.hardware import Machine
-from ..core.operations import Fusion
+from ..core.keys import digest
+from ..core.operands import Fusion
 from ..core.problem import Problem, is_quantized
 from ..runtime import threads
 from ..runtime.gpu.target import Device
@@ -17,29 +18,37 @@ from .records import Record, Records, best, read, records_path
 
 @dataclass(frozen=True)
 class Request:
-    problem: Problem
+    problem: Any  # a Problem, or the StepProblem of any other step of a network
     machine: Hardware
     algorithm: str | None = None
     workspace_limit: int | None = None
     fast_math: bool = True
     reproducible: bool = True
     records: tuple[Record, ...] = ()  # for this problem and target, the best first
-    fusion: Fusion | None = None  # for a step of a network
+    fusion: Fusion | None = None  # for a convolution in a network
 
     @property
     def key(self) -> str:
-        """What its records are filed under."""
-        step = (
-            f" as step {hashlib.sha256(repr(self.fusion).encode()).hexdigest()[:12]}" if self.fusion else ""
+        """The name that its records are filed under."""
+        return (
+            f"{self.problem} as step v2 {digest([self.fusion, self.sizes])}"
+            if self.fusion
+            else str(self.problem)
         )
-        return f"{self.problem}{step}"
+
+    @property
+    def sizes(self) -> str:
+        """The formulas of a convolution's dynamic sizes, which its descriptor doesn't tell."""
+        return self.problem._live if isinstance(self.problem, Problem) else ""
 
     def with_records(self, records: tuple[Record, ...]) -> "Request":
         return replace(self, records=records)
 
     def __post_init__(self) -> None:
         problem, on_cpu = self.problem, self.machine.target.is_cpu
-        if problem._is_open and not on_cpu:
+        if not isinstance(problem, Problem):
+            return
+        if problem._is_dynamic and not on_cpu:
             raise UnsupportedError(f"any_size is for CPU targets, and not for {self.machine.target.name}")
         if is_quantized(problem) and problem.direction == "backward_weight":
             raise UnsupportedError("no target takes an 8-bit weight gradient; expected float32")
@@ -81,5 +90,5 @@ def make_request(
         if not any(record.final and record.is_from(machine) for record in own):
             machine = Device.typical(machine.target)
     found = best(records_path(records), problem, machine, algorithm)
-    problem = problem._opened() if any_size else problem
+    problem = problem._made_dynamic() if any_size else problem
     return Request(problem, machine, algorithm, workspace_limit, bool(fast_math), bool(reproducible), found)

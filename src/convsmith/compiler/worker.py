@@ -21,7 +21,7 @@ from typing import Any
 from ..core.cpus import allowed_cpus
 from ..core.errors import DeviceError, Error
 from ..core.storage import for_workers
-from .installation import import_tvm
+from .installation import require_tvm
 
 # In an export or a kit, this package has another name and lies in an archive.
 _PACKAGE, _HOME = __name__.partition(".")[0], str(Path(__file__).absolute().parents[2])
@@ -144,6 +144,12 @@ def serve() -> None:
 
 
 def import_tvm_quickly() -> None:
-    """For workers only: MetaSchedule would spend 25 s on importing intrinsics that we don't use."""
+    """For our own processes only. It spares 25 s for intrinsics that we don't use, and 2 s for PyTorch."""
+    require_tvm()
     sys.modules["tvm.s_tir.tensor_intrin"] = types.ModuleType("tvm.s_tir.tensor_intrin")
-    import_tvm()
+    hides_torch = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+    try:
+        importlib.import_module("tvm")
+    finally:
+        if hides_torch:
+            del sys.modules["torch"]

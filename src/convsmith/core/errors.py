@@ -17,6 +17,10 @@ class UnsupportedError(ArgumentError):
     """The request is valid, but the target or the algorithm doesn't take it."""
 
 
+class AssumptionError(ArgumentError):
+    """A network was built on an assumption that a call's sizes don't meet. Its model may take them."""
+
+
 class MissingKernelError(ArgumentError, KeyError):
     """A library holds no such kernel."""
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .errors import ArgumentError, ArgumentTypeError
-from .sizes import Dim, NeedsNumberError, bounds, is_bounded, is_open, larger, typical
+from .sizes import Dim, NeedsNumberError, bounds, is_bounded, is_dynamic, larger, typical
 
 PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
@@ -34,25 +34,25 @@ class Axis(NamedTuple):
     dilation: int
     before: int
     spacing: int = 1  # more only in the convolution that `transposed` gives
-    open: Live | None = None  # if it takes any size; the fields above are then the typical ones
+    dynamic: Live | None = None  # if it takes any size; the fields above are then the typical ones
 
     @property
     def live(self) -> Live:
-        return self.open or Live(self.size, self.out)
+        return self.dynamic or Live(self.size, self.out)
 
     def settled(self) -> "Axis":
         """Of one that was worked out on `Size`s."""
-        if not is_open(self.size, self.out, self.before):
+        if not is_dynamic(self.size, self.out, self.before):
             return self
-        if is_open(self.before) and not is_bounded(self.before):
+        if is_dynamic(self.before) and not is_bounded(self.before):
             raise NeedsNumberError
         size, out, before = map(typical, (self.size, self.out, self.before))
         live = Live(self.size, self.out, self.before - before)
-        return self._replace(size=size, out=out, before=before, open=live)
+        return self._replace(size=size, out=out, before=before, dynamic=live)
 
     def unsettled(self) -> "Axis":
         size, out, lead = self.live
-        return self._replace(size=size, out=out, before=self.before + lead, open=None)
+        return self._replace(size=size, out=out, before=self.before + lead, dynamic=None)
 
     @property
     def span(self) -> int:
@@ -88,7 +88,7 @@ class Axis(NamedTuple):
     def transposed(self) -> "Axis":
         """The data gradient, as a convolution over outputs that the stride has spread out."""
         before = self.span - 1 - self.before
-        live = self.open and Live(self.open.out, self.open.end)
+        live = self.dynamic and Live(self.dynamic.out, self.dynamic.end)
         return Axis(self.out, self.size, self.kernel, 1, self.dilation, before, self.stride, live)
 
 
@@ -151,7 +151,7 @@ def make_axes(
             axes.append(axis._replace(before=larger(axis.after, 0) // 2))
             continue
         padded = before + axis.size + after
-        if padded < axis.span:
+        if typical(padded) < axis.span:  # a kernel for any size checks it at each call
             raise ArgumentError(
                 f"the kernel spans {axis.span} along spatial axis {i}, but the padded input is only "
                 f"{padded} long; expected a smaller kernel or more padding"

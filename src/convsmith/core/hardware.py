@@ -55,6 +55,10 @@ class Target:
         return self.vector_bytes // SUM_BYTES
 
     @property
+    def general_registers(self) -> int:
+        return 16 if self.architecture == "x86_64" else 31
+
+    @property
     def vectors_per_line(self) -> int:
         return CACHE_LINE // self.vector_bytes
 
@@ -94,6 +98,7 @@ class Machine:
     threads: int
     l1: int
     l2: int
+    l1_ways: int = 8
 
 
 _AVX2 = ("avx2", "fma", "bmi1", "bmi2", "movbe", "f16c")
@@ -105,7 +110,7 @@ BFLOAT16_TARGET = "avx512-bf16"
 def generic_target(architecture: str) -> Target:
     if architecture == "x86_64":
         return Target("generic", architecture, 16, 16, 4, False, False, (VPMADDWD,), "x86-64")
-    return Target("generic", architecture, 16, 32, 4, False, False, (), "generic")
+    return Target("generic", architecture, 16, 32, 4, architecture == "aarch64", False, (), "generic")
 
 
 # fmt: off
@@ -132,7 +137,8 @@ def host_target() -> Target:
 
 
 def this_machine(target: Target, threads: int) -> Machine:
-    return Machine(target, cpu_name(), threads, _cache_bytes(1, 32 << 10), _cache_bytes(2, 512 << 10))
+    l1, l2 = (_cache_figure(level, "size", usual) << 10 for level, usual in ((1, 32), (2, 512)))
+    return Machine(target, cpu_name(), threads, l1, l2, _cache_figure(1, "ways_of_associativity", 8))
 
 
 def cpu_name() -> str:
@@ -154,13 +160,14 @@ def _cpu_flags() -> frozenset[str]:
 
 
 @functools.cache
-def _cache_bytes(level: int, usual: int) -> int:
+def _cache_figure(level: int, name: str, usual: int) -> int:
+    """A size is in KiB."""
     for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        size = read_system_file(cache / "size").removesuffix("K")
+        size = read_system_file(cache / name).removesuffix("K")
         if (
             read_system_file(cache / "level") == str(level)
             and read_system_file(cache / "type") != "Instruction"
             and size.isdigit()
         ):
-            return int(size) << 10
+            return int(size) or usual
     return usual

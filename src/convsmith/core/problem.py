@@ -8,18 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from . import descriptor
+from . import descriptor, formula
 from .elements import ELEMENTS, FLOAT_TYPES, QUANTIZED_TYPES, UNROUNDED_TYPES
 from .errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from .geometry import Axis, Padding, PerAxis, integer, make_axes, padding_pairs, shape_of
+from .keys import spelled
 from .layout import Layout
-from .sizes import Unknowns
+from .sizes import Symbols
 
 DIRECTIONS = ("forward", "backward_data", "backward_weight")
-ACTIVATIONS = ("relu", "relu6", "leaky_relu", "hardswish", "sigmoid", "silu", "gelu")
+ACTIVATIONS = tuple(formula.ACTIVATIONS)
 MAX_ELEMENTS = 2**31 - 1
 MAX_EXTENT = 2**30
-MAX_OPEN_STEP = 2**16  # of a stride or a window, in a kernel for any size
+MAX_DYNAMIC_STEP = 2**16  # of a stride or a window, in a kernel for any size
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -133,24 +134,26 @@ class Problem:
         return changed
 
     @property
-    def _is_open(self) -> bool:
-        return any(axis.open for axis in self._axes)
+    def _is_dynamic(self) -> bool:
+        return any(axis.dynamic for axis in self._axes)
 
     @property
     def _live(self) -> str:
         """What its descriptor doesn't say."""
-        return repr([axis.open for axis in self._axes])
+        return spelled([axis.dynamic for axis in self._axes])
 
-    def _opened(self, rule: Padding = ()) -> "Problem":
-        """For any size. The unknowns are the batch and x's sizes."""
-        if max(max(axis.stride, axis.span) for axis in self._axes) > MAX_OPEN_STEP:
-            raise UnsupportedError(f"with any_size, expected strides and windows of at most {MAX_OPEN_STEP}")
-        unknowns = Unknowns(typical=[self.batch])
-        sizes = [unknowns.named(f"size{i}", axis.size) for i, axis in enumerate(self._axes)]
+    def _made_dynamic(self, rule: Padding = ()) -> "Problem":
+        """For any size. The symbols are the batch and x's sizes."""
+        if max(max(axis.stride, axis.span) for axis in self._axes) > MAX_DYNAMIC_STEP:
+            raise UnsupportedError(
+                f"with any_size, expected strides and windows of at most {MAX_DYNAMIC_STEP}"
+            )
+        symbols = Symbols(typical=[self.batch])
+        sizes = [symbols.named(f"size{i}", axis.size) for i, axis in enumerate(self._axes)]
         return self._resized(sizes, rule=rule)
 
-    def _closed(self) -> "Problem":
-        return self._resized([axis.size for axis in self._axes]) if self._is_open else self
+    def _made_static(self) -> "Problem":
+        return self._resized([axis.size for axis in self._axes]) if self._is_dynamic else self
 
     def _resized(self, sizes: Sequence[Any], batch: int | None = None, rule: Padding = ()) -> "Problem":
         """With other spatial sizes of x, and the padding as it was stated."""

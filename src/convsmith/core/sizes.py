@@ -1,10 +1,12 @@
-"""`Size`: a length that is known only at the call, as a formula over a few unknowns.
+"""`Size`: a length that is known only at the call, as a formula over a few symbols.
 
 It does arithmetic like an integer, so that shapes and strides can hold either. It never turns into one: code
-that needs the number itself raises `NeedsNumberError`, and so can't silently fit the typical size alone.
+that needs the number itself raises `NeedsNumberError`. A comparison is proved from the symbols' ranges, or else
+it is decided at the typical sizes and becomes a condition that each call checks.
 """
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -15,7 +17,6 @@ from .errors import UnsupportedError
 from .index import Index
 
 MOST, MOST_BOUNDED = 2**31, 2**17
-LARGE = 720720 << 6  # an order between sizes is the one that holds when all unknowns are this large
 
 Dim = Any  # an int or a Size
 
@@ -26,19 +27,23 @@ class NeedsNumberError(UnsupportedError):
 
 
 class Condition(NamedTuple):
-    """What a model asks of its sizes: `surplus >= 0`."""
+    """It holds if `surplus >= 0`. If an assumption fails, the model itself may still take the sizes."""
 
     surplus: "Size"
     fault: str
+    is_assumption: bool
+
+
+Conditions = dict[Index, Condition]
 
 
 @dataclass(eq=False)
-class Unknowns:
-    """They are a built function's run-time extents, in order. The first is the batch."""
+class Symbols:
+    """They are a built function's run-time extents, in order. The first is the batch of a single kernel."""
 
     names: list[str] = field(default_factory=lambda: ["batch"])
     typical: list[int] = field(default_factory=lambda: [1])
-    conditions: dict[Index, Condition] = field(default_factory=dict)
+    conditions: Conditions | None = None  # where they go; without that, what can't be proved raises
     asker: str = ""
 
     @property
@@ -46,29 +51,31 @@ class Unknowns:
         return Size(ix.variable(0, MOST), self)
 
     def named(self, name: str, typical: int) -> "Size":
+        """The symbol of that name, which is at least 1."""
         if name not in self.names[1:]:
             self.names.append(name)
             self.typical.append(typical)
         return Size(ix.variable(self.names.index(name, 1), MOST, least=1), self)
 
     @contextlib.contextmanager
-    def asked_by(self, asker: str) -> Iterator[None]:
-        """Meanwhile, each comparison's outcome becomes a condition."""
-        self.asker = asker
+    def recording(self, conditions: Conditions | None = None, asker: str = "") -> Iterator[None]:
+        """Meanwhile, conditions go into `conditions` if that is given, and their faults begin with `asker`."""
+        before = self.conditions, self.asker
+        self.conditions, self.asker = self.conditions if conditions is None else conditions, asker
         try:
             yield
         finally:
-            self.asker = ""
+            self.conditions, self.asker = before
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"conditions": {}}
+        return vars(self) | {"conditions": None}
 
 
 class Size:
-    __slots__ = ("index", "unknowns")
+    __slots__ = ("index", "symbols")
 
-    def __init__(self, index: Index, unknowns: Unknowns) -> None:
-        self.index, self.unknowns = index, unknowns
+    def __init__(self, index: Index, symbols: Symbols) -> None:
+        self.index, self.symbols = index, symbols
 
     def at(self, values: Iterable[int]) -> int:
         return ix.substitute(self.index, dict(enumerate(map(ix.constant, values)))).constant
@@ -86,10 +93,18 @@ class Size:
     __int__ = __float__ = __truediv__ = __rtruediv__ = __index__
 
     def __str__(self) -> str:
-        return _spelled(self.index, self.unknowns.names)
+        return _spelled(self.index, self.symbols.names)
 
-    def __repr__(self) -> str:
-        """As cache keys need it: by the unknowns' places, and with the typical value."""
+    __repr__ = __str__
+
+    @property
+    def is_symbol(self) -> bool:
+        (atom, weight), *others = self.index.terms
+        return atom.kind == "variable" and weight == 1 and not (others or self.index.constant)
+
+    @property
+    def key(self) -> str:
+        """The formula by its symbols' places, with its typical value."""
         return f"<{_spelled(self.index, [f'#{i}' for i in range(self.index.depth + 1)])}: {typical(self)}>"
 
     def __neg__(self) -> Dim:
@@ -139,23 +154,28 @@ class Size:
         return _is_natural(other - self - 1)
 
     def _of(self, index: Index) -> Dim:
-        return Size(index, self.unknowns) if index.terms else index.constant
+        return Size(index, self.symbols) if index.terms else index.constant
 
 
-def is_open(*sizes: Dim) -> bool:
+def is_dynamic(*sizes: Dim) -> bool:
     return any(isinstance(size, Size) for size in sizes)
 
 
 def typical(size: Dim) -> int:
-    return size.at(size.unknowns.typical) if isinstance(size, Size) else int(size)
+    return size.at(size.symbols.typical) if isinstance(size, Size) else int(size)
 
 
 def typical_shape(shape: Iterable[Dim]) -> tuple[int, ...]:
     return tuple(map(typical, shape))
 
 
-def when_large(size: Dim) -> int:
-    return size.at([LARGE] * len(size.unknowns.names)) if isinstance(size, Size) else int(size)
+def symbols_in(value: Any) -> frozenset[int]:
+    """The places of the symbols that a size depends on, or any size inside tuples and dataclasses."""
+    if isinstance(value, Size):
+        return ix.depths(value.index)
+    if dataclasses.is_dataclass(value):
+        value = [getattr(value, each.name) for each in dataclasses.fields(value) if each.compare]
+    return frozenset().union(*map(symbols_in, value)) if isinstance(value, tuple | list) else frozenset()
 
 
 def bounds(size: Dim) -> tuple[int, int]:
@@ -177,24 +197,34 @@ def larger(a: Dim, b: Dim) -> Dim:
     return a + b - smaller(a, b)
 
 
-def require(surplus: Dim, fault: str) -> bool:
-    """Whether `surplus >= 0` can hold. If it needn't, each call checks it."""
-    if isinstance(surplus, Size) and bounds(surplus)[0] < 0:
-        condition = Condition(surplus, f"{surplus.unknowns.asker} {fault}".strip())
-        surplus.unknowns.conditions.setdefault(surplus.index, condition)
-    return bounds(surplus)[1] >= 0
+def require(surplus: Dim, fault: str, *, is_assumption: bool = False) -> bool:
+    """Returns whether `surplus >= 0` can hold. Unless that is proved, each call checks it."""
+    least, most = bounds(surplus)
+    if least < 0 <= most:
+        symbols = surplus.symbols
+        if symbols.conditions is None:
+            raise NeedsNumberError
+        condition = Condition(surplus, f"{symbols.asker} {fault}".strip(), is_assumption)
+        symbols.conditions.setdefault(surplus.index, condition)
+    return most >= 0
 
 
 def agree(a: Dim, b: Dim) -> bool:
-    """Whether they can be equal. If they needn't be, each call checks it."""
+    """Returns whether they can be equal. Unless that is proved, each call checks it."""
     fault = f"needs {a} and {b} to be equal"
     return a == b or (require(a - b, fault) and require(b - a, fault))
 
 
+def are_equal(a: Dim, b: Dim) -> bool:
+    """Compares their values, where `==` compares their formulas."""
+    return a == b or (a >= b and a <= b)
+
+
 def _is_natural(surplus: Dim) -> bool:
-    holds = when_large(surplus) >= 0
-    if isinstance(surplus, Size) and surplus.unknowns.asker:
-        require(surplus if holds else -surplus - 1, "needs a larger input")
+    holds = typical(surplus) >= 0
+    assumed = surplus if holds else -surplus - 1
+    if isinstance(assumed, Size):
+        require(assumed, f"was built for sizes where {assumed} >= 0", is_assumption=True)
     return holds
 
 

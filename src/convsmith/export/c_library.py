@@ -33,7 +33,7 @@ class CLibrary:
     def write(self, folder: Path, objects: Sequence[Path], embedded: Path, *, for_tvm: bool = False) -> None:
         """The source names the files that it embeds as they are in the folder `embedded`."""
         name, libraries = self._name, ["-pthread" if self._on_cpu else "-ldl"]
-        libraries += ["-lm"] * (self._kind == "network")  # for TVM's own operators
+        libraries += ["-lm"] * (self._kind == "network")  # for functions such as sin
         (folder / f"{name}.h").write_text(self._text(f"{self._kind}.h"))
         (folder / "example.c").write_text(self._text(f"{self._kind}_example.c"))
         (folder / f"{name}Config.cmake").write_text(self._text("config.cmake", libraries=libraries))

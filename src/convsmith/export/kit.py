@@ -11,8 +11,8 @@ from convsmith.runtime import shim
 from convsmith.runtime.built import CODE, LIBRARY, Built
 from convsmith.runtime.toolchain import NATIVE
 from convsmith.tuning.candidate import Binary, Candidate
-from convsmith.tuning.crew import Crew
 from convsmith.tuning.kit import CONTENTS, SHIM, Entrants, Kit
+from convsmith.tuning.workers import Workers
 
 from . import python_loader
 
@@ -36,9 +36,9 @@ def write(
     target = requests[0].machine.target
     if target.is_cpu and target.architecture != NATIVE:
         raise ArgumentError(f"a kit for {target.architecture} must be built on such a machine")
-    with Crew(target.name, only_builds=True) as crew, draft_beside(folder.resolve()) as draft:
+    with Workers(target.name, only_builds=True) as workers, draft_beside(folder.resolve()) as draft:
         entrants = [
-            Entrants(request.problem, count, _binaries(crew, request, trials, draft, progress))
+            Entrants(request.problem, count, _binaries(workers, request, trials, draft, progress))
             for request, count in zip(requests, counts, strict=True)
         ]
         if target.is_cpu:
@@ -52,15 +52,15 @@ def write(
 
 
 def _binaries(
-    crew: Crew, request: Request, trials: int, draft: Path, progress: Callable[[int], object]
+    workers: Workers, request: Request, trials: int, draft: Path, progress: Callable[[int], object]
 ) -> dict[Candidate, Binary]:
     """Each with code of its own."""
-    waiting = crew.search("convsmith.tuning.promising:candidates", request, 2 * trials)
+    waiting = workers.search("convsmith.tuning.promising:candidates", request, 2 * trials)
     kept, errors = dict[Candidate, Binary](), []
     while waiting and len(kept) < trials:
-        count = min(trials - len(kept), crew.batch)
+        count = min(trials - len(kept), workers.batch)
         batch, waiting, before = waiting[:count], waiting[count:], len(kept)
-        for candidate, made in crew.build(request, batch).items():
+        for candidate, made in workers.build(request, batch).items():
             if not isinstance(made, Binary):
                 errors.append(made)
             elif all(made.fingerprint != each.fingerprint for each in kept.values()):

@@ -14,10 +14,11 @@ from ..core.errors import ArgumentError, Error, MissingKernelError, SetupError
 from ..core.hardware import Target
 from ..core.problem import Problem
 from ..runtime.cpu_module import CpuModule
-from ..runtime.executable import Executable
 from ..runtime.gpu.module import GpuModule
 from ..runtime.kernel import CompiledOnly, Kernel, Passport, make_kernel
 from ..runtime.network import Network
+from ..runtime.pipeline import Pipeline
+from ..runtime.plan import Plan
 from ..runtime.shim import Shim
 from ..runtime.targets import AnyTarget, find_target
 from . import format1
@@ -125,16 +126,16 @@ def _kernel(exported: Exported, target: AnyTarget, path: Path, manifest: Manifes
 
 
 def _network(exported: ExportedNetwork, path: Path, manifest: Manifest) -> Network:
-    program = exported.program
+    program, plan = exported.program, Plan.of(exported.program)
     shim = None if program.target.missing() else _open(path, manifest)
 
-    def load() -> Executable:
+    def load() -> Pipeline:
         assert shim  # a network checks its target before it asks
         start = ctypes.POINTER(ctypes.c_uint8).in_dll(shim.library, "convsmith_weights")
         weights = np.ctypeslib.as_array(start, (program.weight_bytes + 1,))
-        return Executable(program, shim, lambda _: shim.library, weights)
+        return Pipeline(plan, shim, lambda _: shim.library, weights)
 
-    return Network(program, load)
+    return Network(plan, load)
 
 
 @dataclasses.dataclass

@@ -14,7 +14,7 @@ from ..runtime.program import Program
 from ..runtime.shim import file_digest
 from . import format1
 
-FORMAT, KIND, MANIFEST = 2, "convsmith-export", "manifest.json"
+FORMAT, KIND, MANIFEST = 3, "convsmith-export", "manifest.json"
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,11 @@ class Exported:
 
     @property
     def problem(self) -> Problem:
-        return self.artefact.problem._closed()
+        return self.artefact.problem._made_static()
 
     @property
     def any_size(self) -> bool:
-        return self.artefact.problem._is_open
+        return self.artefact.problem._is_dynamic
 
     @property
     def paddings(self) -> list[int]:
@@ -113,7 +113,7 @@ class Manifest:
             raise ArgumentError(
                 f"{folder} is not a convsmith export: it holds no readable {MANIFEST} of ours"
             )
-        if stored.get("format") not in (1, FORMAT):
+        if stored.get("format") not in range(1, FORMAT + 1):
             raise ArgumentError(
                 f"{folder} is an export of format {stored.get('format')!r}; it needs a newer convsmith"
             )

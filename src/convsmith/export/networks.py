@@ -8,9 +8,9 @@ import numpy as np
 
 from convsmith.compiler import cache, eviction
 from convsmith.core.hardware import Machine
-from convsmith.network.building import Builders, Weights
 from convsmith.network.checking import error_bound, require_close
 from convsmith.network.recipe import Recipe
+from convsmith.network.weights import Weights
 from convsmith.runtime.program import Port
 from convsmith.runtime.targets import AnyTarget
 
@@ -31,16 +31,15 @@ def write(recipe: Recipe, machines: Sequence[Machine], folder: Path, name: str) 
     require_valid(targets, name, "c")
     require_usable(folder)
     planner, weights = recipe.planner(), Weights()
-    with Builders() as builders:
-        choices = (recipe.choosing(machine=by_target[target]).choices for target in targets)
-        programs = [planner.program(each, weights, builders) for each in choices]
+    planner.require_all_compiled()
+    choices = (recipe.choosing(machine=by_target[target]).choices for target in targets)
+    programs = [planner.plan(each, weights).programs[0] for each in choices]
     inputs = {port.name: _made_up(port, seed) for seed, port in enumerate(programs[0].inputs, 1)}
     expected, bound = recipe.model.expected(inputs), error_bound(planner.reading)
     trials = [_trial(each, bound) for each in expected]
     values = {"programs": programs, "program": programs[0], "trials": trials, "made_up_types": MADE_UP_TYPES}
-    objects = {
-        s.run.entry.symbol: cache.kernel_folder(s.code) / cache.CODE for p in programs for s in p.steps
-    }
+    codes = {s.run.entry.symbol.rpartition("_")[0]: s.code for p in programs for s in p.steps}
+    objects = {prefix: cache.kernel_folder(code) / cache.CODE for prefix, code in codes.items()}
     with replacing(folder) as draft, tempfile.TemporaryDirectory(prefix="convsmith-") as scratch:
         weights.block().tofile(Path(scratch, "weights.bin"))
         CLibrary("network", name, targets, **values).write(draft, list(objects.values()), Path(scratch))

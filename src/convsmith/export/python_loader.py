@@ -19,9 +19,9 @@ _FOR_CHECKS = (
     *("compiler/checking", "compiler/installation", "compiler/worker"),
 )
 _FOR_KITS = (
-    *("bench/kit", "compiler/records", "compiler/request", "tuning/candidate", "tuning/contest"),
+    *("bench/kit", "compiler/records", "compiler/request", "tuning/candidate", "tuning/search"),
     *("tuning/crowding", "tuning/eviction", "tuning/kit", "tuning/runner", "tuning/runners"),
-    *("tuning/session", "tuning/standings"),
+    *("tuning/session", "tuning/ranking"),
 )
 
 

@@ -54,7 +54,7 @@ def write(
         raise ArgumentError("there are no problems to export")
     targets = [request.machine.target for request in requests]
     require_valid(targets, name, format)
-    if format == "tvm" and requests[0].problem._is_open:
+    if format == "tvm" and requests[0].problem._is_dynamic:
         raise ArgumentError("the format tvm is for fixed sizes, and doesn't go with any_size")
     require_usable(folder)
     on_cpu, (library, built) = targets[0].is_cpu, _library(requests, name)
@@ -118,13 +118,15 @@ def _identifiers(problems: Iterable[Problem]) -> dict[Problem, str]:
 
 def _checked_builds(requests: Sequence[Request], name: str) -> list[tuple[Path, Exported]]:
     built: dict[tuple[Problem, str], tuple[Path, Exported]] = {}
-    c_names = _identifiers([request.problem._closed() for request in requests])
+    c_names = _identifiers([request.problem._made_static() for request in requests])
     for request in requests:
-        problem, target = request.problem._closed(), request.machine.target
+        problem, target = request.problem._made_static(), request.machine.target
         if (problem, target.name) not in built:
             runnable = not target.missing()
             other = (
-                [problem._resized([a.size + 3 for a in problem._axes], 1)] if request.problem._is_open else []
+                [problem._resized([a.size + 3 for a in problem._axes], 1)]
+                if request.problem._is_dynamic
+                else []
             )
             for each in [problem, *other] * runnable:
                 random_case(each).check(kernels.kernel_for(request), request.fast_math)

@@ -1,1 +1,1 @@
-"""From a graph to a program: `passes` rewrite it, `layouts` makes steps, `building` finishes them."""
+"""From a graph to a plan: `passes` rewrite it, `partition` cuts it, `layouts` makes steps, `assembly` programs."""

@@ -1,75 +1,81 @@
-"""Whether a network treats its images alike and each by itself. Then any batch runs, piece by piece."""
+"""Proves that a network treats its images alike and each by itself. Then any batch runs, piece by piece.
 
-import math
+Each tensor that depends on the batch must have an axis along which it falls into one slab for each image. Its
+operation is asked which regions one slab needs, and those must be the same image's slabs of its inputs.
+"""
+
 from collections.abc import Collection
 
-import numpy as np
-
-from convsmith.core.graph import Graph, Node
-
-
-class _Mixed(Exception):
-    pass
+from convsmith.core.sizes import Dim, Symbols, symbols_in
+from convsmith.graph.control import OnHost
+from convsmith.graph.operation import Region, Run, replaced, whole
+from convsmith.graph.structure import Graph, Node, Tensor
+from convsmith.graph.views import View
 
 
-def keeps_images_apart(graph: Graph, batched: Collection[str], batch: int) -> bool:
-    """Follows the axis that holds the images, from the inputs named to the first axis of every output."""
-    axes = {node: 0 for node in graph.inputs if node["name"] in batched}
-    try:
-        for node in graph.nodes:
-            if any(each in axes for each in node.inputs):
-                axes[node] = _axis_after(node, [axes.get(each) for each in node.inputs], batch)
-    except _Mixed:
+def keeps_images_apart(graph: Graph, batched: Collection[Tensor], batch: Dim, symbols: Symbols) -> bool:
+    """`batch` is a symbol, or the number that the model states.
+
+    Where that is 1, the model says nothing of other images, and each is run as that one. It then fails only if an
+    operation runs along the batch, as a softmax over axis 0 does.
+    """
+    proof = _Proof(batched, batch, Symbols(list(symbols.names), list(symbols.typical)).named("the image", 1))
+    if any(isinstance(node.operation, OnHost) for node in graph.nodes):
         return False
-    return all(axes.get(node) == 0 for node in graph.outputs.values())
+    if any(proof.varying & symbols_in(each.surplus) for each in graph.conditions.values()):
+        return False
+    if any(proof.varying & symbols_in(each.shape[each in batched :]) for each in graph.inputs):
+        return False
+    if not all(map(proof.follow, Graph(graph.inputs, graph.outputs).nodes)):
+        return False
+    return all(each.shape[:1] == (1,) if batch == 1 else proof.axes.get(each) == 0 for each in graph.outputs)
 
 
-def computes_alike(a: Graph, b: Graph) -> bool:
-    """For one model read at two batch sizes: whether the size itself has entered the arithmetic."""
+class _Proof:
+    def __init__(self, batched: Collection[Tensor], batch: Dim, image: Dim) -> None:
+        self.axes, self.varying = dict.fromkeys(batched, 0), symbols_in((batch, image))
+        self._batch, self._image = batch, image
 
-    def arithmetic(graph: Graph) -> list[object]:
-        maps = (node for node in graph.nodes if node.kind == "map")
-        return [
-            (n["formula"], [np.ravel(c["value"]).tobytes() for c in n.inputs if c.kind == "constant"])
-            for n in maps
-        ]
+    def follow(self, node: Node) -> bool:
+        """Finds the axis of the node's results that holds the images. Returns False if it mixes them."""
+        shape, is_view = node.result.shape, isinstance(node.operation, View)
+        if not is_view and self.varying & symbols_in(node.operation):
+            return False
+        if not (
+            any(each in self.axes for each in node.inputs)
+            or self.varying & symbols_in((shape, node.operation))
+        ):
+            return True
+        for axis, size in enumerate(shape):
+            if (size == 1 if self._batch == 1 else size % self._batch == 0) and self._is_apart(node, axis):
+                self.axes.update(dict.fromkeys(node.results, axis))
+                return True
+        runs_along_it = not is_view and shape[:1] == (1,) and self.axes.get(node.inputs[0]) == 0
+        return self._batch == 1 and not (runs_along_it and len(node.inputs) == 1)
 
-    return arithmetic(a) == arithmetic(b)
+    def _is_apart(self, node: Node, axis: int) -> bool:
+        shape = node.result.shape
+        if self.varying & symbols_in(replaced(shape, axis, shape[axis] // self._batch)):
+            return False
+        region = replaced(whole(shape), axis, self._slab(shape[axis]))
+        needed = node.operation.input_regions(region, *(each.type for each in node.inputs))
+        return all(map(self._is_own, node.inputs, needed))
 
+    def _is_own(self, tensor: Tensor, region: Region) -> bool:
+        for axis, run in enumerate(region):
+            if axis == self.axes.get(tensor):
+                if run != self._slab(tensor.shape[axis]):
+                    return False
+            elif self.varying & symbols_in(run) and not _is_uniform(tensor, axis):
+                return False
+        return True
 
-def _axis_after(node: Node, axes: list[int | None], batch: int) -> int:
-    (axis, *others), x = {axis for axis in axes if axis is not None}, node.inputs[0]
-    if others:
-        raise _Mixed
-    if node.kind == "transpose":
-        return int(node["order"].index(axis))
-    if node.kind == "reshape":
-        ahead = math.prod(x.shape[:axis])
-        found = [
-            i for i, size in enumerate(node.shape) if math.prod(node.shape[:i]) == ahead and size % batch == 0
-        ]
-        is_apart, axis = bool(found), found[0] if found else 0
-    elif node.kind in ("map", "concat"):
-        shared = (each for each, own in zip(node.inputs, axes, strict=True) if own is None)
-        is_apart = axis != node.attributes.get("axis") and all(_is_uniform(each, axis) for each in shared)
-    elif node.kind == "conv" and axis > 1:  # the rows of a matrix product
-        along = node["problem"]._axes[axis - 2]
-        is_apart = (along.kernel, along.stride, along.before, along.out) == (1, 1, 0, along.size)
-    elif node.kind in ("conv", "pool", "foreign"):
-        is_apart = axis == 0 and node.attributes.get("keeps_images_apart", True) and None not in axes
-    elif node.kind in ("quantize", "dequantize"):
-        is_apart = node["scale"].size == 1 or node["scale"].shape[axis] == 1
-    elif node.kind == "pad":
-        is_apart = not any(node["pairs"][axis]) and axes[1] is None
-    else:
-        is_apart = axis not in (node.attributes.get("axis"), *node.attributes.get("axes", ()))
-    if not is_apart:
-        raise _Mixed
-    return axis
+    def _slab(self, size: Dim) -> Run:
+        return Run(self._image * (size // self._batch), size // self._batch)
 
 
-def _is_uniform(node: Node, axis: int) -> bool:
-    """Along that axis."""
-    if node.kind == "constant":
-        return bool((node["value"] == node["value"].take([0], axis)).all())
-    return (node.inputs[0] if node.kind == "expand" else node).shape[axis] == 1
+def _is_uniform(tensor: Tensor, axis: int) -> bool:
+    """Whether all its slices along that axis are the same."""
+    return tensor.shape[axis] == 1 or (
+        tensor.is_known and bool((tensor.value == tensor.value.take([0], axis)).all())
+    )

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,19 +13,19 @@ import numpy as np
 
 from convsmith.compiler import cache
 from convsmith.compiler.eviction import note_use
-from convsmith.core.storage import cache_entry, draft_beside, to_rewrite
-from convsmith.runtime.executable import Executable
-from convsmith.runtime.program import Program
+from convsmith.core.storage import cache_entry, draft_beside, read_sealed, to_rewrite, write_sealed
+from convsmith.runtime.pipeline import Pipeline
+from convsmith.runtime.plan import Plan
 from convsmith.runtime.shim import file_digest, load_library, own_shim
 
-from .building import Builders, Weights
 from .planning import Choices, Planner
+from .weights import Weights
 
-PROGRAM, WEIGHTS = "program.json", "weights.bin"
+PLAN, WEIGHTS = "plan.json", "weights.bin"
 
 
 class Planned(NamedTuple):
-    program: Program
+    plan: Plan
     weights: np.ndarray
 
 
@@ -37,56 +37,64 @@ def planned(identity: object, home: Path, choices: Choices, planner: Callable[[]
     note_use(folder)
     if found := _find(folder, home, choices):
         return found
-    plan, weights = planner(), Weights()
-    with Builders() as builders:
-        program = plan.program(choices, weights, builders)
-    files = {os.path.relpath(path, home): file_digest(path) for path in plan.reading.files}
+    made, weights = planner(), Weights()
+    files = {os.path.relpath(path, home): file_digest(path) for path in made.reading.files}
+    plan = made.plan(choices, weights)
     with draft_beside(folder := to_rewrite(folder)) as draft:
         weights.block().tofile(draft / WEIGHTS)
-        stored = {"program": program.to_json(), "files": files, "weights": file_digest(draft / WEIGHTS)}
-        (draft / PROGRAM).write_text(json.dumps(stored | {"leaders": _leaders(program, choices)}))
         mapped = mapped_weights(draft / WEIGHTS)
+        stored = {"plan": plan.to_json(), "files": files, "weights": _digest(mapped)}
+        write_sealed(draft / PLAN, stored | {"leaders": _leaders(plan, choices)})
         shutil.rmtree(folder, ignore_errors=True)
         try:
             draft.rename(folder)
         except OSError:
-            if not folder.exists():  # else another process has just put the same there
+            if not folder.exists():  # else another process has just put its own there
                 raise
-    return Planned(program, mapped)
+    return Planned(plan, mapped)
 
 
 def mapped_weights(path: Path) -> np.ndarray:
     return np.memmap(path, "uint8", "r")
 
 
-def executable(program: Program, weights: np.ndarray) -> Executable:
-    """From the kernels in the cache."""
-    program.target.require_runnable()
-    libraries = {s.code: load_library(cache.kernel_folder(s.code) / cache.LIBRARY) for s in program.steps}
-    return Executable(program, own_shim(), lambda step: libraries[step.code], weights)
+def pipeline(plan: Plan, weights: np.ndarray, folders: Mapping[str, Path] | None = None) -> Pipeline:
+    """Loads a plan. Its kernels are in the cache, unless `folders` has them by name."""
+    plan.target.require_runnable()
+    libraries = {
+        code: load_library(((folders or {}).get(code) or cache.kernel_folder(code)) / cache.LIBRARY)
+        for code in _codes(plan)
+    }
+    return Pipeline(plan, own_shim(), lambda step: libraries[step.code], weights)
 
 
 def _find(folder: Path, home: Path, choices: Choices) -> Planned | None:
-    """None if it is missing or damaged, or if the weights or the records have changed."""
+    """Returns None if it is missing or damaged, or if the weights or the records have changed."""
     try:
-        stored = json.loads((folder / PROGRAM).read_text())
-        program = Program.from_json(stored["program"])
-        digests = {home / name: digest for name, digest in stored["files"].items()} | {
-            folder / WEIGHTS: stored["weights"]
-        }
-        is_current = stored["leaders"] == _leaders(program, choices)
-        is_current = is_current and all(file_digest(path) == digest for path, digest in digests.items())
-        if is_current and all(
-            cache.description(cache.kernel_folder(code)) for code in {s.code for s in program.steps}
-        ):
-            return Planned(program, mapped_weights(folder / WEIGHTS))
+        stored, weights = read_sealed(folder / PLAN), mapped_weights(folder / WEIGHTS)
+        plan = Plan.from_json(stored["plan"])
+        is_current = stored["leaders"] == _leaders(plan, choices) and _digest(weights) == stored["weights"]
+        is_current = is_current and all(
+            file_digest(home / name) == digest for name, digest in stored["files"].items()
+        )
+        if is_current and all(cache.description(cache.kernel_folder(code)) for code in _codes(plan)):
+            return Planned(plan, weights)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         pass
     return None
 
 
-def _leaders(program: Program, choices: Choices) -> dict[str, Any]:
-    keys = {key for step in program.steps for key in step.keys}
+def _digest(weights: np.ndarray) -> str:
+    """It is taken from the mapped memory, which stays the same if another process replaces the entry."""
+    return hashlib.sha256(weights.data).hexdigest()
+
+
+def _codes(plan: Plan) -> set[str]:
+    return {step.code for program in plan.programs for step in program.steps}
+
+
+def _leaders(plan: Plan, choices: Choices) -> dict[str, Any]:
+    keys = {key for step in plan.steps for key in step.keys}
     return {
         key: [[r.algorithm, r.algorithm_version, r.config] for r in choices.leaders(key)]
         for key in sorted(keys)

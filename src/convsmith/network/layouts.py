@@ -1,19 +1,22 @@
 """Gives each tensor a view, and so turns a graph into steps.
 
 Images are channels-last. A transpose, slice or broadcast is a view of its input, and so is a reshape where
-strides allow. A step writes straight into the network's output, or into its slice of a concatenation, even
+strides allow. A step writes straight into the program's output, or into its slice of a concatenation, even
 through transposes and reshapes. Only where none of that works is there a step that copies.
 """
 
-import itertools
-
-from convsmith.core.formula import COPY
-from convsmith.core.graph import VIEWS, Graph, Node, Run, inverse
+from convsmith.core.formula import COPY, Formula
+from convsmith.graph import views
+from convsmith.graph.concat import Concat
+from convsmith.graph.convolution import Conv
+from convsmith.graph.fused import Fused, core_of
+from convsmith.graph.structure import Constant, Graph, Node, Tensor
 
 from .steps import Step, mapping, step_for
-from .views import Buffer, View
+from .views import View
 
 Order = list[int]
+NOTE_FAILURE = Formula.of("or", Formula.of("cast", COPY, dtype="int32"), Formula.input(1), dtype="int32")
 
 
 def lay_out(graph: Graph, has_cold_weights: bool) -> list[Step]:
@@ -23,141 +26,187 @@ def lay_out(graph: Graph, has_cold_weights: bool) -> list[Step]:
 class _Layout:
     def __init__(self, graph: Graph, has_cold_weights: bool) -> None:
         self.steps, self._graph, self._has_cold_weights = list[Step](), graph, has_cold_weights
-        ends = [*graph.inputs, *graph.outputs.values()]
-        ports = [View.dense(node.shape, node.dtype, port=number) for number, node in enumerate(ends)]
+        ends = [*graph.inputs, *graph.outputs]
+        ports = [View.dense(each.shape, each.dtype, port=number) for number, each in enumerate(ends)]
         outputs = list(zip(ends, ports, strict=True))[len(graph.inputs) :]
         self._views = dict(zip(graph.inputs, ports, strict=False))
         self._homes = dict(reversed(outputs))  # where a tensor is due, whether or not it is made there
-        self._feeds_windows: set[Node] = set()
+        self._feeds_windows: set[Tensor] = set()
         for node in reversed(graph.nodes):
-            passes_on = node in self._feeds_windows and node.kind in ("map", "slice", "concat", "resample")
-            if passes_on or node.kind in ("conv", "pool"):
-                self._feeds_windows.update(each for each in node.inputs if each.rank == node.rank)
+            if core_of(node.operation).layout == "channels_last" or (
+                node.result in self._feeds_windows and _keeps_axes(node)
+            ):
+                weights = _weights_of(node)
+                self._feeds_windows.update(
+                    x for x in node.inputs if x.rank == node.result.rank and x not in weights
+                )
         for node in graph.nodes:
-            if node.inputs or node.kind == "foreign":
-                self._views[node] = self._place(node)
-        for node, port in outputs:
-            self._copy(self._view(node), port, node)
+            if not isinstance(node.operation, Constant):
+                self._views.update(zip(node.results, self._place(node), strict=True))
+        for tensor, port in outputs:
+            self._copy(self._view(tensor), port, tensor.node)
+        failures = View.dense((len(graph.checks),), "int32", port=len(ends))
+        for number, (has_failed, _) in enumerate(graph.checks):
+            own = failures._replace(shape=(), strides=(), offset=number)
+            self.steps.append(
+                mapping(
+                    NOTE_FAILURE,
+                    [self._view(has_failed), own],
+                    own,
+                    has_failed.node.origins or (("Check", ""),),
+                )
+            )
 
-    def _place(self, node: Node) -> View:
-        if node.kind in VIEWS:
-            return self._viewed(node, self._view(node.inputs[0]))
-        order = self._usual_order(node)
-        if node.kind == "concat":
-            whole = self._home(node, order)
+    def _place(self, node: Node) -> list[View]:
+        if isinstance(node.operation, views.View):
+            return [self._viewed(node, self._view(node.inputs[0]))]
+        order = self._usual_order(node.result)
+        if isinstance(node.operation, Concat):
+            whole = self._home(node.result, order)
             for part, place in zip(node.inputs, _parts(node, whole), strict=True):
                 self._copy(self._view(part, whole.order), place, node)
-            return whole
-        result = self._home(node, order)
-        if not _can_write(node, result):
-            result = View.dense(node.shape, node.dtype, order)
+            return [whole]
+        results = [self._home(each, order) for each in node.results]
+        if not _can_write(node, results[0]):
+            results = [View.dense(each.shape, each.dtype, order) for each in node.results]
+        weights, is_plain = _weights_of(node), core_of(node.operation).layout == "row_major"
         inputs = [
-            self._view(each, result.order if node.kind in ("map", "conv") else None) for each in node.inputs
+            self._dense(each, node)
+            if each in weights
+            else self._view(each, None if is_plain else results[0].order)
+            for each in node.inputs
         ]
-        if node.kind == "foreign":
-            inputs = [
-                v if v.is_row_major else self._copy(v, View.dense(v.shape, v.dtype), node) for v in inputs
-            ]
-        self.steps.append(step_for(node, inputs, result, self._has_cold_weights))
-        return result
+        self.steps.append(step_for(node, inputs, results, self._has_cold_weights))
+        return results
 
     def _viewed(self, node: Node, x: View) -> View:
-        if node.kind == "transpose":
-            return x.transposed(node["order"])
-        if node.kind == "slice":
-            return x.sliced(node["axis"], node["kept"])
-        if view := x.expanded(node.shape) if node.kind == "expand" else x.reshaped(node.shape):
+        match node.operation:
+            case views.Transpose(order):
+                return x.transposed(order)
+            case views.Slice(axis, kept):
+                return x.sliced(axis, kept)
+            case views.Expand(shape):
+                return x.expanded(shape)
+        if view := x.reshaped(node.result.shape):
             return view
         view, before = self._reshaped_home(node)
         self._copy(x, before, node)
         return view
 
-    def _view(self, node: Node, order: Order | None = None) -> View:
-        """A constant is laid out for its user."""
-        if node.kind == "size":
-            return View(Buffer(8, size=node["value"]), node.dtype, (), ())
-        return View.holding(node["value"], order) if node.kind == "constant" else self._views[node]
+    def _view(self, tensor: Tensor, order: Order | None = None) -> View:
+        """A constant is laid out for its user, and its repeats are not stored."""
+        if tensor.value is None:
+            return self._views[tensor]
+        array = (
+            tensor.value[tuple(slice(None if step else 1) for step in tensor.value.strides)]
+            if tensor.rank
+            else tensor.value
+        )
+        return View.holding(array, order if len(order or ()) == tensor.rank else None).expanded(tensor.shape)
+
+    def _dense(self, tensor: Tensor, user: Node) -> View:
+        if tensor.value is not None:
+            return View.holding(tensor.value)
+        view = self._views[tensor]
+        is_ready = view.is_row_major and view.buffer.data is None
+        return view if is_ready else self._copy(view, View.dense(view.shape, view.dtype), user)
 
     def _copy(self, source: View, destination: View, node: Node) -> View:
-        if source != destination:
+        if source != destination and 0 not in destination.shape:
             self.steps.append(mapping(COPY, [source], destination, node.origins or (("Identity", ""),)))
         return destination
 
-    def _usual_order(self, node: Node) -> Order:
-        if (
-            node.rank > 2
-            and (node.kind in ("conv", "pool") or node in self._feeds_windows)
-            and node.kind != "foreign"
-        ):
-            return [0, *range(2, node.rank), 1]
-        known = [self._views[each] for each in node.inputs if each in self._views and each.rank == node.rank]
-        if node.kind in ("foreign", "reshape") or not known:
-            return list(range(node.rank))
-        return max(known, key=lambda view: sum(map(bool, view.strides))).order
+    def _usual_order(self, tensor: Tensor) -> Order:
+        layout = core_of(tensor.operation).layout
+        if tensor.rank > 2 and (layout == "channels_last" or tensor in self._feeds_windows):
+            return [0, *range(2, tensor.rank), 1]
+        known = [
+            self._views[each] for each in tensor.inputs if each in self._views and each.rank == tensor.rank
+        ]
+        if layout == "row_major" or isinstance(tensor.operation, views.Reshape) or not known:
+            return list(range(tensor.rank))
+        model = max(known, key=lambda view: sum(map(bool, view.strides)))
+        is_covered = all(step or size == 1 for step, size in zip(model.strides, tensor.shape, strict=True))
+        return model.order if is_covered or sum(map(bool, model.strides)) > 1 else list(range(tensor.rank))
 
-    def _home(self, node: Node, order: Order) -> View:
+    def _home(self, tensor: Tensor, order: Order) -> View:
         return self._homes.setdefault(
-            node, self._due(node, order) or View.dense(node.shape, node.dtype, order)
+            tensor, self._due(tensor, order) or View.dense(tensor.shape, tensor.dtype, order)
         )
 
-    def _due(self, node: Node, order: Order) -> View | None:
-        """Where a later node needs the tensor to lie, to spare a copy."""
-        if node in self._homes:
-            return self._homes[node]
+    def _due(self, tensor: Tensor, order: Order) -> View | None:
+        """Returns where a later node needs the tensor to lie, to spare a copy."""
+        if tensor in self._homes:
+            return self._homes[tensor]
         # Along a chain of concatenations, the last one's place must be known first; a loop spares the stack.
-        chain = [node]
-        while (user := self._concat_of(chain[-1])) and user not in self._homes:
-            chain.append(user)
+        chain = [tensor]
+        while (user := self._concat_of(chain[-1])) and user.result not in self._homes:
+            chain.append(user.result)
         for each in reversed(chain[1:]):
             usual = self._usual_order(each) if each in self._feeds_windows else order
             self._homes[each] = self._due_for(each, usual) or View.dense(each.shape, each.dtype, usual)
-        return self._due_for(node, order)
+        return self._due_for(tensor, order)
 
-    def _due_for(self, node: Node, order: Order) -> View | None:
-        if user := self._concat_of(node):
-            return _parts(user, self._homes[user])[user.inputs.index(node)]
-        for user in self._graph.users[node]:
-            if user.kind == "transpose":
-                due = self._due(user, [user["order"].index(axis) for axis in order])
-                due = due and due.transposed(inverse(user["order"]))
-            elif user.kind == "reshape" and (
-                free := View.dense(node.shape, node.dtype, order).reshaped(user.shape)
-            ):
-                due = self._due(user, free.order)
-                due = due and due.reshaped(node.shape)
-            else:
-                is_bound = user.kind == "reshape" and self._graph.is_private(node)
-                due = self._reshaped_home(user)[1] if is_bound else None
+    def _due_for(self, tensor: Tensor, order: Order) -> View | None:
+        if user := self._concat_of(tensor):
+            return _parts(user, self._homes[user.result])[user.inputs.index(tensor)]
+        for user in self._graph.users[tensor]:
+            due = None
+            if isinstance(user.operation, views.Transpose):
+                due = self._due(user.result, [user.operation.order.index(axis) for axis in order])
+                due = due and due.transposed(views.inverse(user.operation.order))
+            elif isinstance(user.operation, views.Reshape):
+                if free := View.dense(tensor.shape, tensor.dtype, order).reshaped(user.result.shape):
+                    due = self._due(user.result, free.order)
+                    due = due and due.reshaped(tensor.shape)
+                elif self._graph.is_private(tensor):
+                    due = self._reshaped_home(user)[1]
             if due:
                 return due
         return None
 
-    def _concat_of(self, node: Node) -> Node | None:
-        return next((user for user in self._graph.users[node] if user.kind == "concat"), None)
+    def _concat_of(self, tensor: Tensor) -> Node | None:
+        return next((user for user in self._graph.users[tensor] if isinstance(user.operation, Concat)), None)
 
     def _reshaped_home(self, reshape: Node) -> tuple[View, View]:
-        """For a reshape that is no view of its input's usual layout: a place, in both their shapes."""
-        shape, home = reshape.inputs[0].shape, self._home(reshape, self._usual_order(reshape))
+        """For a reshape that is no view of its input's usual layout, returns one place in both their shapes."""
+        shape, result = reshape.inputs[0].shape, reshape.result
+        home = self._home(result, self._usual_order(result))
         if not (before := home.reshaped(shape)):
-            home = View.dense(reshape.shape, reshape.dtype)
+            home = View.dense(result.shape, result.dtype)
             before = home.reshaped(shape)
         assert before
         return home, before
 
 
+def _keeps_axes(node: Node) -> bool:
+    """Whether its inputs had best lie as its result does."""
+    operation = core_of(node.operation)
+    is_moved = isinstance(operation, views.Transpose | views.Reshape | views.Expand)
+    return operation.layout == "follows_input" and not (is_moved or operation.takes_epilogue)
+
+
+def _weights_of(node: Node) -> tuple[Tensor, ...]:
+    """Returns the inputs that are packed, which must be dense and row-major for that."""
+    return (
+        node.inputs[1 : Fused.of(node.operation, 3).arity]
+        if isinstance(core_of(node.operation), Conv)
+        else ()
+    )
+
+
 def _parts(concat: Node, whole: View) -> list[View]:
-    axis = concat["axis"]
-    starts = itertools.accumulate((part.shape[axis] for part in concat.inputs), initial=0)
+    assert isinstance(concat.operation, Concat)
+    places = concat.operation.places(*(part.type for part in concat.inputs))
     return [
-        whole.sliced(axis, Run(start, part.shape[axis])).expanded(part.shape)
-        for start, part in zip(starts, concat.inputs, strict=False)
+        whole.sliced(concat.operation.axis, run).expanded(part.shape)
+        for run, part in zip(places, concat.inputs, strict=True)
     ]
 
 
 def _can_write(node: Node, view: View) -> bool:
-    """At full speed, that is."""
-    if node.kind == "foreign":
-        return view.is_row_major
-    if node.kind not in ("conv", "pool"):
+    """Whether its kernel can do so at full speed."""
+    operation = core_of(node.operation)
+    if operation.layout != "channels_last":
         return True
-    return view.strides[1] <= 1 or (node.kind == "conv" and view.access.layout.channels_first)
+    return view.strides[1] in (0, 1) or (isinstance(operation, Conv) and view.access.layout.channels_first)

@@ -2,16 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Protocol
 
 from convsmith.core.sizes import typical
 
-from .steps import Step
-from .views import Buffer
+from .views import Buffer, View
 
 ALIGNMENT = 64
 
 
-def lifetimes(steps: Sequence[Step]) -> dict[Buffer, range]:
+class Launch(Protocol):
+    @property
+    def operands(self) -> Sequence[View]: ...
+
+
+def lifetimes(steps: Sequence[Launch]) -> dict[Buffer, range]:
     """Of the arena's buffers, in the order that they begin."""
     lives: dict[Buffer, range] = {}
     for time, step in enumerate(steps):
@@ -33,7 +38,7 @@ def rivals_of(lives: dict[Buffer, range]) -> dict[Buffer, list[Buffer]]:
     return rivals
 
 
-def plan_arena(steps: Sequence[Step]) -> dict[Buffer, int]:
+def plan_arena(steps: Sequence[Launch]) -> dict[Buffer, int]:
     """Each buffer's offset, by the better of two greedy orders: the largest first, and the earliest first."""
     rivals = rivals_of(lives := lifetimes(steps))
     sizes = {buffer: typical(buffer.bytes) for buffer in lives}

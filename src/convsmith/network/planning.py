@@ -1,49 +1,48 @@
-"""A model's graph, made ready once, and the programs that come of it for a machine and some choices."""
+"""A model's graph, made ready once, and the plans that come of it for a machine and some choices."""
 
-import functools
-from collections.abc import Callable, Mapping
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from convsmith.compiler import records
-from convsmith.compiler.installation import import_tvm
+from convsmith.compiler.building import build_all
 from convsmith.compiler.kernels import warn_of_last_resort
 from convsmith.compiler.records import Record
 from convsmith.compiler.request import Request
-from convsmith.compiler.steps import Plain, StepRequest
-from convsmith.core.errors import Error, UnsupportedError
-from convsmith.core.graph import Graph
+from convsmith.core.errors import ArgumentError, Error, UnsupportedError
 from convsmith.core.hardware import LAST_CACHE_SHARE, Machine
-from convsmith.core.operations import Conv
-from convsmith.core.sizes import Unknowns, typical_shape
+from convsmith.core.sizes import Condition, is_dynamic, symbols_in, typical, typical_shape
+from convsmith.graph.control import OPAQUE, Branch, External, Loop, OnHost
+from convsmith.graph.convolution import Conv
+from convsmith.graph.fused import core_of
+from convsmith.graph.structure import Graph, Tensor
+from convsmith.runtime import program
+from convsmith.runtime.built import Built
+from convsmith.runtime.plan import Body, HostCall, Plan, ProgramCall
 from convsmith.runtime.program import Port, Program
 
-from . import batches
-from .building import Builders, Weights, assemble
+from . import batches, partition
+from .assembly import assemble
 from .layouts import lay_out
-from .passes import optimized
+from .partition import Compiled, Hosted, bindings_of
+from .passes import in_every_body, optimized
 from .passes.bands import ALGORITHM, Chain, find_chains, in_bands
+from .reading import Batch, Read, Reading, refusal
 from .sizing import Calculator
 from .steps import Step
+from .weights import Weights
 
-
-class Reading(NamedTuple):
-    name: str
-    graph: Graph
-    refusals: list[str]
-    symbolic: list[str]  # the inputs whose first axis the model leaves open
-    files: list[Path]  # that hold weights
-    unknowns: Unknowns | None = None  # if it is for any size
-    has_halves: bool = False
-
-
-Read = Callable[[int], Reading]  # its argument multiplies those first axes
+LARGE_EXTERNAL = 1 << 15  # elements; a smaller call gains nothing from threads
 
 
 @dataclass(frozen=True)
 class Choices:
-    """What decides each convolution's kernel, and each chain's bands."""
+    """What decides each step's kernel, and each chain's bands."""
 
     machine: Machine
     records: Path | None = None
@@ -61,83 +60,264 @@ class Choices:
             (n for n in tuned if type(n) is int and 0 < n <= chain.rows), chain.usual_bands(self.machine)
         )
 
-    def request(self, step: Step) -> StepRequest:
-        if not isinstance(step.operation, Conv):
-            return Plain(step.operation, self.machine)
+    def request(self, step: Step) -> Request:
         plain = Request(
-            step.operation.problem, self.machine, fast_math=self.fast_math, fusion=step.operation.fusion
+            step.problem, self.machine, fast_math=self.fast_math or not step.fusion, fusion=step.fusion
         )
         return plain.with_records(self.leaders(plain.key))
 
 
+class _Stage(NamedTuple):
+    """One of a partition's, with its steps if it is compiled, and else the stages of its bodies."""
+
+    part: Compiled | Hosted
+    steps: Sequence[Step] = ()
+    bodies: Sequence["_Scope | None"] = ()
+
+
+class _Scope(NamedTuple):
+    graph: Graph
+    stages: list[_Stage]
+
+    def steps(self) -> Iterator[Step]:
+        for stage in self.stages:
+            yield from stage.steps
+            for body in filter(None, stage.bodies):
+                yield from body.steps()
+
+
 class Planner:
-    """Refuses what can't run before anything is built."""
+    """With `for_any_batch`, a network whose images affect each other has the batch as a symbol of its kernels."""
 
-    def __init__(self, read: Read) -> None:
-        self._read, self.reading = read, read(1)
-        graph, refusals = self.reading.graph, self.reading.refusals
-        self.foreign = [node for node in graph.nodes if node.kind == "foreign"]
-        if self.foreign:
-            import_tvm()
-            from .foreign import defined_by_tvm
+    def __init__(self, read: Read, *, for_any_batch: bool = False) -> None:
+        self.reading = read(Batch.TYPICAL)
+        self._batch = _batch_in_pieces(self.reading, read)
+        if for_any_batch and self.reading.batch_axes and not self._batch:
+            self.reading = _with_free_batch(self.reading, read)
+        symbols = self.reading.symbols
+        self._graph = in_every_body(self.reading.graph, symbols, optimized)
+        for surplus, fault, _ in self._graph.conditions.values():
+            if typical(surplus) < 0 and symbols_in(surplus) <= symbols_in(
+                [x.shape for x in self._graph.inputs]
+            ):
+                sizes = ", ".join(
+                    f"{symbols.names[i]} = {symbols.typical[i]}" for i in sorted(symbols_in(surplus))
+                )
+                raise ArgumentError(f"the typical sizes, {sizes}, don't fit the model: {fault}")
+        graphs = list(self._graph.with_nested())
+        weights = {
+            n.inputs[1] for each in graphs for n in each.nodes if isinstance(core_of(n.operation), Conv)
+        }
+        self._has_cold_weights = sum(w.size * np.dtype(w.dtype).itemsize for w in weights) > LAST_CACHE_SHARE
+        self.chains, self._scopes = find_chains(self._graph), dict[tuple[int, ...], _Scope]()
 
-            graph, more = defined_by_tvm(graph)
-            refusals = list(dict.fromkeys([*refusals, *more]))
-        if refusals:
-            count = "a node" if len(refusals) == 1 else f"{len(refusals)} nodes"
+    def require_all_compiled(self) -> None:
+        """For an export, which has no framework to run external steps."""
+        nodes = [
+            n for each in self._graph.with_nested() for n in each.nodes if isinstance(n.operation, OnHost)
+        ]
+        for each in (each for each in self._graph.inputs if each.dtype.startswith(OPAQUE) and not nodes):
             raise UnsupportedError(
-                f"{self.reading.name} has {count} that convsmith can't run: {'; '.join(refusals)}"
+                f"an export takes only tensors of numbers, and {each.operation.port!r} is none"
             )
-        self._graph = optimized(graph)
-        weights = sum(node["weights"]["value"].nbytes for node in self._graph.nodes if node.kind == "conv")
-        self._has_cold_weights = weights > LAST_CACHE_SHARE
-        self.chains, self._steps = find_chains(self._graph), dict[tuple[int, ...], list[Step]]()
+        if nodes:
+            causes = (
+                (*n.origins[0], getattr(n.operation, "cause", "it is control flow that depends on the data"))
+                for n in nodes
+            )
+            raise UnsupportedError(
+                refusal(f"an export has no ONNX Runtime, which {self.reading.name} needs for:", causes)
+            )
 
     def steps(self, choices: Choices) -> list[Step]:
-        counts = tuple(choices.bands(chain) for chain in self.chains)
-        if counts not in self._steps:
-            graph = in_bands(self._graph, dict(zip(self.chains, counts, strict=True)))
-            self._steps[counts] = lay_out(graph, self._has_cold_weights)
-        return self._steps[counts]
+        return list(self._scope(choices).steps())
 
-    def program(self, choices: Choices, weights: Weights, builders: Builders) -> Program:
-        steps, (batch, batched), unknowns = self.steps(choices), self._batch, self.reading.unknowns
-        calculator = Calculator(self._graph, unknowns, batched) if unknowns else None
-        requests = {id(step): choices.request(step) for step in steps}
-        codes = builders.codes(requests.values())
-        for request, code in codes.items():
-            if isinstance(request, Request):
-                warn_of_last_resort(request, code.algorithm)
+    def plan(self, choices: Choices, weights: Weights, kernels: Mapping[str, Built] | None = None) -> Plan:
+        """`kernels` are already built, by key, and take the place of the choices' own."""
+        scope, reading = self._scope(choices), self.reading
+        requests = {id(step): choices.request(step) for step in scope.steps()}
+        given = {each: kernels[each.key] for each in requests.values() if kernels and each.key in kernels}
+        built = build_all(each for each in requests.values() if each not in given)
+        for request in (each for each in built if each.fusion):
+            warn_of_last_resort(request, built[request].artefact.algorithm)
+        built |= given
+        writer = _Writer(
+            reading, choices.machine, weights, lambda step: (requests[id(step)], built[requests[id(step)]])
+        )
+        graph, batch = scope.graph, self._batch
         inputs = [
-            Port(n["name"], typical_shape(n.shape), n.dtype, n["name"] in batched) for n in self._graph.inputs
+            _port(each.operation.port, each, bool(batch) and i in reading.batched)
+            for i, each in enumerate(graph.inputs)
         ]
         outputs = [
-            Port(name, typical_shape(n.shape), n.dtype, bool(batch))
-            for name, n in self._graph.outputs.items()
+            _port(name, each, bool(batch)) for name, each in zip(reading.outputs, graph.outputs, strict=True)
         ]
-        outline = Program(choices.machine.target, inputs, outputs, batch)
-        return assemble(
-            outline, steps, lambda step: (requests[id(step)], codes[requests[id(step)]]), weights, calculator
+        free = [
+            (i, axis)
+            for i, each in enumerate(graph.inputs)
+            for axis, size in enumerate(each.shape)
+            if is_dynamic(size)
+        ]
+        more = {"free_axes": free, "batch_axes": [at for at in reading.batch_axes if at not in free]}
+        if [getattr(stage.part, "graph", None) for stage in scope.stages] == [graph]:
+            return Plan.of(
+                writer.program(
+                    scope.stages[0], Program(choices.machine.target, inputs, outputs, batch), is_alone=True
+                ),
+                **more,
+            )
+        return Plan(
+            choices.machine.target,
+            inputs,
+            outputs,
+            writer.body(scope),
+            len(reading.symbols.names),
+            bindings_of(graph.inputs),
+            **more,
         )
 
-    @functools.cached_property
-    def _batch(self) -> tuple[int, list[str]]:
-        """The images that one run takes and the inputs that hold them; or none, if no other batch can run."""
-        graph, symbolic = self.reading.graph, self.reading.symbolic
-        leading = {node["name"]: node.shape[0] for node in graph.inputs if node.shape}
-        batch = next((leading[name] for name in symbolic or leading), 0)
-        batched = symbolic or [name for name, size in leading.items() if size == batch]
-        if not batch or any(leading[name] != batch for name in batched):
-            return 0, []
-        if symbolic:  # in a batch of one, an axis of images looks like any other of size 1
-            try:
-                doubled = self._read(2)
-            except Error:
-                return 0, []
-            is_apart = not doubled.refusals and batches.keeps_images_apart(doubled.graph, batched, 2 * batch)
-            is_apart = is_apart and batches.computes_alike(graph, doubled.graph)
-        elif batch == 1:  # the model says nothing of more, so each is run as that one
-            is_apart = all(node.shape[:1] == (1,) for node in graph.outputs.values())
-        else:
-            is_apart = batches.keeps_images_apart(graph, batched, batch)
-        return (batch, batched) if is_apart else (0, [])
+    def _scope(self, choices: Choices) -> _Scope:
+        counts = tuple(choices.bands(chain) for chain in self.chains)
+        if counts not in self._scopes:
+            with self.reading.symbols.recording(self._graph.conditions):
+                graph = in_bands(self._graph, dict(zip(self.chains, counts, strict=True)))
+            self._scopes[counts] = self._staged(graph, symbols_in([each.shape for each in graph.inputs]))
+        return self._scopes[counts]
+
+    def _staged(self, graph: Graph, known: frozenset[int]) -> _Scope:
+        made = []
+        for part in partition.stages(graph, known):
+            if isinstance(part, Compiled):
+                made.append(_Stage(part, lay_out(part.graph, self._has_cold_weights)))
+                continue
+            operation = part.nodes[0].operation
+            bodies = (
+                (operation.then, operation.otherwise) if isinstance(operation, Branch) else operation.bodies
+            )
+            have = part.symbols | symbols_in([each.shape for each in part.inputs])
+            made.append(_Stage(part, (), [body and self._staged(body, have) for body in bodies]))
+        return _Scope(graph, made)
+
+
+@dataclass
+class _Writer:
+    """Writes stages down as a plan's calls."""
+
+    reading: Reading
+    machine: Machine
+    weights: Weights
+    kernel_of: Callable[[Step], tuple[Request, Built]]
+
+    def body(self, scope: _Scope) -> Body:
+        slots = defaultdict[Tensor, int](itertools.count().__next__)
+        inputs, calls = [slots[each] for each in scope.graph.inputs], list[ProgramCall | HostCall]()
+        for stage in scope.stages:
+            ends = stage.part.graph if isinstance(stage.part, Compiled) else stage.part
+            given, made = ([slots[each] for each in side] for side in (ends.inputs, ends.outputs))
+            if isinstance(stage.part, Hosted):
+                calls.append(self._host_call(stage.part, stage.bodies, given, made))
+                continue
+            ports = (
+                [_port(_name_of(each), each, False) for each in side] for side in (ends.inputs, ends.outputs)
+            )
+            calls.append(
+                ProgramCall(given, made, self.program(stage, Program(self.machine.target, *ports, 0)))
+            )  # type: ignore[call-arg, arg-type]
+        return Body(inputs, [slots[each] for each in scope.graph.outputs], calls)
+
+    def program(self, stage: _Stage, outline: Program, *, is_alone: bool = False) -> Program:
+        assert isinstance(stage.part, Compiled)
+        graph, symbols = stage.part
+        conditions: list[Condition] = [
+            each for each in graph.conditions.values() if symbols_in(each.surplus) <= symbols
+        ]
+        bindings = bindings_of(graph.inputs) if is_alone else None
+        calculator = (
+            Calculator(graph, outline.inputs, self.reading.symbols, conditions, bindings) if symbols else None
+        )
+        outline.checks.extend(each.fault for each in graph.checks)
+        return assemble(
+            outline, [(step, *self.kernel_of(step)) for step in stage.steps], self.weights, calculator
+        )
+
+    def _host_call(
+        self, part: Hosted, bodies: Sequence[_Scope | None], inputs: list[int], outputs: list[int]
+    ) -> HostCall:
+        operation, model = part.nodes[0].operation, None
+        shapes = [
+            None if _port("", x, False).is_opaque else [None if is_dynamic(n) else n for n in x.shape]
+            for x in part.outputs
+        ]
+        if isinstance(operation, External) and isinstance(
+            model := operation.framework.joined(*part[:3]), bytes
+        ):
+            is_large = any(
+                each.type.typical_size >= LARGE_EXTERNAL
+                for node in part.nodes
+                for each in (*node.inputs, *node.results)
+            )
+            model = {
+                "offset": self.weights.offset_of(np.frombuffer(model, "uint8")),
+                "bytes": len(model),
+                "is_large": is_large,
+            }
+        name = operation.framework.name if isinstance(operation, External) else operation.name
+        origins = [list(origin) for node in part.nodes for origin in node.origins]
+        row = program.Step("", None, None, [], name, {}, typical_shape(part.outputs[-1].shape), origins)
+        carried = operation.carried if isinstance(operation, Loop) else None
+        return HostCall(
+            inputs,
+            outputs,
+            shapes,
+            part.bindings,
+            row,
+            model,
+            [each and self.body(each) for each in bodies],
+            carried,
+        )
+
+
+def _port(name: str, tensor: Tensor, has_batch: bool) -> Port:
+    return Port(name, typical_shape(tensor.shape), tensor.dtype, has_batch)
+
+
+def _name_of(tensor: Tensor) -> str:
+    return getattr(tensor.operation, "port", None) or "a result of {} {!r}".format(
+        *(tensor.node.origins or [("a step", "")])[-1]
+    )
+
+
+def _batch_in_pieces(reading: Reading, read: Read) -> int:
+    """Returns the images that one run takes if any batch can run in such pieces, and else 0."""
+    sizes = {reading.graph.inputs[place].shape[0] for place in reading.batched}
+    if (
+        len(sizes) != 1
+        or 0 in sizes
+        or any(isinstance(node.operation, OnHost) for node in reading.graph.nodes)
+    ):
+        return 0
+    try:
+        proved = read(Batch.SHARED) if reading.batch_axes else reading
+    except Error:
+        return 0
+    batched = [proved.graph.inputs[place] for place in proved.batched]
+    return (
+        sizes.pop()
+        if batches.keeps_images_apart(proved.graph, batched, batched[0].shape[0], proved.symbols)
+        else 0
+    )
+
+
+def _with_free_batch(reading: Reading, read: Read) -> Reading:
+    """Keeps the typical batch where a symbol for it would leave more nodes to the host."""
+
+    def hosted(each: Reading) -> int:
+        return sum(
+            isinstance(node.operation, OnHost) for graph in each.graph.with_nested() for node in graph.nodes
+        )
+
+    try:
+        free = read(Batch.FREE)
+    except Error:
+        return reading
+    return free if hosted(free) <= hosted(reading) else reading

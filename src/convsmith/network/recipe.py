@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,11 +12,12 @@ import numpy as np
 from convsmith.compiler import eviction
 from convsmith.core.errors import ArgumentError
 from convsmith.runtime.network import Network
+from convsmith.runtime.onnx_sessions import Runner
 
 from . import cache
-from .building import Builders, Weights
-from .checking import require_right_definitions
-from .planning import Choices, Planner, Read, Reading
+from .planning import Choices, Planner
+from .reading import Batch, Read, Reading
+from .weights import Weights
 
 
 class Model(Protocol):
@@ -29,7 +30,15 @@ class Model(Protocol):
     @property
     def identity(self) -> object: ...
 
-    def read(self, scale: int) -> Reading: ...
+    @property
+    def any_size(self) -> bool: ...
+
+    @property
+    def runner(self) -> Runner: ...
+
+    def read(self, batch: Batch) -> Reading: ...
+
+    def with_free_batch(self, typical: Sequence[int]) -> "Model": ...
 
     def expected(self, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]: ...
 
@@ -48,29 +57,29 @@ class Recipe:
     def choosing(self, **changes: Any) -> "Recipe":
         return Recipe(self.model, dataclasses.replace(self.choices, **changes))
 
+    def for_any_batch(self, typical: Sequence[int]) -> "Recipe":
+        return Recipe(self.model.with_free_batch(typical), self.choices)
+
     def planner(self) -> Planner:
-        planner = Planner(self.model.read)
-        require_right_definitions(planner)
-        return planner
+        return Planner(self.model.read, for_any_batch=self.model.any_size)
 
     @eviction.afterwards()
     def network(self, planner: Planner | None = None) -> Network:
         """It is loaded at once, so that the cache may be deleted under it."""
         model = self.model
-        program, weights = cache.planned(
+        plan, weights = cache.planned(
             model.identity, model.folder, self.choices, lambda: planner or self.planner()
         )
-        network = Network(program, functools.partial(cache.executable, program, weights), self)
-        if not program.target.missing():
-            network._executable  # noqa: B018
+        network = Network(plan, functools.partial(cache.pipeline, plan, weights), self)
+        if not plan.target.missing():
+            network._pipeline  # noqa: B018
         return network
 
 
 @eviction.afterwards()
 def in_memory(read: Read, choices: Choices) -> Network:
     """For a model that has no file, and whose weights may soon change. Only its kernels are cached."""
-    planner, weights = Planner(read), Weights()
-    with Builders() as builders:
-        program = planner.program(choices, weights, builders)
-    loaded = cache.executable(program, weights.block())
-    return Network(program, lambda: loaded)
+    weights = Weights()
+    plan = Planner(read, for_any_batch=True).plan(choices, weights)
+    loaded = cache.pipeline(plan, weights.block())
+    return Network(plan, lambda: loaded)

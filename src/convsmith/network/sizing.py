@@ -1,49 +1,60 @@
-"""Turns the formulas of a network for any size into instructions that each call works through."""
+"""Turns the formulas of a program's sizes into instructions that each call works through."""
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from convsmith.core.errors import ArgumentError
-from convsmith.core.graph import Graph
 from convsmith.core.index import Atom, Index
-from convsmith.core.sizes import Dim, Size, Unknowns, typical
+from convsmith.core.sizes import MOST, Condition, Dim, Size, Symbols, is_dynamic
+from convsmith.graph.structure import Graph
+from convsmith.runtime.plan import Binding
+from convsmith.runtime.program import Port
 from convsmith.runtime.sizing import ADD, AXIS, DIVIDE, MINIMUM, MULTIPLY, NUMBER, REQUIRE, TOO_LARGE, Sizing
 
-from .memory import aligned, lifetimes, rivals_of
-from .steps import Step
+from .memory import Launch, aligned, lifetimes, rivals_of
 from .views import Buffer
 
 
 class Calculator:
-    """Each method returns the place of a value. The unknowns come first, as the steps' extents."""
+    """Each method returns the place of a value. The symbols come first, as the steps' extents.
 
-    def __init__(self, graph: Graph, unknowns: Unknowns, batched: Sequence[str]) -> None:
-        self._graph, self._places, self._faults = graph, dict[tuple[int, int, int], int](), [TOO_LARGE]
-        axes = [
-            (i, axis, size) for i, node in enumerate(graph.inputs) for axis, size in enumerate(node.shape)
-        ]
+    `bindings` find them in the inputs' shapes. Without those, the call lists them after these shapes.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        ports: Sequence[Port],
+        symbols: Symbols,
+        conditions: Iterable[Condition],
+        bindings: Sequence[Binding] | None,
+    ) -> None:
+        self._graph, self._places = graph, dict[tuple[int, int, int], int]()
+        self._faults, self._assumptions = [TOO_LARGE], list[int]()
         self.of(1)
-        for number in range(1, len(unknowns.names)):
-            self._place(
-                AXIS, *next(a[:2] for a in axes if isinstance(a[2], Size) and a[2].index.depth == number)
-            )
-        for number, axis, size in axes:
-            name, given = graph.inputs[number]["name"], self._place(AXIS, number, axis)
-            if axis or name not in batched:
-                gap = self.sum(self.of(-size), given)
-                self._require(
-                    self._place(MINIMUM, gap, self._negative(gap)), f"axis {axis} of {name} must be {size}"
+        found = {each.symbol: (each.place, each.axis) for each in bindings or ()}
+        for symbol in range(1, len(symbols.names)):
+            self._place(AXIS, *found.get(symbol, (len(ports), symbol)))
+        for number, (port, tensor) in enumerate(zip(ports, graph.inputs, strict=True)):
+            for axis, size in list(enumerate(tensor.shape))[port.has_batch :]:
+                given = self._place(AXIS, number, axis)
+                gap, is_stated = (
+                    self.sum(self.of(-size), given),
+                    bindings is not None and not is_dynamic(size),
                 )
-            if axis:
-                self._require(self.sum(given, self.of(-1)), f"{name} is empty")
-        for surplus, fault in unknowns.conditions.values():
-            if typical(surplus) < 0:
-                sizes = ", ".join(map("{} = {}".format, unknowns.names[1:], unknowns.typical[1:]))
-                raise ArgumentError(f"the typical sizes, {sizes}, don't fit the model: {fault}")
-            self._require(self.of(surplus), fault)
+                self._require(
+                    self._place(MINIMUM, gap, self._negative(gap)),
+                    f"axis {axis} of {port.name} must be {size}",
+                    not is_stated,
+                )
+                if is_dynamic(size):
+                    self._require(
+                        self.sum(given, self.of(-1)), f"{port.name} is empty", axis == 0 or bindings is None
+                    )
+        for surplus, fault, is_assumption in conditions:
+            self._require(self.of(surplus), fault, is_assumption)
 
     def of(self, size: Dim) -> int:
         return self._index(size.index) if isinstance(size, Size) else self._place(NUMBER, size, 0)
@@ -51,9 +62,12 @@ class Calculator:
     def sum(self, a: int, b: int) -> int:
         return self._place(ADD, a, b)
 
-    def arena(self, steps: Sequence[Step], offsets: Mapping[Buffer, int]) -> dict[Buffer, int]:
+    def arena(self, launches: Sequence[Launch], offsets: Mapping[Buffer, int]) -> dict[Buffer, int]:
         """Buffers lie in the order that they have at the typical size, each just above its rivals below."""
-        rivals, starts, ends = rivals_of(lifetimes(steps)), {}, dict[Buffer, int]()
+        for count in dict.fromkeys(math.prod(view.shape) for each in launches for view in each.operands):
+            if is_dynamic(count):
+                self._place(REQUIRE, self.of(MOST - 1 - count), 0)
+        rivals, starts, ends = rivals_of(lifetimes(launches)), {}, dict[Buffer, int]()
         for buffer in sorted(offsets, key=offsets.__getitem__):
             starts[buffer] = self._largest([ends[each] for each in rivals[buffer] if each in ends])
             ends[buffer] = self.sum(starts[buffer], self.of(aligned(buffer.bytes)))
@@ -61,16 +75,19 @@ class Calculator:
         return starts
 
     def finished(self) -> Sizing:
-        ports = [*self._graph.inputs, *self._graph.outputs.values()]
-        shapes = [[self.of(size) for size in node.shape] for node in ports]
-        sizes = [self.of(math.prod(node.shape) * np.dtype(node.dtype).itemsize) for node in ports]
-        formulas = [[str(size) for size in node.shape] for node in ports]
-        return Sizing(list(self._places), self._faults, shapes, sizes, self._arena_bytes, formulas)
+        ports = [*self._graph.inputs, *self._graph.outputs]
+        shapes = [[self.of(size) for size in each.shape] for each in ports]
+        sizes = [self.of(each.size * np.dtype(each.dtype).itemsize) for each in ports]
+        formulas = [[str(size) for size in each.shape] for each in ports]
+        return Sizing(
+            list(self._places), self._faults, shapes, sizes, self._arena_bytes, formulas, self._assumptions
+        )
 
     def _place(self, operation: int, a: int, b: int) -> int:
         return self._places.setdefault((operation, int(a), int(b)), len(self._places))
 
-    def _require(self, place: int, fault: str) -> None:
+    def _require(self, place: int, fault: str, is_assumption: bool) -> None:
+        self._assumptions += [len(self._faults)] * is_assumption
         self._place(REQUIRE, place, len(self._faults))
         self._faults.append(fault)
 

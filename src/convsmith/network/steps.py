@@ -1,94 +1,74 @@
 """One node, with a view for each of its tensors, as a step."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from convsmith.core.formula import COPY, Formula
-from convsmith.core.graph import Node
-from convsmith.core.operations import (
-    Access,
-    Conv,
-    Foreign,
-    Fused,
-    Fusion,
-    Map,
-    Operation,
-    Pool,
-    Reduce,
-    Resample,
-)
+from convsmith.core.operands import Fusion, Operand, merged_axes
+from convsmith.core.quant import Quant
+from convsmith.graph.convolution import Conv
+from convsmith.graph.elementwise import Map
+from convsmith.graph.fused import Fused
+from convsmith.graph.step import StepProblem
+from convsmith.graph.structure import Node, Origins
 from convsmith.runtime.kernel import parameters_for
 
-from .views import View, merged_axes
+from .views import View
 
 
 class Step(NamedTuple):
-    operation: Operation
-    operands: Sequence[View]  # the result last; packed weights, if there are any, go second in the call
-    origins: tuple[tuple[str, str], ...]
-    constants: Sequence[np.ndarray] = ()  # what those are packed from
+    problem: Any  # a StepProblem, or with a `fusion` a convolution's Problem
+    operands: Sequence[View]  # the results last; packed weights, if there are any, go second in the call
+    origins: Origins
+    fusion: Fusion | None = None
+    weights: Sequence[View] = ()  # what those are packed from
     chains: tuple[str, ...] = ()  # the key of the one that it is part of, if any
 
+    @property
+    def has_constant_weights(self) -> bool:
+        return bool(self.weights) and all(each.buffer.data is not None for each in self.weights)
 
-def step_for(node: Node, inputs: Sequence[View], result: View, has_cold_weights: bool) -> Step:
-    if node.kind == "map":
-        return mapping(node["formula"], inputs, result, node.origins)
-    if node.kind == "resample":
-        return _resampling(node, inputs, result)
-    if node.kind == "foreign":
-        return Step(Foreign(node["function"], node["result"], len(inputs)), [*inputs, result], node.origins)
-    loaded = len(inputs) - node.attributes.get("finish_inputs", 0)
-    before = [each.expanded(inputs[0].shape) for each in inputs[:loaded]]
-    after = [each.expanded(result.shape) for each in (result, *inputs[loaded:])]
-    operands = [*before, *after[1:], result]
-    if node.kind == "reduce":
-        return Step(_reduction(node, before, after), operands, node.origins)
-    x, y = _fused(node, "load", [v.access for v in before]), _fused(node, "finish", [v.access for v in after])
-    if node.kind == "pool":
-        return Step(
-            Pool(node["how"], result.shape[0], result.shape[1], node["window"], x, y), operands, node.origins
-        )
-    problem = node["problem"]._with(layout=x.access.layout.name)
-    constants = (
-        node["weights"]["value"],
-        np.asarray(parameters_for(problem, node["bias"]["value"], node.attributes.get("quant"))),
+
+def step_for(node: Node, inputs: Sequence[View], results: Sequence[View], has_cold_weights: bool) -> Step:
+    origins = node.origins or ((node.operation.name, ""),)
+    if isinstance(node.operation, Map):
+        return mapping(node.operation.formula, inputs, results[0], origins)
+    fused = Fused.of(node.operation, len(inputs))
+    (own, before, after), core = fused.parts(inputs), fused.core
+    given = [*(_operand(x, fused.prologue, before) for x in own[:1]), *map(_operand, own[1:])]
+    made = [_operand(results[0], fused.epilogue, after), *map(_operand, results[1:])]
+    others = [
+        *(each.expanded(own[0].shape) for each in before),
+        *(each.expanded(results[0].shape) for each in after),
+    ]
+    if not isinstance(core, Conv):
+        return Step(StepProblem(core, tuple(given), tuple(made)), [*own, *others, *results], origins)
+    (x, w, bias), problem = own, core.problem._with(layout=given[0].access.layout.name)
+    if problem.out_dtype == "int32":
+        quant = Quant(x_zero_point=core.x_zero_point, w_zero_point=np.array(core.w_zero_points))
+        bias = View.holding(np.asarray(parameters_for(problem, bias.buffer.data, quant)))
+    return Step(
+        problem,
+        [x, *others, *results],
+        origins,
+        Fusion(given[0], made[0], has_cold_weights),
+        (w, bias),
+        core.chains,
     )
-    operation = Conv(problem, Fusion(x, y, has_cold_weights))
-    return Step(operation, operands, node.origins, constants, node.attributes.get("chains", ()))
 
 
-def mapping(
-    formula: Formula, inputs: Sequence[View], result: View, origins: tuple[tuple[str, str], ...]
-) -> Step:
+def mapping(formula: Formula, inputs: Sequence[View], result: View, origins: Origins) -> Step:
+    """Merges the axes, so that maps of different shapes can share a kernel."""
     views = [*(each.expanded(result.shape) for each in inputs), result]
-    shape, accesses = _along(result.order, views)
-    return Step(Map(shape, formula, tuple(accesses[:-1]), accesses[-1]), views, origins)
+    shape, strides = merged_axes(result.shape, [view.strides for view in views], result.order)
+    *given, made = (
+        _operand(view._replace(shape=shape, strides=steps))
+        for view, steps in zip(views, strides, strict=True)
+    )
+    return Step(StepProblem(Map(formula), tuple(given), (made,)), views, origins)
 
 
-def _resampling(node: Node, inputs: Sequence[View], result: View) -> Step:
-    (x, *tables), axis = inputs, node["axis"]
-    taps = tables[0].shape[1]
-    views = [x._replace(shape=result.shape, strides=tuple(s * (i != axis) for i, s in enumerate(x.strides)))]
-    by_output = tuple(taps * (i == axis) for i in range(node.rank))
-    views += [each._replace(shape=result.shape, strides=by_output) for each in tables]
-    shape, accesses = _along(result.order, [*views, result])
-    operation = Resample(shape, tuple(accesses[:-1]), accesses[-1], taps, x.shape[axis], x.strides[axis])
-    return Step(operation, [*inputs, result], node.origins)
-
-
-def _reduction(node: Node, before: Sequence[View], after: Sequence[View]) -> Reduce:
-    """The result's strides, 0 along the reduced axes, keep those from merging with the others."""
-    shape, accesses = _along(before[0].order, [*before, *after])
-    x, y = _fused(node, "load", accesses[: len(before)]), _fused(node, "finish", accesses[len(before) :])
-    return Reduce(node["how"], shape, tuple(not step for step in y.access.strides), x, y)
-
-
-def _along(order: Sequence[int], views: Sequence[View]) -> tuple[tuple[int, ...], list[Access]]:
-    shape, strides = merged_axes(views[0].shape, [view.strides for view in views], order)
-    return shape, [Access(view.access.dtype, steps) for view, steps in zip(views, strides, strict=True)]
-
-
-def _fused(node: Node, side: str, accesses: Sequence[Access]) -> Fused:
-    return Fused(accesses[0], node.attributes.get(side, COPY), tuple(accesses[1:]))
+def _operand(view: View, formula: Formula = COPY, others: Sequence[View] = ()) -> Operand:
+    return Operand(view.shape, view.access, formula, tuple(each.access for each in others))

@@ -11,12 +11,12 @@ Config = dict[str, int | str]
 
 
 def takes_any_batch(problem: Problem, target: AnyTarget) -> bool:
-    return target.is_cpu and (problem.direction != "backward_weight" or problem._is_open)
+    return target.is_cpu and (problem.direction != "backward_weight" or problem._is_dynamic)
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One function in the object code; `Function` in c/team.c is its signature."""
+    """One function in the object code; `Function` in c/pool.c is its signature."""
 
     symbol: str
     shared_bytes: int
@@ -28,7 +28,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Artefact:
-    problem: Problem
+    problem: Any  # a Problem; for a step of a network, which is never called alone, only its text
     target: AnyTarget
     algorithm: str
     config: Config
@@ -44,8 +44,8 @@ class Artefact:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "problem": str(self.problem),
-            **({"any_size": self.problem._rule} if self.problem._is_open else {}),
+            "problem" if isinstance(self.problem, Problem) else "step": str(self.problem),
+            **({"any_size": self.problem._rule} if getattr(self.problem, "_is_dynamic", False) else {}),
             "target": self.target.name,
             "architecture": self.target.architecture,
             "algorithm": self.algorithm,
@@ -56,9 +56,9 @@ class Artefact:
 
     @staticmethod
     def from_json(stored: dict[str, Any], entry: type[Entry] = Entry) -> "Artefact":
-        problem = Problem.parse(stored["problem"])
+        problem = stored["step"] if "step" in stored else Problem.parse(stored["problem"])
         return Artefact(
-            problem._opened(stored["any_size"]) if stored.get("any_size") else problem,
+            problem._made_dynamic(stored["any_size"]) if stored.get("any_size") else problem,
             stored_target(stored["target"], stored["architecture"]),
             stored["algorithm"],
             stored["config"],

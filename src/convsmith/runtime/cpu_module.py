@@ -21,7 +21,9 @@ class CpuModule(Module):
     def __init__(self, artefact: Artefact, library: ctypes.CDLL, runner: shim.Shim) -> None:
         self.shim, self._packed_bytes = runner, artefact.packed_bytes
         problem = artefact.problem
-        self._most_threads = threads.MAX_THREADS if problem.flops > WORTH_THREADS or problem._is_open else 1
+        self._most_threads = (
+            threads.MAX_THREADS if problem.flops > WORTH_THREADS or problem._is_dynamic else 1
+        )
         self._takes_any_batch = artefact.takes_any_batch and problem.direction != "backward_weight"
         self._sizes = [axis.size for axis in problem._axes]
         self.programs = {

@@ -1,4 +1,4 @@
-"""A network's program, loaded into this process with its weights packed."""
+"""A program, loaded into this process with its weights packed."""
 
 import ctypes
 import functools
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.errors import ArgumentError
+from ..core.errors import ArgumentError, AssumptionError
 from . import arrays, threads
 from .program import Program, Step
 from .shim import Program as Function
@@ -40,40 +40,57 @@ class Executable:
         self._weights, self._packed = weights, arrays.empty((program.packed_bytes,), "uint8")
         self._constants = [ctypes.c_void_p(arrays.address(each)) for each in (self._weights, self._packed)]
         self._library, self._steps = shim.library, self._table("run")
-        self._values = functools.lru_cache(maxsize=64)(self._calculated)
+        self._instructions = program.sizing and _numbers(program.sizing.instructions)
+        self._sized = functools.lru_cache(maxsize=64)(self._calculated)
         self._call(self._table("pack"), [], 1)
 
-    def output_shapes(self, shapes: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
-        """For one run of the steps, and for inputs of these shapes."""
-        if not (sizing := self.program.sizing):
-            return [port.shape for port in self.program.outputs]
-        values = self._values(*shapes)
-        return [tuple(values[place] for place in shape) for shape in sizing.shapes[len(shapes) :]]
+    def __call__(
+        self,
+        inputs: Sequence[np.ndarray],
+        batch: int = 1,
+        symbols: tuple[int, ...] = (),
+        spent: np.ndarray | None = None,
+    ) -> list[np.ndarray]:
+        """Takes plain arrays. `symbols` are the values of a plan's, and `spent` has each step's nanoseconds added."""
+        program = self.program
+        values, shapes = self._sized(symbols, batch, *[each.shape for each in inputs])
+        outputs = [
+            arrays.empty(shape, port.dtype) for shape, port in zip(shapes, program.outputs, strict=True)
+        ]
+        failures = [np.zeros(len(program.checks), "int32")] if program.checks else []
+        clocks = None if spent is None else arrays.address(spent)
+        self._call(self._steps, [*inputs, *outputs, *failures], batch, clocks, values)
+        if failures and failures[0].any():
+            raise ArgumentError(program.checks[failures[0].argmax()])
+        return outputs
 
-    def run(self, ports: Sequence[np.ndarray], batch: int, spent: np.ndarray | None = None) -> None:
-        """On plain arrays: the inputs, then the outputs. `spent` has each step's nanoseconds added to it."""
-        shapes = (each.shape for each in ports[: len(self.program.inputs)])
-        values = self._values(*shapes) if self.program.sizing else None
-        self._call(self._steps, ports, batch, None if spent is None else arrays.address(spent), values)
-
-    def _calculated(self, *shapes: tuple[int, ...]) -> Any:
-        sizing, given = self.program.sizing, [_numbers([shape]) for shape in shapes]
-        assert sizing
-        values, pointers = (ctypes.c_int64 * len(sizing.instructions))(), map(ctypes.addressof, given)
-        fault = self._library.convsmith_calculate(
-            self._instructions, ctypes.c_int64(len(values)), (ctypes.c_void_p * len(given))(*pointers), values
-        )
-        if fault >= 0:
-            named = (
-                f"{port.name} has shape {shape}"
-                for port, shape in zip(self.program.inputs, shapes, strict=True)
+    def _calculated(
+        self, symbols: tuple[int, ...], batch: int, *shapes: tuple[int, ...]
+    ) -> tuple[Any, list[Any]]:
+        """Returns the values of the sizing, if there is one, and the outputs' shapes."""
+        program, sizing, values = self.program, self.program.sizing, None
+        results = [port.shape for port in program.outputs]
+        if sizing:
+            given = [_numbers([shape]) for shape in (*shapes, symbols)]
+            values, pointers = (ctypes.c_int64 * len(sizing.instructions))(), map(ctypes.addressof, given)
+            lists = (ctypes.c_void_p * len(given))(*pointers)
+            fault = self._library.convsmith_calculate(
+                self._instructions, ctypes.c_int64(len(values)), lists, values
             )
-            raise ArgumentError(f"{', '.join(named)}, but {sizing.faults[fault]}")
-        return values
-
-    @functools.cached_property
-    def _instructions(self) -> Any:
-        return self.program.sizing and _numbers(self.program.sizing.instructions)
+            if fault >= 0:
+                named = (
+                    f"{port.name} has shape {shape}"
+                    for port, shape in zip(program.inputs, shapes, strict=True)
+                )
+                kind = AssumptionError if fault in sizing.assumptions else ArgumentError
+                raise kind(
+                    f"{', '.join(named) or 'the sizes are ' + str(symbols)}, but {sizing.faults[fault]}"
+                )
+            results = [tuple(values[place] for place in shape) for shape in sizing.shapes[len(shapes) :]]
+        pairs = zip(results, program.outputs, strict=True)
+        return values, [
+            (own[0] // program.batch * batch, *own[1:]) if port.has_batch else own for own, port in pairs
+        ]
 
     def _call(
         self,
@@ -83,14 +100,17 @@ class Executable:
         spent: int | None = None,
         values: Any = None,
     ) -> None:
+        if not steps.count:
+            return
         addresses = (ctypes.c_void_p * len(ports))(*map(arrays.address, ports))
         rest = *self._constants, addresses, ctypes.c_int64(batch), None, threads.count, ctypes.c_void_p(spent)
         if values:
             status = self._library.convsmith_run_sized(ctypes.byref(steps), values, *rest)
         else:
             status = self._library.convsmith_run_steps(ctypes.byref(steps), *rest)
-        arena = values[steps.arena_bytes] if values else steps.arena_bytes
-        require_memory(status, arena + steps.shared_bytes + threads.count * steps.thread_bytes)
+        if status:
+            arena = values[steps.arena_bytes] if values else steps.arena_bytes
+            require_memory(status, arena + steps.shared_bytes + threads.count * steps.thread_bytes)
 
     def _table(self, role: str) -> _Steps:
         program, steps = self.program, []
@@ -101,10 +121,14 @@ class Executable:
         table, scratch = (_Step * len(steps))(*steps), program.scratch_bytes(role)
         if role == "pack":
             return _Steps(table, None, len(steps), 0, 0, 1, 0, *scratch)
-        ports, sizing = (*program.inputs, *program.outputs), program.sizing
+        ports, sizing, failures = (
+            (*program.inputs, *program.outputs),
+            program.sizing,
+            [(0, 0)] * bool(program.checks),
+        )
         sizes = zip(sizing.bytes if sizing else [port.bytes for port in ports], ports, strict=True)
-        counts = len(steps), len(program.inputs), len(program.outputs), program.batch or 1
-        described = _numbers([(size, port.has_batch) for size, port in sizes])
+        counts = len(steps), len(program.inputs), len(program.outputs) + len(failures), program.batch or 1
+        described = _numbers([*((size, port.has_batch) for size, port in sizes), *failures])
         return _Steps(table, described, *counts, (sizing or program).arena_bytes, *scratch)
 
 

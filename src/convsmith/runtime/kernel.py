@@ -48,7 +48,7 @@ class Kernel:
 
     def __init__(self, artefact: Artefact, load: Callable[[], Module], origin: Callable[[], Origin]) -> None:
         self._artefact, self._load, self._origin = artefact, load, origin
-        self._problem = artefact.problem._closed()
+        self._problem = artefact.problem._made_static()
         self._passport: Passport | None = None
 
     @property
@@ -58,7 +58,7 @@ class Kernel:
 
     @property
     def any_size(self) -> bool:
-        return self._artefact.problem._is_open
+        return self._artefact.problem._is_dynamic
 
     @property
     def target(self) -> str:

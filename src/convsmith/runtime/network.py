@@ -2,65 +2,129 @@
 
 import functools
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..core.errors import ArgumentError, ArgumentTypeError
+from ..core.errors import ArgumentError, ArgumentTypeError, AssumptionError, Error
 from ..core.text import duration, table
 from . import arrays, threads
-from .executable import Executable
+from .pipeline import Pipeline
+from .plan import Plan
 from .program import Port, Program
 
 PROFILE_SECONDS, LEAST_RUNS = 0.3, 3
+USUAL_BATCH = 8  # for which a network for any batch is planned
 
 
 class Network:
     """A whole model, built for one target. Get one from `compile_network`, or from `load(folder).network`."""
 
-    def __init__(self, program: Program, load: Callable[[], Executable], recipe: Any = None) -> None:
-        self._program, self._load, self._recipe = program, load, recipe  # a recipe can plan it again
+    def __init__(self, plan: Plan, load: Callable[[], Pipeline], recipe: Any = None) -> None:
+        self._plan, self._load, self._recipe = plan, load, recipe  # a recipe can plan it again
+        self._names, self._last_inputs = [port.name for port in plan.inputs], list[Any]()
+        self._has_host_calls = not plan.is_one_program
+        self._is_sized = plan.is_one_program and bool(
+            plan.programs[0].sizing
+        )  # it then checks the shapes itself
 
     @property
     def inputs(self) -> dict[str, Port]:
         """By name, in the model's order. Each has a `name`, a `shape` and a `dtype`."""
-        return {port.name: port for port in self._program.inputs}
+        return {port.name: port for port in self._plan.inputs}
 
     @property
     def outputs(self) -> dict[str, Port]:
-        return {port.name: port for port in self._program.outputs}
+        return {port.name: port for port in self._plan.outputs}
 
     @property
     def target(self) -> str:
-        return self._program.target.name
+        return self._plan.target.name
 
     @property
     def workspace_bytes(self) -> int:
-        """Temporary memory of a call at the typical size and the current thread count, for any batch."""
-        shared, each = self._program.scratch_bytes("run")
-        return self._program.arena_bytes + shared + threads.count * each
+        """The temporary memory of our own steps, at the typical size and the current thread count, for any batch."""
+        needs = ((each.arena_bytes, *each.scratch_bytes("run")) for each in self._plan.programs)
+        return max((arena + shared + threads.count * own for arena, shared, own in needs), default=0)
 
     def __repr__(self) -> str:
-        return f"<Network of {len(self._program.steps)} steps on {self.target}: {', '.join(self.inputs)}>"
+        return f"<Network of {len(self._plan.steps)} steps on {self.target}: {', '.join(self.inputs)}>"
 
     def __call__(self, /, *positional: Any, **named: Any) -> list[Any]:
-        """The outputs, in the model's order and layouts, as arrays of the first input's kind."""
-        program, given = self._program, self._in_order(positional, named)
-        views = [arrays.view(port.name, value) for port, value in zip(program.inputs, given, strict=True)]
-        batched = (view.shape[:1] for port, view in zip(program.inputs, views, strict=True) if port.has_batch)
-        batch = next(iter(next(batched, ())), program.batch) if program.batch else 1
-        inputs = [self._checked(port, view, batch) for port, view in zip(program.inputs, views, strict=True)]
-        shapes = self._executable.output_shapes([each.shape for each in inputs])
-        sized = (port._replace(shape=shape) for port, shape in zip(program.outputs, shapes, strict=True))
-        outputs = [arrays.empty(self._shape(port, batch), port.dtype) for port in sized]
-        self._executable.run([*inputs, *outputs], batch)
-        return [arrays.like(given[0], each) for each in outputs] if given else outputs
+        """Returns the outputs, in the model's order and layouts, as arrays of the first input's kind."""
+        given = self._in_order(positional, named)
+        outputs = self._outputs(
+            [self._plain(port, value) for port, value in zip(self._plan.inputs, given, strict=True)]
+        )
+        if not given or isinstance(given[0], np.ndarray | np.generic | list):
+            return outputs
+        return [arrays.like(given[0], each) if isinstance(each, np.ndarray) else each for each in outputs]
+
+    def _outputs(self, inputs: list[Any]) -> list[Any]:
+        batch = self._batch_of(inputs)
+        try:
+            if batch is None:
+                return self._with_another_batch(inputs)
+            if self._has_host_calls:
+                self._last_inputs = inputs  # which steps run, and how long, may depend on the data
+            return self._pipeline(inputs, batch)
+        except AssumptionError as error:
+            if not self._recipe:
+                raise
+            try:
+                outputs: list[Any] = self._recipe.model.runner(inputs)
+            except Error as refusal:
+                raise ArgumentError(str(error)) from refusal
+            warnings.warn(f"ONNX Runtime answers this call, since {error}", stacklevel=3)
+            return outputs
+
+    def _batch_of(self, inputs: Sequence[Any]) -> int | None:
+        """Checks the shapes. Returns None if the model takes their batch, but this plan doesn't."""
+        plan, batch, is_taken = self._plan, None, True
+        for place, (port, array) in enumerate(zip(plan.inputs, inputs, strict=True)):
+            if port.is_opaque:
+                continue
+            expected = port.shape
+            if port.has_batch and array.ndim:
+                batch = len(array) if batch is None else batch
+                expected = (batch, *expected[1:])
+            if array.shape == expected:
+                continue
+            others = [
+                (place, i) for i, (a, b) in enumerate(zip(array.shape, expected, strict=False)) if a != b
+            ]
+            others = [
+                at
+                for at in others
+                if at not in plan.free_axes
+                and not (self._is_sized and (at[1] or (not self._recipe and not port.has_batch)))
+            ]
+            if array.ndim != len(expected) or not all(
+                self._recipe and at in plan.batch_axes for at in others
+            ):
+                rule = (
+                    "or another batch, the same for all inputs"
+                    if port.has_batch
+                    else "for which it was built"
+                )
+                raise ArgumentError(f"{port.name} has shape {array.shape}; expected {port.shape}, {rule}")
+            is_taken = is_taken and not others
+        return (1 if batch is None else batch) if is_taken else None
+
+    def _with_another_batch(self, inputs: list[Any]) -> list[Any]:
+        """Where images affect each other, a second network has the batch as a symbol of its kernels."""
+        sizes = [inputs[place].shape[axis] for place, axis in self._plan.batch_axes]
+        if "_for_any_batch" not in vars(self):
+            typical = [USUAL_BATCH] * len(sizes) if len(set(sizes)) == 1 and sizes[0] != 1 else sizes
+            self._for_any_batch: Network = self._recipe.for_any_batch(typical).network()
+        return self._for_any_batch._outputs(inputs)
 
     def summary(self) -> str:
-        """Each step, what was fused into it, and, if it runs here, its share of the time."""
-        program, rows = self._program, self._profile()
+        """Returns a table of the steps, with what was fused into each and, if it runs here, its share of the time."""
+        programs, rows = self._plan.programs, self._profile()
         cells = [
             (
                 i,
@@ -72,16 +136,25 @@ class Network:
             )
             for i, row in enumerate(rows)
         ]
-        total = f" in {duration(sum(row['seconds'] for row in rows))}" if rows and rows[0]["seconds"] else ""
-        memory = (
-            f"{program.arena_bytes / 1e6:.1f} MB of arena, {program.packed_bytes / 1e6:.1f} MB of weights"
+        total = f" in {duration(seconds)}" if (seconds := sum(row["seconds"] for row in rows)) else ""
+        arena, packed = (
+            max((p.arena_bytes for p in programs), default=0),
+            sum(p.packed_bytes for p in programs),
         )
-        header = (">step", "kernel", "result", ">time", ">share", "does", "node")
-        return f"{table(header, cells)}\n{len(rows)} steps on {self.target}{total}; {memory}"
+        last = f"{len(rows)} steps on {self.target}{total}; {arena / 1e6:.1f} MB of arena, {packed / 1e6:.1f} MB of weights"
+        if external := [row for row in rows if row["is_external"]]:
+            share = f", in {sum(row['share'] for row in external):.1%} of the time" * bool(seconds)
+            last += f"; {external[0]['algorithm']} runs {len(external)} of them{share}"
+        return f"{table(('>step', 'kernel', 'result', '>time', '>share', 'does', 'node'), cells)}\n{last}"
 
     def _profile(self) -> list[dict[str, Any]]:
-        steps = self._program.steps
-        seconds = np.zeros(len(steps)) if self._program.target.missing() else step_seconds(self._executable)
+        steps = self._plan.steps
+        try:
+            seconds = step_seconds(
+                self._pipeline, self._last_inputs or list(made_up_inputs(self._plan).values())
+            )
+        except Error:  # it doesn't run here, or not on made-up inputs
+            seconds = np.zeros(len(steps))
         return [
             {
                 "algorithm": step.algorithm,
@@ -90,6 +163,7 @@ class Network:
                 "operators": _operators([operator for operator, _ in step.origins]),
                 "node": next((name for kind, name in step.origins if "Conv" in kind), step.origins[0][1]),
                 "nodes": [name for _, name in step.origins],
+                "is_external": step.run is None and step.algorithm not in ("branch", "loop"),
                 "seconds": float(taken),
                 "share": float(taken / (seconds.sum() or 1)),
             }
@@ -97,12 +171,16 @@ class Network:
         ]
 
     @functools.cached_property
-    def _executable(self) -> Executable:
-        self._program.target.require_runnable()
+    def _pipeline(self) -> Pipeline:
+        self._plan.target.require_runnable()
         return self._load()
 
     def _in_order(self, positional: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
-        names = list(self.inputs)
+        names = self._names
+        if len(positional) == len(names) and not named:
+            return list(positional)
+        if not positional and list(named) == names:
+            return list(named.values())
         if len(positional) > len(names):
             raise ArgumentError(f"{len(positional)} inputs were given; the network's are {', '.join(names)}")
         rest = names[len(positional) :]
@@ -113,51 +191,45 @@ class Network:
             raise ArgumentError(f"the input {missing[0]!r} is missing")
         return [*positional, *(named[name] for name in rest)]
 
-    def _shape(self, port: Port, batch: int) -> tuple[int, ...]:
-        return (
-            (port.shape[0] // self._program.batch * batch, *port.shape[1:]) if port.has_batch else port.shape
-        )
-
-    def _checked(self, port: Port, view: arrays.Array, batch: int) -> np.ndarray:
+    def _plain(self, port: Port, value: Any) -> Any:
+        if port.is_opaque:
+            return value
+        view = arrays.view(port.name, np.asarray(value) if isinstance(value, np.generic) else value)
         if not isinstance(view, np.ndarray):
             raise ArgumentTypeError(f"{port.name} is on a GPU; expected an array in CPU memory")
-        expected = self._shape(port, batch)
-        if self._program.sizing and view.ndim == len(expected):  # it checks the other axes
-            expected = (*expected[:1], *view.shape[1:])
-        if view.shape != expected:
-            rule = "or another batch, the same for all inputs" if port.has_batch else "for which it was built"
-            raise ArgumentError(f"{port.name} has shape {view.shape}; expected {port.shape}, {rule}")
-        return np.asarray(arrays.plain(arrays.checked(port.name, view, view.shape, port.dtype)))
+        return arrays.plain(
+            view if view.dtype == port.dtype else arrays.checked(port.name, view, view.shape, port.dtype)
+        )
 
 
 def made_up_inputs(
-    program: Program, shapes: Mapping[str, Sequence[int]] | None = None
+    plan: Plan | Program, shapes: Mapping[str, Sequence[int]] | None = None
 ) -> dict[str, np.ndarray]:
-    """Random ones. Integers wider than a byte are 0 or 1, as indices and masks can be."""
+    """Returns random ones. Integers wider than a byte are 0 or 1, as indices and masks can be."""
     rng, inputs = np.random.default_rng(0), {}
-    for port in program.inputs:
+    for port in plan.inputs:
+        if port.is_opaque:
+            raise ArgumentError(
+                f"can't make up a value for the input {port.name!r}, which is no tensor of numbers"
+            )
         kind = np.dtype(port.dtype)
         low, high = (np.iinfo(kind).min, np.iinfo(kind).max) if port.dtype in ("uint8", "int8") else (0, 1)
         shape = (shapes or {}).get(port.name, port.shape)
-        values = rng.standard_normal(shape) if kind.kind == "f" else rng.integers(low, high + 1, shape)
+        values = rng.standard_normal(shape) if "float" in port.dtype else rng.integers(low, high + 1, shape)
         inputs[port.name] = np.array(values, kind)
     return inputs
 
 
-def made_up_ports(program: Program) -> list[np.ndarray]:
-    return [*made_up_inputs(program).values(), *(arrays.empty(p.shape, p.dtype) for p in program.outputs)]
+def own_batch(plan: Plan) -> int:
+    return (plan.programs[0].batch if plan.is_one_program else 0) or 1
 
 
-def step_seconds(executable: Executable) -> np.ndarray:
-    """The median of several whole runs, so that each step finds the caches as it would."""
-    ports, runs, end = (
-        made_up_ports(executable.program),
-        list[np.ndarray](),
-        time.perf_counter() + PROFILE_SECONDS,
-    )
+def step_seconds(pipeline: Pipeline, inputs: Sequence[Any]) -> np.ndarray:
+    """Takes the median of several whole runs, so that each step finds the caches as it would."""
+    runs, count, end = list[np.ndarray](), len(pipeline.plan.steps), time.perf_counter() + PROFILE_SECONDS
     while len(runs) < LEAST_RUNS or time.perf_counter() < end:
-        runs.append(np.zeros(len(executable.program.steps), "int64"))
-        executable.run(ports, executable.program.batch or 1, runs[-1])
+        runs.append(np.zeros(count, "int64"))
+        pipeline(inputs, own_batch(pipeline.plan), runs[-1])
     return np.asarray(np.median(runs, axis=0) / 1e9)
 
 

@@ -1,6 +1,7 @@
-"""A planned network, as the cache and exports store it: a list of calls, and where their operands lie."""
+"""Compiled steps, as the cache and exports store them: a list of calls, and where their operands lie."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,16 +13,25 @@ from .sizing import Sizing
 from .targets import stored_target
 
 ARENA, WEIGHTS, PACKED, FIRST_PORT = range(4)  # the places; the inputs and then the outputs follow
-VALUES = -1  # the place of an operand that is one of the `Sizing`'s values
 
 
 class Port(NamedTuple):
     """An input or an output of a network."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # typical, where it changes
     dtype: str
     has_batch: bool  # whether its first axis grows with the batch
+
+    @staticmethod
+    def from_json(stored: Sequence[Any]) -> "Port":
+        name, shape, dtype, has_batch = stored
+        return Port(name, tuple(shape), dtype, has_batch)
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether only the model's framework knows its kind, as of a sequence or of strings."""
+        return " " in self.dtype
 
     @property
     def size(self) -> int:
@@ -43,7 +53,7 @@ class Call:
 @dataclass(frozen=True)
 class Step:
     code: str  # names it in the kernel cache
-    run: Call
+    run: Any  # a Call; None in the row of a call that the host makes
     pack: Call | None
     keys: list[str]  # of the tuning records that shaped it
     algorithm: str
@@ -63,6 +73,9 @@ class Program:
     packed_bytes: int = 0
     weight_bytes: int = 0  # as the model has them
     sizing: Sizing | None = None  # if it takes any size; the shapes and the arena here are then typical
+    checks: list[str] = field(
+        default_factory=list
+    )  # each fails if it sets its int32 in a port after the outputs
 
     def calls(self, role: str) -> list[Call]:
         """Those of "run" or of "pack"."""
@@ -80,6 +93,7 @@ class Program:
         }
         steps = [asdict(step) for step in self.steps]
         own |= {"sizing": asdict(self.sizing)} if self.sizing else {}
+        own["checks"] = self.checks
         return {"target": self.target.name, "architecture": self.target.architecture, **own, "steps": steps}
 
     @staticmethod
@@ -87,10 +101,7 @@ class Program:
         def call(each: dict[str, Any] | None) -> Call | None:
             return each and Call(Entry(**each["entry"]), [(place, byte) for place, byte in each["operands"]])  # type: ignore[return-value]
 
-        inputs, outputs = (
-            [Port(name, tuple(shape), dtype, has_batch) for name, shape, dtype, has_batch in stored[side]]
-            for side in ("inputs", "outputs")
-        )
+        inputs, outputs = ([Port.from_json(each) for each in stored[side]] for side in ("inputs", "outputs"))
         steps = [
             Step(
                 **each | {"run": call(each["run"]), "pack": call(each["pack"]), "shape": tuple(each["shape"])}
@@ -101,4 +112,15 @@ class Program:
         assert isinstance(target, Target)
         arena, packed, weights = (stored[f"{name}_bytes"] for name in ("arena", "packed", "weight"))
         sizing = Sizing(**stored["sizing"]) if "sizing" in stored else None
-        return Program(target, inputs, outputs, stored["batch"], steps, arena, packed, weights, sizing)
+        return Program(
+            target,
+            inputs,
+            outputs,
+            stored["batch"],
+            steps,
+            arena,
+            packed,
+            weights,
+            sizing,
+            stored.get("checks", []),
+        )

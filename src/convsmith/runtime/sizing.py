@@ -1,6 +1,6 @@
 """How a network for any size works out its shapes and its arena at the call. c/sizing.c runs it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 NUMBER, AXIS, ADD, MULTIPLY, DIVIDE, MINIMUM, REQUIRE = range(7)
 TOO_LARGE = "a tensor would have 2^31 elements or more"  # the fault of an overflow
@@ -19,3 +19,4 @@ class Sizing:
     bytes: list[int]
     arena_bytes: int
     formulas: list[list[str]]  # the shapes, for people
+    assumptions: list[int] = field(default_factory=list)  # the faults that the model itself may not share

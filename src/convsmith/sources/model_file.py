@@ -1,20 +1,24 @@
 """An ONNX model that is to become a network. It is read only when the cache doesn't have that."""
 
+import functools
 import hashlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from convsmith.compiler import building
 from convsmith.core.errors import ArgumentError, UnsupportedError
 from convsmith.core.storage import as_path
-from convsmith.network.planning import Reading
+from convsmith.network.reading import Batch, Reading, refusal
+from convsmith.runtime import onnx_sessions, threads
 
 from .reading import require_onnx
 
 MOST_BYTES = 2**31 - 1  # of one protobuf message
+LARGE = 1 << 18  # bytes; a model of that size has enough kernels to build them in several processes
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,9 @@ class ModelFile:
     shapes: Mapping[str, tuple[int, ...]]
     batch: int = 1  # for a symbolic first axis
     any_size: bool = False
+    batch_sizes: tuple[
+        int, ...
+    ] = ()  # if there are any, the batch is a symbol, and these are its axes' typical sizes
 
     @staticmethod
     def of(
@@ -52,29 +59,49 @@ class ModelFile:
 
     @property
     def identity(self) -> list[Any]:
-        return [self.digest, sorted(self.shapes.items()), self.batch, self.any_size]
+        return [self.digest, sorted(self.shapes.items()), self.batch, self.any_size, self.batch_sizes]
 
-    def read(self, scale: int) -> Reading:
-        require_onnx(self.name)
-        from .onnx.graph import translate
-        from .onnx.model import Model
+    def with_free_batch(self, typical: Sequence[int]) -> "ModelFile":
+        return replace(self, batch_sizes=tuple(typical))
 
-        model = Model(self._data(), self.name, self.folder, self.shapes, self.batch, scale, self.any_size)
-        return Reading(
-            self.name,
-            *translate(model),
-            [each.name for each in model.batched],
-            model.external_files(),
-            model.unknowns if self.any_size else None,
-            model.has_halves,
-        )
+    def read(self, batch: Batch) -> Reading:
+        from .onnx.inputs import Given
+        from .onnx.reader import Reader
+
+        given = Given(self.shapes, self.batch, self.any_size, self.batch_sizes)
+        reader = Reader(self._parsed, given, Batch.FREE if self.batch_sizes else batch)
+        if unknown := reader.unknown_nodes:
+            nodes = (
+                (f"{node.domain} {node.op_type}".strip(), node.name, "it is unknown, or not valid")
+                for node, _ in unknown
+            )
+            raise UnsupportedError(
+                refusal(f"ONNX Runtime can't run {self.name} either ({unknown[0][1]}):", nodes)
+            )
+        return reader.reading._replace(batched=[], batch_axes=[]) if self.batch_sizes else reader.reading
+
+    @functools.cached_property
+    def runner(self) -> onnx_sessions.Runner:
+        """ONNX Runtime, on the whole model."""
+        self._data()
+        return onnx_sessions.runner(self.content, threads.count)
 
     def expected(self, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-        """The outputs by ONNX Runtime, with its optimizer off."""
-        require_onnx(self.name)
-        from convsmith.network.checking import run_in_onnx_runtime
+        """Returns the outputs by ONNX Runtime, with its optimizer off."""
+        self._data()
+        return onnx_sessions.runner(self.content, names=list(inputs))(list(inputs.values()))
 
-        return run_in_onnx_runtime(self._data(), inputs, self.folder)
+    @property
+    def _parsed(self) -> Any:
+        require_onnx(self.name)
+        if len(data := self._data()) >= LARGE:
+            building.warm_up()
+        from .onnx.model import Model
+
+        model = Model(data, self.name, self.folder / self.name)
+        for path in model.missing_files:
+            raise ArgumentError(f"{self.name} keeps its weights in {path}, which is missing")
+        return model
 
     def _data(self) -> bytes:
         data = _bytes_of(self.content)

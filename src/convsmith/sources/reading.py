@@ -53,16 +53,12 @@ def _read_file(file: BinaryIO, name: str, workload: Workload, flags: dict[str, s
     start = file.read(3)
     if _MODEL.match(start):
         require_onnx(name)
-        from .onnx.convolutions import add_problems
+        from .onnx.inputs import Given
+        from .onnx.listing import add_problems
         from .onnx.model import Model
 
-        batch = int(flags.get("mb", 0)) or None
-        add_problems(
-            Model(start + file.read(), name, Path(name).parent, shapes, batch),
-            workload,
-            flags["layout"],
-            batch,
-        )
+        given = Given(shapes, int(flags.get("mb", 0)) or None)
+        add_problems(Model(start + file.read(), name, Path(name)), given, workload, flags["layout"])
         return
     lines = text.as_lines(start + file.read(text.MAX_BYTES), name)
     if _is_log(lines):
@@ -72,7 +68,7 @@ def _read_file(file: BinaryIO, name: str, workload: Workload, flags: dict[str, s
 
 
 def require_onnx(name: str) -> None:
-    if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
+    if not all(map(importlib.util.find_spec, ("onnx", "onnx_ir"))):
         raise SetupError(f"{name} is an ONNX model; to read it, run `pip install 'convsmith[onnx]'`")
 
 

@@ -6,21 +6,21 @@ cores that a layer's own kernels leave idle build those of the next layers, for 
 
 import contextlib
 import itertools
-import os
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from convsmith.compiler import eviction, steps
+from convsmith.compiler import building, cache, eviction
+from convsmith.compiler.progress import progress
 from convsmith.compiler.request import Request
-from convsmith.network.building import BUILDS_A_WORKER, Builders, progress
+from convsmith.core.cpus import usable_cpus
+from convsmith.core.errors import Error
 
 from ._calls import Call, geometry
 from ._kernels import Settings, problem_of, request_for
 
-IDLE_SECONDS = 2.0  # after which the workers go
+_bars: list[Any] = []  # that of the model which is being built
 
 
 class Sketch(NamedTuple):
@@ -43,41 +43,6 @@ class Sketch(NamedTuple):
         )
 
 
-class _Crew:
-    def __init__(self) -> None:
-        self.lock, self._open = threading.Lock(), contextlib.ExitStack()
-        self._timer: threading.Timer | None = None
-
-    def build(self, own: list[Request], guessed: Iterator[Request], place: int, layers: int) -> None:
-        if self._timer:
-            self._timer.cancel()
-        else:
-            self._builders = self._open.enter_context(Builders())
-            self._bar = self._open.enter_context(progress("building kernels for layer {n}/{total}", layers))
-            self._has_workers = layers - place >= 2 * BUILDS_A_WORKER and self._builders.count > 1
-        try:
-            if self._has_workers:  # a request that fails there fails again, with its error, at its call
-                more = (each for each in guessed if each not in own and not steps.find(each))
-                list(self._builders.each([*own, *itertools.islice(more, -len(own) % self._builders.count)]))
-            else:
-                list(map(steps.build, own))
-            self._bar.update(place + 1 - self._bar.n)
-        finally:
-            timer = self._timer = threading.Timer(IDLE_SECONDS, lambda: self.dismiss(timer))
-            timer.daemon = True
-            timer.start()
-
-    def dismiss(self, timer: threading.Timer | None = None) -> None:
-        """Unless `timer` has been replaced."""
-        with self.lock:
-            if timer in (None, self._timer):
-                self._timer = None
-                self._open.close()
-
-
-_crews: dict[int, _Crew] = {}  # by process, since a fork leaves the workers behind
-
-
 def build_ahead(
     call: Call, activation: str | None, is_training: bool, sketches: Sequence[Any], place: int
 ) -> None:
@@ -90,13 +55,20 @@ def build_ahead(
         learns,
         call.x.dtype,
     )
-    crew = _crews.setdefault(os.getpid(), _Crew())
-    if missing := [each for each in own[: None if call.x.requires_grad else 2] if not steps.find(each)]:
-        with crew.lock, eviction.afterwards():
+    if missing := list(filter(_is_missing, own[: None if call.x.requires_grad else 2])):
+        _bars[:] = _bars or [progress("building kernels for layer {n}/{total}", len(sketches))]
+        if len(sketches) >= 2 * building.BUILDS_A_WORKER and building.warm_up():
             guessed = _guesses(ends, sketches[place + 1 :], call.settings.channels_last, learns, call.x.dtype)
-            crew.build(missing, guessed, place, len(sketches))
-    if place + 1 >= len(sketches):
-        crew.dismiss()
+            missing += itertools.islice(filter(_is_missing, guessed), -len(missing) % usable_cpus())
+        with eviction.afterwards(), contextlib.suppress(Error):  # one that fails does so again at its call
+            building.build_all(missing)
+        _bars[0].update(place + 1 - _bars[0].n)
+    if _bars and place + 1 >= len(sketches):
+        _bars.pop().close()
+
+
+def _is_missing(request: Request) -> bool:
+    return cache.find(cache.folder_for(request)) is None
 
 
 def _guesses(
@@ -126,4 +98,4 @@ def _requests(
     there, back = ("backward_data", "forward") if sketch.transposed else ("forward", "backward_data")
     image, others = y if sketch.transposed else x, ["backward_weight", back] * learns
     own = problem_of(there, image, sketch.w_shape, settings, sketch.activation, dtype)
-    return [request_for(each) for each in (own, *(own._with(direction=other) for other in others))]
+    return [request_for(each, settings) for each in (own, *(own._with(direction=other) for other in others))]

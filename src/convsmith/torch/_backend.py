@@ -1,7 +1,9 @@
 """`torch.compile(model, backend="convsmith")`, which PyTorch finds by its entry point."""
 
+import functools
 import inspect
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,33 +16,60 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.nn import functional
 
+from convsmith.compiler.records import records_path
+from convsmith.core.errors import ArgumentError
+
+from ._kernels import Options
 from ._pieces import with_networks
-from ._reading import is_float32
 from ._rerouting import reroute
+from ._tracing import is_float32
 
 
-def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
-    """Inference goes to networks. With gradients, convolutions go to our kernels and the rest to Inductor."""
+def backend(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Any:
+    """Inference goes to networks. With gradients, convolutions go to our kernels and the rest to Inductor.
+
+    The modes of `torch.compile` concern CUDA graphs and Inductor's own search, so any will do.
+    """
+    chosen = _checked(options or {})
     values = [node.meta.get("example_value") for node in module.graph.nodes]
     if any(isinstance(each, Tensor) and each.grad_fn is not None for each in values):
-        return compile_fx(module, example_inputs, config_patches={"post_grad_custom_pre_pass": _Rerouting()})
+        return compile_fx(
+            module, example_inputs, config_patches={"post_grad_custom_pre_pass": _Rerouting(chosen)}
+        )
     _keep_interpolation_whole(module)
-    return aot_autograd(fw_compiler=_for_inference)(module, example_inputs)
+    return aot_autograd(fw_compiler=functools.partial(_for_inference, chosen))(module, example_inputs)
+
+
+def _checked(options: Mapping[str, Any]) -> Options:
+    for name in options.keys() - Options._fields:
+        raise ArgumentError(f"options has {name!r}; expected any of {', '.join(Options._fields)}")
+    path = records_path(options.get("records"))
+    return Options(bool(options.get("fast_math", True)), str(path.absolute()) if path else os.devnull)
 
 
 class _Rerouting(CustomGraphPass):
+    def __init__(self, options: Options) -> None:
+        self._options = options
+
     def __call__(self, graph: fx.Graph) -> None:
-        reroute(graph, keeps=False)
+        reroute(graph, self._options, keeps=False)
 
     def uuid(self) -> Any:
         """For Inductor's cache."""
-        return get_hash_for_files(tuple(sorted(map(str, Path(__file__).parent.glob("*.py")))))
+        return get_hash_for_files(
+            tuple(sorted(map(str, Path(__file__).parent.glob("*.py")))), repr(self._options)
+        )
 
 
-def _for_inference(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
+def _for_inference(options: Options, module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
     known = TracingContext.get().fw_metadata
     weights = set(known.static_input_indices) - set(known.mutated_inp_runtime_indices)
-    return make_boxed_func(with_networks(module, weights).forward)
+    return make_boxed_func(with_networks(module, weights, options).forward)
 
 
 def _keep_interpolation_whole(module: fx.GraphModule) -> None:

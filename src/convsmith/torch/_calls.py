@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from convsmith.core.problem import MAX_ELEMENTS, MAX_OPEN_STEP
+from convsmith.core.problem import MAX_DYNAMIC_STEP, MAX_ELEMENTS
 
 from ._kernels import TRACED, TYPE_NAMES, Settings, result_shape
 
@@ -123,7 +123,7 @@ def geometry(
     pairs: list[int] = []
     for taps, step, gap, pad, extra in zip(w[2:], steps, gaps, pads, extras, strict=True):
         reach = (taps - 1) * gap
-        if extra >= max(step, gap) or max(reach + 1, step, pad) > MAX_OPEN_STEP:
+        if extra >= max(step, gap) or max(reach + 1, step, pad) > MAX_DYNAMIC_STEP:
             return None
         pairs += [reach // 2, reach - reach // 2] if named == "same" else [pad, pad - extra]
     settings = Settings(steps, tuple(pairs), gaps, groups, channels_last, caller)

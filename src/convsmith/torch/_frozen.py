@@ -11,22 +11,21 @@ import torch
 from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
 
-from convsmith._networks import machine_for
-from convsmith.compiler.records import records_path
+from convsmith.api.networks import machine_for
 from convsmith.core.errors import ArgumentError, Error
-from convsmith.core.graph import inverse
+from convsmith.graph.views import inverse
 from convsmith.network.planning import Choices
 from convsmith.network.recipe import in_memory
 from convsmith.runtime.network import Network
 
 from ._host import Watch, form_of, on_pytorchs_threads
-from ._reading import memory_order, read, value_of
+from ._kernels import Options
+from ._reading import read
 from ._rerouting import reroute
+from ._tracing import memory_order, value_of
 
-FREE_PLANS, PATIENCE = (
-    3,
-    2.0,
-)  # after those, weights must last for that many seconds of calls to be planned for
+FREE_PLANS = 3
+PATIENCE = 2.0  # after those plans, weights must last for that many seconds of calls to be planned for
 
 
 @dataclass
@@ -37,18 +36,18 @@ class _Weights:
 
 
 class Frozen:
-    def __init__(self, piece: fx.Graph, constants: set[fx.Node]) -> None:
-        self._piece, self._constants, self._plans = piece, constants, 0
+    def __init__(self, piece: fx.Graph, constants: set[fx.Node], options: Options) -> None:
+        self._piece, self._constants, self._options, self._plans = piece, constants, options, 0
         given = list(enumerate(piece.find_nodes(op="placeholder")))
         self._weights = [place for place, node in given if node in constants]
         self._watch = Watch([form_of(value_of(node)) for _, node in given if node in constants])
-        tensors = [
-            (i, value_of(n)) for i, n in given if n not in constants and isinstance(value_of(n), Tensor)
-        ]
-        self._inputs = [(place, memory_order(value)) for place, value in tensors]
+        self._inputs = {
+            n.name: (i, memory_order(value_of(n)) if isinstance(value_of(n), Tensor) else None)
+            for i, n in given
+        }
         self._outputs = [inverse(memory_order(value_of(node))) for node in piece.output_node().args[0]]
         self._known: Any = WeakIdKeyDictionary()  # modules of one class share a graph, each with its weights
-        self._is_refused = not self._weights
+        self._is_refused = False
 
     def run(self, *args: Any) -> list[Tensor]:
         if self._is_refused:
@@ -56,9 +55,9 @@ class Frozen:
         weights = [args[place] for place in self._weights]
         with on_pytorchs_threads:
             fingerprint = self._watch.fingerprint(weights)
-        known = self._known.get(weights[0])
+        known = self._known.get(owner := weights[0] if weights else self)
         if known is None or known.fingerprint != fingerprint:
-            known = self._known[weights[0]] = _Weights(fingerprint)
+            known = self._known[owner] = _Weights(fingerprint)
         if not known.network and (self._plans < FREE_PLANS or known.seconds > PATIENCE):
             known.network = self._planned(args)
         if known.network and (results := self._whole(known.network, args)):
@@ -68,13 +67,20 @@ class Frozen:
         return results
 
     def _whole(self, network: Network, args: Any) -> list[Tensor] | None:
-        inputs = [args[place].detach().permute(order).contiguous() for place, order in self._inputs]
+        inputs = [
+            torch.empty(max(args[place], 0), dtype=torch.uint8)
+            if order is None
+            else args[place].detach().permute(order).contiguous()
+            for place, order in map(self._inputs.__getitem__, network._names)
+        ]
         try:
             with on_pytorchs_threads:
                 outputs = network(*inputs)
         except ArgumentError:  # a size or a batch that this network can't follow
             return None
-        return [each.permute(order) for each, order in zip(outputs, self._outputs, strict=True)]
+        return [
+            torch.as_tensor(each).permute(order) for each, order in zip(outputs, self._outputs, strict=True)
+        ]
 
     def _planned(self, args: Any) -> Network | None:
         values = dict(zip(self._piece.find_nodes(op="placeholder"), args, strict=True))
@@ -85,7 +91,7 @@ class Frozen:
                 values[node] = node.target(*given, **named)
         self._plans += 1
         try:
-            choices = Choices(machine_for("host"), records_path(None))
+            choices = Choices(machine_for("host"), self._options.records_path, self._options.fast_math)
             return in_memory(functools.partial(read, self._piece, values), choices)
         except Error as error:
             warnings.warn(
@@ -97,5 +103,5 @@ class Frozen:
     @functools.cached_property
     def _layer_by_layer(self) -> Any:
         piece = copy.deepcopy(self._piece)
-        reroute(piece, keeps=True)
+        reroute(piece, self._options, keeps=True)
         return fx.GraphModule(torch.nn.Module(), piece).forward

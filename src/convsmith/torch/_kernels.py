@@ -4,6 +4,7 @@ import ctypes
 import functools
 import mmap
 from collections.abc import Hashable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,17 @@ TYPE_NAMES = {getattr(torch, name): name for name in FLOAT_TYPES}
 FIXED_SIZE, TRACED = 0, 1  # callers; a layer is its `id`
 
 
+class Options(NamedTuple):
+    """What `torch.compile` was given. They are plain values, since our operators take them."""
+
+    fast_math: bool = True
+    records: str = ""  # a path, or "" for the usual one
+
+    @property
+    def records_path(self) -> Path | None:
+        return records.records_path(self.records or None)
+
+
 class Settings(NamedTuple):
     stride: tuple[int, ...]
     padding: tuple[int, ...]  # before and after, for each axis
@@ -36,6 +48,8 @@ class Settings(NamedTuple):
     groups: int
     channels_last: bool
     caller: int  # one that meets a second size gets a kernel for any
+    fast_math: bool = True
+    records: str = ""
 
 
 class Finish(NamedTuple):
@@ -83,8 +97,8 @@ def result_shape(x: Sequence[int], w: Sequence[int], transposed: bool, settings:
     return shape
 
 
-def request_for(problem: Problem) -> Request:
-    return make_request(problem, "host", records=None)
+def request_for(problem: Problem, settings: Settings) -> Request:
+    return make_request(problem, "host", records=settings.records or None, fast_math=settings.fast_math)
 
 
 @functools.lru_cache(maxsize=8192)
@@ -94,11 +108,13 @@ def _kernel(
     settled = _for_every_size(direction, w_shape, settings, activation, dtype)
     if settled:
         return settled[0]
-    request = request_for(problem_of(direction, image, w_shape, settings, activation, dtype))
+    request = request_for(problem_of(direction, image, w_shape, settings, activation, dtype), settings)
     if settings.caller == FIXED_SIZE:
         return kernels.kernel_for(request)
     kernel = kernels.kernel_for_call(request, settings.caller)
-    if kernel.any_size and not records.has_any_size_of(records.records_path(None), request.problem):
+    if kernel.any_size and not records.has_any_size_of(
+        records.records_path(settings.records or None), request.problem
+    ):
         settled.append(kernel)
     return kernel
 

@@ -59,7 +59,10 @@ class _Rerouting(TorchFunctionMode):
         self, function: Any, types: Any, args: Sequence[Any] = (), named: Any = None
     ) -> Any:
         layer, named = self._layer, named or {}
-        if function not in FUNCTIONS:
+        # A parametrization may convolve too, and nothing must be folded into that.
+        if function not in FUNCTIONS or (
+            self._chain.modules and sys._getframe(1).f_locals.get("self") is not layer
+        ):
             return function(*args, **named)
         call = read_call(function, args, named, _kernels.TRACED if layer is None else id(layer))
         if isinstance(call, str):

@@ -13,6 +13,7 @@ from . import _kernels
 from ._kernels import Settings, result_shape
 
 _SETTINGS = "int[] stride, int[] padding, int[] dilation, int groups, bool channels_last, int caller"
+_SETTINGS += ", bool fast_math, str records"
 _library = torch.library.Library("convsmith", "DEF")
 
 

@@ -8,12 +8,17 @@ from typing import Any
 import torch
 from torch import fx
 
+from ._external import can_be_external
 from ._frozen import Frozen
-from ._reading import is_taken, value_of
+from ._kernels import Options
+from ._reading import is_translated
 from ._rerouting import reroute
+from ._tracing import value_of
+
+_WORTH_A_NETWORK = ("convolution", "bmm", "baddbmm", "_scaled_dot_product_flash_attention_for_cpu")
 
 
-def with_networks(module: fx.GraphModule, weights: Collection[int]) -> fx.GraphModule:
+def with_networks(module: fx.GraphModule, weights: Collection[int], options: Options) -> fx.GraphModule:
     """`weights` are the places of the inputs that are likely to stay the same."""
     nodes = list(module.graph.nodes)
     constants = {
@@ -25,16 +30,19 @@ def with_networks(module: fx.GraphModule, weights: Collection[int]) -> fx.GraphM
         if _is_repeatable(node) and all(each in constants for each in node.all_input_nodes):
             constants.add(node)
     anchored = (n for n in nodes if n.op in ("placeholder", "output") or not (n in constants or _is_size(n)))
-    writer = _Writer()
-    for is_ours, group in itertools.groupby(
-        anchored, lambda n: n.op == "call_function" and is_taken(n, constants)
+    writer, ours = (
+        _Writer(),
+        {n for n in nodes if n.op == "call_function" and n not in constants and is_translated(n, constants)},
+    )
+    for _, group in itertools.groupby(
+        anchored, lambda n: n in ours or (can_be_external(n) and not _is_convolution(n))
     ):
         run = list(group)
-        if is_ours and any(node.target is torch.ops.aten.convolution.default for node in run):
-            writer.network(run, constants)
+        if any(node in ours and node.target.__name__.partition(".")[0] in _WORTH_A_NETWORK for node in run):  # type: ignore[union-attr]
+            writer.network(run, constants, options)
         else:
             list(map(writer.copy, run))
-    reroute(writer.graph, keeps=True)
+    reroute(writer.graph, options, keeps=True)
     return fx.GraphModule(module, writer.graph)
 
 
@@ -49,7 +57,7 @@ class _Writer:
             self.copies[node] = self.graph.node_copy(node, self.copy)
         return self.copies[node]
 
-    def network(self, run: Sequence[fx.Node], constants: set[fx.Node]) -> None:
+    def network(self, run: Sequence[fx.Node], constants: set[fx.Node], options: Options) -> None:
         """No result is a view, since PyTorch counts on a view sharing its base's memory."""
         inside, seen, needed = set(run), set[fx.Node](), set[fx.Node]()
         for node in reversed(run):
@@ -68,7 +76,7 @@ class _Writer:
             piece.copies[node].meta["val"] = value_of(node)
         list(map(piece.copy, ordered))
         piece.graph.output([piece.copies[node] for node in results])
-        frozen = Frozen(piece.graph, {piece.copies[node] for node in ordered if node in constants})
+        frozen = Frozen(piece.graph, {piece.copies[node] for node in ordered if node in constants}, options)
         call = self.graph.call_function(frozen.run, tuple(map(self.copy, inputs)))
         for place, node in enumerate(results):
             self.copies[node] = self.graph.call_function(operator.getitem, (call, place))
@@ -77,6 +85,11 @@ class _Writer:
 
 def _is_view(node: Any) -> bool:
     return _is_view(node.args[0]) if node.target is operator.getitem else bool(node.target.is_view)
+
+
+def _is_convolution(node: fx.Node) -> bool:
+    """One that no network takes may still be rerouted to a kernel."""
+    return node.target is torch.ops.aten.convolution.default
 
 
 def _is_size(node: fx.Node) -> bool:

@@ -6,20 +6,20 @@ import torch
 from torch import Tensor, fx
 from torch._guards import detect_fake_mode
 
-from convsmith.core.problem import MAX_ELEMENTS, MAX_OPEN_STEP
+from convsmith.core.problem import MAX_DYNAMIC_STEP, MAX_ELEMENTS
 
 from . import _operators
-from ._kernels import FIXED_SIZE, TRACED, Settings
-from ._reading import hint, is_float32, memory_order, value_of
+from ._kernels import FIXED_SIZE, TRACED, Options, Settings
+from ._tracing import hint, is_float32, memory_order, value_of
 
 _aten = torch.ops.aten
 
 
-def reroute(graph: fx.Graph, *, keeps: bool) -> None:
+def reroute(graph: fx.Graph, chosen: Options, *, keeps: bool) -> None:
     """`keeps` keeps the packed weights of parameters."""
     for node in graph.find_nodes(op="call_function", target=_aten.convolution.default):
         x, w, bias, *options = node.args
-        if settings := _settings(value_of(node), [x, w, node], *options):
+        if settings := _settings(chosen, value_of(node), [x, w, node], *options):
             with graph.inserting_before(node):
                 keep = keeps and w.op == "placeholder"
                 given = x, w, bias, None, options[3], keep, *settings
@@ -27,7 +27,7 @@ def reroute(graph: fx.Graph, *, keeps: bool) -> None:
     for node in graph.find_nodes(op="call_function", target=_aten.convolution_backward.default):
         dy, x, w, _, *options, _ = node.args
         dx = value_of(node)[0]
-        if settings := _settings(value_of(x) if dx is None else dx, [x, w, dy], *options):
+        if settings := _settings(chosen, value_of(x) if dx is None else dx, [x, w, dy], *options):
             with graph.inserting_before(node):
                 for user in list(node.users):
                     _replace(user, _gradient(graph, user.args[1], dy, x, w, options[3], settings))
@@ -56,6 +56,7 @@ def _gradient(
 
 
 def _settings(
+    chosen: Options,
     result: Tensor,
     operands: Any,
     stride: Any,
@@ -68,7 +69,9 @@ def _settings(
     """In the format that the graph expects of `result`."""
     tensors, rank = [value_of(each) for each in operands], result.dim() - 2
     numbers = [*stride, *padding, *dilation, *extra, groups]
-    if not all(map(is_float32, tensors)) or not all(type(n) is int and n <= MAX_OPEN_STEP for n in numbers):
+    if not all(map(is_float32, tensors)) or not all(
+        type(n) is int and n <= MAX_DYNAMIC_STEP for n in numbers
+    ):
         return None
     if not all(0 < hint(each.numel(), 0) <= MAX_ELEMENTS for each in tensors):
         return None
@@ -77,7 +80,7 @@ def _settings(
     is_fixed = not any(each._has_symbolic_sizes_strides for each in tensors)
     channels_last = memory_order(result)[-1] == 1
     return Settings(
-        tuple(steps), pairs, tuple(gaps), groups, channels_last, FIXED_SIZE if is_fixed else TRACED
+        tuple(steps), pairs, tuple(gaps), groups, channels_last, FIXED_SIZE if is_fixed else TRACED, *chosen
     )
 
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from convsmith.compiler import cache
-from convsmith.compiler.build import lower
 from convsmith.compiler.choice import find_algorithm, job_of
+from convsmith.compiler.lowering import lower
 from convsmith.compiler.request import Request
 from convsmith.core.errors import BuildError, UnsupportedError
 from convsmith.runtime.gpu.plan import Plan

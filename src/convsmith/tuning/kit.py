@@ -81,7 +81,7 @@ def _entrants(folder: Path, stored: dict[str, Any]) -> Entrants:
     return Entrants(Problem.parse(stored["problem"])._named(stored["name"]), stored["count"], binaries)
 
 
-class KitCrew(Runners):
+class KitWorkers(Runners):
     batch = 4
 
     def __init__(self, kit: Kit) -> None:

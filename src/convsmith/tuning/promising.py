@@ -11,7 +11,7 @@ from convsmith.compiler.request import Request
 from convsmith.schedules.algorithm import Config
 from convsmith.schedules.auto import Auto
 
-from . import search
+from . import proposals
 from .candidate import Candidate
 from .space import Space
 
@@ -23,13 +23,13 @@ STEP, RANK = 0.1, 0.15
 def candidates(request: Request, count: int) -> list[Candidate]:
     """The default, the other algorithms' defaults, and then the configs that promise the most."""
     job, rng = job_of(request), random.Random(str(request.problem))
-    own = search.default_candidate(request)
+    own = proposals.default_candidate(request)
     usable = [
         each
         for each in accepting(request)
         if each.name == own.algorithm or not (isinstance(each, Auto) or each.name == LAST_RESORT)
     ]
-    defaults = [search.default_candidate(replace(request, algorithm=None))]  # a rival in any case
+    defaults = [proposals.default_candidate(replace(request, algorithm=None))]  # a rival in any case
     costs: dict[Candidate, float] = {}
     for rank, algorithm in enumerate(usable):
         defaults.append(Candidate.of(algorithm.name, algorithm.version, algorithm.default(job)))

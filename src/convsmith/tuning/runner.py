@@ -18,17 +18,17 @@ from ..runtime.kernel import Kernel, make_kernel
 from ..runtime.targets import Hardware, find_target, hardware_for
 from .crowding import Crowding
 from .eviction import CAN_EVICT, evict
-from .standings import Times
+from .ranking import Times
 from .timing import Stopwatch, burst, in_turns, placements, ratio, stopwatch, typical
 
-REMATCH_BURST_SECONDS = 0.008
+FINAL_BURST_SECONDS = 0.008
 KEPT_LOADED = 16
 
 _loaded: dict[Path, Kernel] = {}
 
 
 class Measurement(NamedTuple):
-    time: float  # as a multiple of the champion's; in seconds if there is none yet
+    time: float  # as a multiple of the best so far's; in seconds if there is none yet
     checking_seconds: float
     waiting: float  # threads without a core meanwhile
 
@@ -46,19 +46,19 @@ def prepare(request: Request) -> None:
     _case(request.problem)
 
 
-def measure(request: Request, built: Built, champion: Built | None) -> Measurement:
+def measure(request: Request, built: Built, best: Built | None) -> Measurement:
     """A wrong result raises."""
     start = time.perf_counter()
     _case(request.problem)[0].check(_kernel(built), request.fast_math)
     checking, crowding = time.perf_counter() - start, Crowding()
-    if champion is None:  # threads that have just started may share a core
+    if best is None:  # threads that have just started may share a core
         found = min(burst(_stopwatch(built), 0.02) for _ in range(4))
     else:
-        found = ratio(_stopwatch(built), _stopwatch(champion))
+        found = ratio(_stopwatch(built), _stopwatch(best))
     return Measurement(found, checking, _waiting(crowding, built))
 
 
-def rematch(rounds: int, *finalists: Built) -> tuple[list[Times], float]:
+def remeasure(rounds: int, *finalists: Built) -> tuple[list[Times], float]:
     """On a CPU the rounds alternate between the placements, so a lead that needs one of them isn't steady.
 
     Also returns how many threads waited for a core.
@@ -68,7 +68,7 @@ def rematch(rounds: int, *finalists: Built) -> tuple[list[Times], float]:
     lineups = [[_stopwatch(built, place) for built in finalists] for place in range(places)]
     crowding = Crowding()
     table = [
-        [burst(timed, REMATCH_BURST_SECONDS) for timed in lineup]
+        [burst(timed, FINAL_BURST_SECONDS) for timed in lineup]
         for lineup in itertools.islice(itertools.cycle(lineups), rounds)
     ]
     waiting = _waiting(crowding, finalists[0])

@@ -6,16 +6,38 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import wait
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..compiler.request import Request
 from ..compiler.worker import LostWorkerError, Worker, WorkerError
 from ..core.errors import DeviceError, Error, SetupError, StorageError
+from ..runtime.built import Built
 from .candidate import Binary, Candidate
 
 PREPARE_TIMEOUT = 3600.0
 
 Task = TypeVar("Task")
+
+
+class Trials(NamedTuple):
+    """Candidates to check and time beside the best so far. The answer yields each with a `Measurement` or an error."""
+
+    request: Request
+    binaries: dict[Candidate, Built]
+    best: Built | None
+    timeout: float
+
+
+class Finals(NamedTuple):
+    """Finalists to time in turns. The answer is an error, or their `Times` and how many threads waited for a core."""
+
+    request: Request
+    finalists: list[Built]
+    rounds: int
+    timeout: float
+
+
+Timing = Trials | Finals
 
 
 class Runners(contextlib.AbstractContextManager):
@@ -34,10 +56,27 @@ class Runners(contextlib.AbstractContextManager):
 
     @abc.abstractmethod
     def search(self, function: str, *args: Any) -> Any:
-        """Call one of `tuning.search`'s functions."""
+        """Call one of `tuning.proposals`'s functions."""
 
     @abc.abstractmethod
     def build(self, request: Request, candidates: Sequence[Candidate]) -> dict[Candidate, Binary | Error]: ...
+
+    def time(self, asked: Sequence[Timing]) -> list[Any]:
+        """Times each kernel by itself."""
+        return [self._trials(each) if isinstance(each, Trials) else self._finals(each) for each in asked]
+
+    def _trials(self, asked: Trials) -> Iterator[tuple[Candidate, Any]]:
+        def call(candidate: Candidate) -> tuple[Any, ...]:
+            return "convsmith.tuning.runner:measure", asked.request, asked.binaries[candidate], asked.best
+
+        return self.run_each(asked.request, list(asked.binaries), call, asked.timeout)
+
+    def _finals(self, asked: Finals) -> Any:
+        call = "convsmith.tuning.runner:remeasure", asked.rounds, *asked.finalists
+        try:
+            return self.run(asked.request, *call, timeout=asked.timeout)
+        except (WorkerError, DeviceError) as error:
+            return error
 
     def run_each(
         self, request: Request, tasks: Sequence[Task], call: Callable[[Task], tuple[Any, ...]], timeout: float

@@ -1,271 +1,314 @@
-"""Runs in a worker: MetaSchedule's evolutionary search and XGBoost model propose what to measure next."""
+"""The search for one problem: the defaults, then proposals, and re-measurements that settle the winner."""
 
-import abc
+import collections
 import contextlib
 import dataclasses
-import functools
-import math
-import random
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tvm.s_tir import Schedule
-from tvm.s_tir import meta_schedule as ms
+from ..compiler import records
+from ..compiler.request import Request
+from ..core.errors import BuildError, Error, UnsupportedError
+from ..core.problem import Problem
+from ..runtime.built import Built
+from . import crowding
+from .candidate import Binary, Candidate
+from .ranking import Ranking
+from .runners import Finals, Runners, Timing, Trials
 
-from convsmith.compiler import records
-from convsmith.compiler.choice import accepting, choose, job_of
-from convsmith.compiler.record_files import by_search
-from convsmith.compiler.request import Request
-from convsmith.core.errors import Error
-from convsmith.core.problem import Problem
-from convsmith.schedules.algorithm import Algorithm, Config, Job
-from convsmith.schedules.auto import Auto
+LEAST_RUN_TIMEOUT = 20.0
+FINALISTS, SEMIFINALISTS, TRIALS_PER_SEMIFINALIST = 3, 8, 6
+FINAL_ROUNDS, INTERIM_ROUNDS, UNRIVALLED_ROUNDS = 15, 7, 3
+CLEAR_LEAD = 0.97  # worth a re-measurement at once, so that a stopped run keeps it
+CONTENDER = 1.1  # times the best so far's time; no luck explains more
+PROPOSE = "convsmith.tuning.proposals:propose"
 
-from . import auto_space
-from .candidate import Candidate
-from .model import FAILED, RuleModel
-from .space import Scores, Space
-
-POPULATION = 48
-CONTENTION = 8  # an algorithm's share of the trials falls with this power of its best time
-LONG_SEARCH, LEAST_AUTO_SHARE = 256, 0.1  # from this many trials of a problem on, `auto` takes part
-WARM_MODEL = 20  # samples; with fewer and no shipped model, its proposals are no better than random ones
-PLAUSIBLE = 1.25  # times the default's time; another algorithm that is guessed to need more waits its turn
-MOST_RECALLED = 600  # records of other problems
-
-Measured = Mapping[Candidate, float | None]
-rng = random.Random(0)
+Timings = Generator[Timing, Any, None]  # it yields what it wants timed, and is sent the outcome
 
 
-def openings(
-    request: Request, unrestricted: Request
-) -> tuple[list[Candidate], Candidate, set[tuple[str, int]]]:
-    """The promising defaults, the request's own first; that of `unrestricted`; and who may serve."""
-    usable, own = accepting(request), default_candidate(request)
-    guesses = {each.default: each.guess for each in _searches(request) if isinstance(each, _KnobSearch)}
-    others = [
-        c for c in sorted(guesses, key=guesses.__getitem__) if guesses[c] <= PLAUSIBLE * guesses.get(own, 1)
-    ]
-    usual = own if unrestricted == request else default_candidate(unrestricted)
-    return list(dict.fromkeys([own, *others])), usual, {(a.name, a.version) for a in usable}
+@dataclass(frozen=True)
+class Tuned:
+    """What the search found for one problem. Times are in seconds, from the last re-measurement."""
+
+    problem: Problem
+    algorithm: str
+    config: dict[str, Any]
+    seconds: float
+    default_seconds: float
+    trials: int
+    failures: int
 
 
-def recall(path: Path, requests: Sequence[Request]) -> None:
-    """Teach the model what earlier runs measured for other problems on this hardware, the latest first."""
-    machine, own, room = requests[0].machine, {str(request.problem) for request in requests}, MOST_RECALLED
-    for (problem, target, *_), group in reversed(by_search(records.read_file(path).records).items()):
-        if room > 0 and problem not in own and target == machine.target.name and group[0].is_from(machine):
-            trials = [record for record in group if not record.final][: MOST_RECALLED // 4]
-            measured = {Candidate.of(r.algorithm, r.algorithm_version, r.config): r.seconds for r in trials}
-            with contextlib.suppress(Error):  # a problem that this release can't read
-                request = dataclasses.replace(requests[0], problem=Problem.parse(problem), algorithm=None)
-                for algorithm in accepting(request):
-                    if not isinstance(algorithm, Auto) and any(r.algorithm == algorithm.name for r in trials):
-                        _KnobSearch(job_of(request), algorithm).teach(measured)
-                room -= len(trials)
-
-
-def propose(request: Request, measured: Measured, count: int) -> list[Candidate]:
-    """Up to `count` new candidates; none once the spaces are exhausted."""
-    searches = _searches(request)
-    if request.algorithm is None and len(measured) < LONG_SEARCH:
-        searches = [search for search in searches if not isinstance(search, _RuleSearch)]
-    for search in searches:
-        search.note_best(measured)
-        search.teach(measured)
-    by_hand, tried = (
-        [s for s in searches if isinstance(s, _KnobSearch)],
-        {each.algorithm for each in measured},
-    )
-    scale = min((each.best / each.guess for each in by_hand), default=FAILED)
-    for untried in (each for each in by_hand if each.algorithm.name not in tried):
-        untried.best = untried.guess * scale
-    while open_searches := [search for search in searches if not search.is_exhausted]:
-        fastest = min(search.best for search in searches)
-        shares = [max((fastest / search.best) ** CONTENTION, search.least_share) for search in open_searches]
-        (search,) = rng.choices(open_searches, shares)
-        if found := search.propose(count, measured):
-            return found
-    return []
-
-
-class _Search(abc.ABC):
-    """Over one algorithm's space."""
-
-    least_share = 1e-12
-
-    def __init__(self, job: Job, algorithm: Algorithm) -> None:
-        self.job, self.algorithm, self.best, self.is_exhausted = job, algorithm, FAILED, False
-        self.taught: set[Candidate] = set()
-        self.parents: set[Candidate] = set()
-        self.database = ms.database.MemoryDatabase()
+class Search:
+    def __init__(
+        self,
+        request: Request,
+        workers: Runners,
+        path: Path | None,
+        progress: Callable[["Search"], None],
+        propose: str = PROPOSE,
+    ) -> None:
+        self.request, self._workers, self._path, self._progress, self._propose = (
+            request,
+            workers,
+            path,
+            progress,
+            propose,
+        )
+        self.trials = self.duplicates = 0
+        self.opening_seconds = 0.0  # for the default, and earlier runs' best
+        self.is_exhausted = self._was_busy = False
+        self.errors: list[tuple[Candidate, Error]] = []
+        self.history: list[float] = []  # the best time after each trial; 0 until there is one
+        self.spent = collections.defaultdict[str, float](float)  # seconds, by activity
+        self._ranking = Ranking()
+        self._recalled: set[Candidate] = set()  # earlier runs' trials
+        self._unkept: set[Candidate] = set()
+        self._by_code: dict[str, Candidate] = {}
+        self._outsiders: dict[Candidate, Built] = {}
+        self._verdict: dict[Candidate, float] = {}  # the last re-measurement's times, the winner first
+        self._waiting: list[Candidate] = []
+        self._default: Candidate | None = None
+        self._usual: Candidate | None = None  # the default when nothing is ruled out
 
     @property
-    @abc.abstractmethod
-    def context(self) -> Any: ...
+    def best_seconds(self) -> float:
+        return self._ranking.best_seconds
 
-    @property
-    @abc.abstractmethod
-    def cost_model(self) -> Any: ...
+    def timings(self, trials: float, deadline: float) -> Timings:
+        """Goes on until this problem has had `trials` in all, and ends with a re-measurement by the deadline."""
+        if self._default is None:
+            start = time.monotonic()
+            yield from self._begin()
+            self.opening_seconds = time.monotonic() - start
+        while self.trials < trials and self._affordable(deadline) >= 1:
+            with self._doing("proposing"):
+                self._waiting = self._waiting or self._workers.search(
+                    self._propose, self.request, self._ranking.times, self._workers.batch
+                )
+            if not self._waiting:
+                self.is_exhausted = True
+                break
+            count = int(min(self._workers.batch, trials - self.trials, max(self._affordable(deadline), 1)))
+            batch, self._waiting = self._waiting[:count], self._waiting[count:]
+            yield from self._try(batch)
+            if not self._was_busy and (leaders := self._ranking.contenders(CLEAR_LEAD)):
+                yield from self._remeasure(leaders[:2], INTERIM_ROUNDS)
+        if semifinalists := self._semifinalists():
+            yield from self._remeasure(semifinalists, INTERIM_ROUNDS)
+        finalists = self._finalists()
+        has_rivals = finalists or self._outsiders or self._ranking.best != self._default
+        yield from self._remeasure(finalists, FINAL_ROUNDS if has_rivals else UNRIVALLED_ROUNDS)
 
-    @abc.abstractmethod
-    def learn(self, measured: Measured) -> None: ...
-
-    @abc.abstractmethod
-    def config(self, sch: Schedule) -> Config: ...
-
-    @abc.abstractmethod
-    def replay(self, candidate: Candidate) -> Schedule | None: ...
-
-    def note_best(self, measured: Measured) -> None:
-        self.best = min(
-            (s for c, s in measured.items() if s and c.algorithm == self.algorithm.name), default=FAILED
+    def result(self) -> Tuned | None:
+        winner = next((each for each in self._verdict if each in self._ranking.built), None)
+        if winner is None:
+            return None
+        seconds = self._verdict[winner]
+        default_seconds = self._verdict.get(self._default or winner, seconds)
+        return Tuned(
+            self.request.problem,
+            winner.algorithm,
+            winner.config,
+            seconds,
+            default_seconds,
+            self.trials,
+            len(self.errors),
         )
 
-    def teach(self, measured: Measured) -> None:
-        if fresh := self._news(measured, self.taught):
-            self.learn(fresh)
+    def verdict(self) -> records.Record | None:
+        """Returns the winner as a record."""
+        winner = next((each for each in self._verdict if each in self._ranking.built), None)
+        return winner and self._record(winner, self._verdict[winner], final=True)
 
-    def _news(self, measured: Measured, known: set[Candidate]) -> Measured:
-        own = (self.algorithm.name, self.algorithm.version)
-        fresh = {each: seconds for each, seconds in measured.items() if each[:2] == own and each not in known}
-        known.update(fresh)
-        return fresh
+    def keep_default(self) -> None:
+        """Takes the verdict back, for a caller who has found that it doesn't hold in the whole."""
+        if self._default in self._verdict and next(iter(self._verdict)) != self._default:
+            self._verdict = {self._default: self._verdict[self._default]}
+            self._write(self._record(self._default, self._verdict[self._default], final=True))
 
-    def propose(self, count: int, measured: Measured) -> list[Candidate]:
-        name, version = self.algorithm.name, self.algorithm.version
-        workload = self.database.commit_workload(self.context.mod)
-        for each, seconds in self._news(measured, self.parents).items():  # the best breed the most
-            if seconds and (sch := self.replay(each)):
-                for _ in range(math.ceil(POPULATION / 4 * min(self.best / seconds, 1) ** 32)):
-                    self.database.commit_tuning_record(
-                        ms.database.TuningRecord(sch.trace, workload, [seconds])
-                    )
-        self.context.pre_tuning(1 << 30, POPULATION, database=self.database, cost_model=self.cost_model)
-        proposals = self.context.generate_measure_candidates() or []  # the most promising first
-        self.context.post_tuning()
-        candidates = dict.fromkeys(Candidate.of(name, version, self.config(each.sch)) for each in proposals)
-        found = [candidate for candidate in candidates if candidate not in measured]
-        self.is_exhausted = not found
-        return found[:count]
+    def winner(self) -> Built | None:
+        built = self._ranking.built
+        return next((built[each] for each in self._verdict if each in built), None)
 
-    def _make_context(self, module: Any, target: Any, generator: Any, iterations: int) -> Any:
-        return ms.TuneContext(
-            module,
-            target=target,
-            space_generator=generator,
-            search_strategy=ms.search_strategy.EvolutionarySearch(
-                population_size=POPULATION,
-                init_measured_ratio=0.6,
-                init_min_unmeasured=1,
-                genetic_num_iters=iterations,
-                eps_greedy=0.0,
-            ),
-            task_name=f"{self.algorithm.name} {self.job.problem} {hash(self.job.fusion)}",
-            rand_state=rng.randrange(1, 1 << 30),
-            num_threads=1,
+    def failure(self) -> Error:
+        earlier = [record.error for record in self._earlier() if record.error]
+        cause = self.errors[0][1] if self.errors else BuildError(*earlier[:1] or ["none was measured"])
+        failure = BuildError(f"every candidate failed for {self.request.problem}: {cause}")
+        failure.__cause__ = cause
+        return failure
+
+    def _begin(self) -> Timings:
+        """Earlier runs' trials are not repeated. Their best and the default run again, as rivals."""
+        request = self.request
+        unrestricted = dataclasses.replace(request, algorithm=None, workspace_limit=None, fast_math=True)
+        with self._doing("proposing"):
+            defaults, self._usual, allowed = self._workers.search(
+                "convsmith.tuning.proposals:openings", request, unrestricted
+            )
+        self._default, earlier = defaults[0], self._earlier()
+        recalled = {
+            _candidate(r): r.seconds
+            for r in earlier
+            if not r.final and (r.algorithm, r.algorithm_version) in allowed
+        }
+        leaders = [_candidate(record) for record in records.leaders(earlier)[:1] if record.final]
+        timed = sorted((each for each in recalled if recalled[each]), key=lambda each: recalled[each] or 0)
+        self._ranking.times |= recalled
+        self._recalled = set(recalled)
+        rivals = [each for each in (*leaders, *timed[:1]) if each[:2] in allowed]
+        yield from self._try(list(dict.fromkeys([self._default, *rivals])))
+        self._waiting = [each for each in defaults if each not in self._ranking.times]
+        # A narrowed search must not unseat what `compile` gives unless it beats that too.
+        outsiders = [
+            each
+            for each in dict.fromkeys([self._usual, *leaders])
+            if each and each not in self._ranking.built
+        ]
+        if self._path and request != unrestricted:
+            with self._doing("building"):
+                outcomes = self._workers.build(unrestricted, outsiders)
+            self._outsiders = {
+                each: made.built for each, made in outcomes.items() if isinstance(made, Binary)
+            }
+
+    def _earlier(self) -> list[records.Record]:
+        machine = self.request.machine
+        return [
+            r for r in records.read(self._path, self.request.key, machine.target.name) if r.is_from(machine)
+        ]
+
+    def _try(self, candidates: Sequence[Candidate]) -> Timings:
+        with self._doing("building"):
+            outcomes = self._workers.build(self.request, candidates)
+        fresh, twins = {}, {}
+        for candidate, made in outcomes.items():
+            if isinstance(made, UnsupportedError):  # over this run's limit, which says nothing to another run
+                self._ranking.times[candidate] = None
+                self.trials += 1
+            elif isinstance(made, Error):
+                self._fail(candidate, made)
+            elif self._by_code.setdefault(made.fingerprint, candidate) != candidate:
+                twins[candidate] = self._by_code[made.fingerprint]
+            else:
+                fresh[candidate] = made.built
+        while fresh:  # until one has been timed, there is nothing to time the others against
+            yield from self._measure(
+                {each: fresh.pop(each) for each in list(fresh)[: None if self._ranking.built else 1]}
+            )
+        for candidate, twin in twins.items():
+            if candidate not in self._ranking.times:
+                self.duplicates += 1
+                seconds = self._ranking.times[candidate] = self._ranking.times[twin]
+                if twin not in self._unkept:
+                    error = None if seconds else "the same code failed before"
+                    self._write(self._record(candidate, seconds, error=error))
+
+    def _measure(self, binaries: dict[Candidate, Built]) -> Timings:
+        ranking = self._ranking
+        best = ranking.best and ranking.built[ranking.best]
+        with self._doing("timing"):
+            for candidate, outcome in (yield Trials(self.request, binaries, best, self._timeout())):
+                if isinstance(outcome, Error):
+                    self._fail(candidate, outcome)
+                    continue
+                self.spent["checking"] += outcome.checking_seconds
+                self.spent["timing"] -= outcome.checking_seconds
+                ranking.enter(candidate, binaries[candidate], outcome.time)
+                self._note(candidate, is_kept=not crowding.is_too_busy(outcome.waiting))
+
+    def _fail(self, candidate: Candidate, error: Error) -> None:
+        self._ranking.times[candidate] = None
+        self.errors.append((candidate, error))
+        self._note(candidate, str(error))
+
+    def _note(self, candidate: Candidate, error: str | None = None, *, is_kept: bool = True) -> None:
+        """A time from a busy machine still guides this search, but no later one."""
+        if not is_kept:
+            self._unkept.add(candidate)
+        if candidate not in self._recalled:
+            if is_kept:
+                self._write(self._record(candidate, self._ranking.times[candidate], error=error))
+            self.trials += 1
+            self.history.append(self.best_seconds)
+        self._progress(self)
+
+    def _semifinalists(self) -> list[Candidate]:
+        most = min(self.trials // TRIALS_PER_SEMIFINALIST, SEMIFINALISTS)
+        found = self._ranking.contenders(CONTENDER)[:most]
+        return found if len(found) > FINALISTS else []
+
+    def _finalists(self) -> list[Candidate]:
+        return self._ranking.contenders(CONTENDER)[:FINALISTS]
+
+    def _remeasure(self, contenders: Sequence[Candidate], rounds: int) -> Timings:
+        if not (best := self._ranking.best):
+            return
+        at_hand = self._outsiders | self._ranking.built
+        defaults = [each for each in (self._default, self._usual) if each and each in at_hand]
+        entrants = {each: at_hand[each] for each in (best, *defaults, *contenders, *self._outsiders)}
+        with self._doing("rematches"):
+            for _ in range(1 if self._was_busy else 2):  # it may have been a passing thing
+                answer = yield Finals(self.request, list(entrants.values()), rounds, rounds * self._timeout())
+                if isinstance(answer, Error):  # which of them did it is unknown, so the last verdict stands
+                    self.errors.append((best, answer))
+                    return
+                outcome, waiting = answer
+                if not (is_busy := crowding.is_too_busy(waiting)):
+                    break
+        times = dict(zip(entrants, outcome, strict=True))
+        self._was_busy = is_busy
+        if is_busy:
+            crowding.warn("nothing was selected or recorded on those timings")
+            self._verdict = self._verdict or {each: times[each].warm for each in (best, *defaults)}
+            return
+        self._verdict = {each: times[each].warm for each in self._ranking.judge(times, defaults)}
+        self._write(*(self._record(*each, final=True) for each in reversed(self._verdict.items())))
+
+    def _timeout(self) -> float:
+        return LEAST_RUN_TIMEOUT + max(
+            getattr(self.request.problem, "flops", 0) / 1e8, 200 * self.best_seconds
         )
 
+    def _affordable(self, deadline: float) -> float:
+        """How many trials fit before the closing re-measurements."""
+        bursts = FINAL_ROUNDS * (len(self._finalists()) + 1) + INTERIM_ROUNDS * len(self._semifinalists())
+        left = deadline - time.monotonic() - bursts * max(0.012, 4 * self.best_seconds)
+        return left * max(self.trials, 2) / (sum(self.spent.values()) or 1)
 
-class _KnobSearch(_Search):
-    @functools.cached_property
-    def space(self) -> Space:
-        return Space(self.job, self.algorithm)
+    @contextlib.contextmanager
+    def _doing(self, activity: str) -> Iterator[None]:
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            self.spent[activity] += time.monotonic() - start
 
-    @functools.cached_property
-    def context(self) -> Any:
-        # The target is only that of the stand-in function.
-        return self._make_context(self.space.module, "llvm", self.space.generator(rng), 3)
-
-    @functools.cached_property
-    def cost_model(self) -> Any:
-        return Scores(self.space)
-
-    @functools.cached_property
-    def default(self) -> Candidate:
-        return Candidate.of(self.algorithm.name, self.algorithm.version, self.algorithm.default(self.job))
-
-    @property
-    def guess(self) -> float:
-        """Of its default's time, on the scale of the other algorithms'."""
-        return math.exp(self.space.guess([self.default.config])[0])
-
-    def learn(self, measured: Measured) -> None:
-        usable = [each for each in measured if not self.algorithm.fault(self.job, each.config)]
-        self.space.model.samples[self.job] += [(self.space.features(c.config), measured[c]) for c in usable]
-
-    def config(self, sch: Schedule) -> Config:
-        return self.space.config(sch.trace)
-
-    def replay(self, candidate: Candidate) -> Schedule | None:
-        config = candidate.config
-        is_usable = self.space.holds(config) and not self.algorithm.conflict(self.job, config)
-        return self.space.sample(Schedule(self.space.module), config) if is_usable else None
-
-    def propose(self, count: int, measured: Measured) -> list[Candidate]:
-        """Neighbours of the best show the model what each knob does; it then combines the good turns."""
-        name, version = self.algorithm.name, self.algorithm.version
-        tried = {each: seconds or FAILED for each, seconds in measured.items() if each[:2] == (name, version)}
-        near = [Candidate.of(name, version, each) for each in self.space.neighbours(tried, count, rng)]
-        near, model = near or [self.default] * (self.default not in measured), self.space.model
-        kept = count // 2 if model.prior or sum(map(len, model.samples.values())) >= WARM_MODEL else count
-        evolved = super().propose(count, measured) if len(near[:kept]) < count else []
-        found = list(dict.fromkeys([*near[:kept], *evolved, *near]))[:count]
-        self.is_exhausted = not found
-        return found
-
-
-class _RuleSearch(_Search):
-    least_share = LEAST_AUTO_SHARE
-
-    def __init__(self, job: Job, algorithm: Auto) -> None:
-        super().__init__(job, algorithm)
-        self._auto, self._proposed = algorithm, dict[str, Schedule]()
-
-    @functools.cached_property
-    def context(self) -> Any:
-        job = self.job
-        return self._make_context(
-            auto_space.module(job, self._auto), auto_space.target(job), auto_space.generator(job), 1
+    def _record(self, candidate: Candidate, seconds: float | None, **outcome: Any) -> records.Record:
+        machine = self.request.machine
+        where = (self.request.key, machine.target.name, machine.name, machine.threads)
+        return records.Record(
+            *where, candidate.algorithm, candidate.version, candidate.config, seconds, **outcome
         )
 
-    @functools.cached_property
-    def model(self) -> RuleModel:
-        return RuleModel()
-
-    @property
-    def cost_model(self) -> Any:
-        return self.model.xgboost
-
-    def learn(self, measured: Measured) -> None:
-        if samples := [(sch, measured[each]) for each in measured if (sch := self.replay(each))]:
-            self.model.learn(self.context, *zip(*samples, strict=True))
-
-    def config(self, sch: Schedule) -> Config:
-        config = auto_space.config(sch.trace)
-        self._proposed[config["trace"]] = sch
-        return config
-
-    def replay(self, candidate: Candidate) -> Schedule | None:
-        trace = candidate.config.get("trace")
-        if not trace or trace in self._proposed:
-            return self._proposed.get(trace or "")
-        return (
-            None
-            if self._auto.fault(self.job, candidate.config)
-            else self._auto.replay(self.job, candidate.config)
-        )
+    def _write(self, *written: records.Record) -> None:
+        if self._path:
+            records.append(self._path, *written)
 
 
-def default_candidate(request: Request) -> Candidate:
-    usable = accepting(request)
-    name = usable[0].name if request.workspace_limit is None else choose(request).artefact.algorithm
-    algorithm = next(each for each in usable if each.name == name)
-    return Candidate.of(name, algorithm.version, algorithm.default(job_of(request)))
+def run_together(timings: Sequence[Timings], runners: Runners) -> None:
+    """Advances several searches in step, so that the runners can time what they ask for at once."""
+    outcomes: dict[Timings, Any] = dict.fromkeys(timings)
+    while outcomes:
+        asked = {}
+        for each, outcome in outcomes.items():
+            with contextlib.suppress(StopIteration):
+                asked[each] = each.send(outcome)
+        outcomes = dict(zip(asked, runners.time(list(asked.values())), strict=True))
 
 
-@functools.cache
-def _searches(request: Request) -> list[_Search]:
-    job = job_of(request)
-    return [_RuleSearch(job, a) if isinstance(a, Auto) else _KnobSearch(job, a) for a in accepting(request)]
+def _candidate(record: records.Record) -> Candidate:
+    return Candidate.of(record.algorithm, record.algorithm_version, record.config)

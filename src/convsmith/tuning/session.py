@@ -10,12 +10,12 @@ from pathlib import Path
 
 from ..compiler import records
 from ..compiler.request import Request
-from .contest import Contest, Tuned
 from .runners import Runners
+from .search import Search, Tuned, run_together
 
 USUAL_TRIALS = 64
 FAIR_SHARE = 0.4  # of the seconds; it is shared equally, before any problem gets more
-LEAST_VISIT = 2.5  # seconds; a shorter one would be all preparation and rematch
+LEAST_VISIT = 2.5  # seconds; a shorter one would be all preparation and re-measurement
 TOLERANCE = 1.1  # times the seconds
 START_SECONDS, DEFAULT_SECONDS = 3.0, 0.4  # for the workers, and for one default, until they are measured
 
@@ -47,60 +47,61 @@ class Budget:
 
 
 class Session:
-    """Its contests hold what was found so far, also after an interruption."""
+    """Its searches hold what was found so far, also after an interruption."""
 
     def __init__(
         self,
         requests: Sequence[Request],
-        crew: Runners,
+        workers: Runners,
         path: Path | None,
-        progress: Callable[[Contest], None] = lambda _: None,
+        progress: Callable[[Search], None] = lambda _: None,
     ) -> None:
-        self._crew, self._path = crew, path
-        self.contests = [Contest(request, crew, path, progress) for request in requests]
+        self._workers, self._path = workers, path
+        self.searches = [Search(request, workers, path, progress) for request in requests]
 
     def run(
         self,
         budget: Budget,
         counts: Sequence[int],
         start: float,
-        visited: Callable[[Contest], None] = lambda _: None,
+        visited: Callable[[Search], None] = lambda _: None,
     ) -> None:
         """`counts` says how often each problem occurs, and `start` when the budget's clock began."""
         end, trials = budget.end(start), budget.most_trials
-        budget.expect_defaults(start, START_SECONDS + DEFAULT_SECONDS * len(self.contests))
-        if self._path and self.contests:
+        budget.expect_defaults(start, START_SECONDS + DEFAULT_SECONDS * len(self.searches))
+        if self._path and self.searches:
             records.append(self._path)
-            self._crew.search(
-                "convsmith.tuning.search:recall", self._path, [c.request for c in self.contests]
+            self._workers.search(
+                "convsmith.tuning.proposals:recall", self._path, [c.request for c in self.searches]
             )
         now, openings = time.monotonic(), list[float]()
-        first_end = now + (end - now) * (FAIR_SHARE if len(self.contests) > 1 else 1)
-        for done, contest in enumerate(self.contests):
-            now, left = time.monotonic(), len(self.contests) - done
+        first_end = now + (end - now) * (FAIR_SHARE if len(self.searches) > 1 else 1)
+        for done, search in enumerate(self.searches):
+            now, left = time.monotonic(), len(self.searches) - done
             typical = statistics.median(openings[1:] or [DEFAULT_SECONDS])  # the first warms the workers
             budget.expect_defaults(start, typical * left)
-            contest.search(trials, min(now + (first_end - now) / left, end - typical * (left - 1)))
-            openings.append(contest.opening_seconds)
-            visited(contest)
+            deadline = min(now + (first_end - now) / left, end - typical * (left - 1))
+            run_together([search.timings(trials, deadline)], self._workers)
+            openings.append(search.opening_seconds)
+            visited(search)
         weights = {
-            contest: contest.best_seconds * count
-            for contest, count in zip(self.contests, counts, strict=True)
-            if contest.best_seconds and contest.trials < trials and not contest.is_exhausted
+            search: search.best_seconds * count
+            for search, count in zip(self.searches, counts, strict=True)
+            if search.best_seconds and search.trials < trials and not search.is_exhausted
         }
         # The lightest go first, so that what they leave goes to the heaviest.
-        for contest in sorted(weights, key=weights.__getitem__) if budget.seconds else ():
+        for search in sorted(weights, key=weights.__getitem__) if budget.seconds else ():
             now = time.monotonic()
-            share = (end - now) * weights[contest] / (sum(weights.values()) or 1)
-            del weights[contest]
+            share = (end - now) * weights[search] / (sum(weights.values()) or 1)
+            del weights[search]
             if share >= LEAST_VISIT or not weights:
-                contest.search(trials, now + share)
-                visited(contest)
+                run_together([search.timings(trials, now + share)], self._workers)
+                visited(search)
 
     def results(self) -> list[Tuned]:
-        return [tuned for contest in self.contests if (tuned := contest.result())]
+        return [tuned for search in self.searches if (tuned := search.result())]
 
     def require_all(self) -> None:
-        for contest in self.contests:
-            if contest.result() is None:
-                raise contest.failure()
+        for search in self.searches:
+            if search.result() is None:
+                raise search.failure()

@@ -18,7 +18,7 @@ from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 
 from convsmith.compiler.choice import algorithms_for
-from convsmith.core.problem import operand_bytes
+from convsmith.core.problem import Problem, operand_bytes
 from convsmith.schedules.algorithm import Algorithm, Config, Features, Job
 
 from .candidate import Candidate
@@ -106,10 +106,10 @@ def _own_features(job: Job, algorithm: Algorithm, config: Config) -> Features:
 @functools.lru_cache(maxsize=1024)
 def _usual_features(job: Job) -> tuple[Features, Features]:
     """Those of the problem, and those of its default."""
-    shape, usual = (
-        job.geometry,
-        next(a for a in algorithms_for(job) if not a.refusal(job) and a.is_preferred(job)),
-    )
+    usual = next(a for a in algorithms_for(job) if not a.refusal(job) and a.is_preferred(job))
+    if not isinstance(job.problem, Problem):
+        return {}, _own_features(job, usual, usual.default(job))
+    shape = job.geometry
     problem = {
         job.problem.direction: 1,
         "is_integer": shape.element.is_integer,

@@ -35,12 +35,13 @@ size_t PUBLIC(workspace_bytes)(const PUBLIC(in) *inputs, int threads) {
 
 int PUBLIC(run)(const PUBLIC(network) *network, const PUBLIC(in) *inputs, const PUBLIC(out) *outputs, void *workspace,
                 int threads) {
-    void *places[INPUTS + OUTPUTS] = {0};
+    int32_t failures[CHECKS + 1] = {0};
+    void *places[INPUTS + OUTPUTS + 1] = {[INPUTS + OUTPUTS] = failures};
     int64_t values[own_build()->count], batch;
     int status = refusal(network && are_bound(places, inputs, outputs), threads);
     if (!status) status = calculate(inputs, values, &batch);
     if (status) return status;
     status = convsmith_run_sized(&own_build()->run, values, convsmith_weights, network->packed, places, batch,
                                  aligned(workspace), thread_count(threads), NULL);
-    return status ? STATUS(NO_MEMORY) : STATUS(OK);
+    return outcome(status, failures);
 }

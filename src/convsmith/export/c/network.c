@@ -41,3 +41,10 @@ static int are_bound(void **places, const PUBLIC(in) *inputs, const PUBLIC(out) 
         is_valid = bound(places, INPUTS, OUTPUTS, outputs[i].name, outputs[i].data);
     return is_valid;
 }
+
+/* `failures` is the port that follows the outputs. */
+static int outcome(int status, const int32_t *failures) {
+    for (int i = 0; i < CHECKS && !status; i++)
+        if (failures[i]) return STATUS(BAD_INDEX) + i;
+    return status ? STATUS(NO_MEMORY) : STATUS(OK);
+}

@@ -7,5 +7,8 @@ const char *PUBLIC(describe)(int status) {
         "the device or its driver failed",
         "a size is too small for a window, past the limits, or not one that the model takes",
     };
-    return status >= 0 && status < 6 ? texts[status] : "unknown status";
+#ifdef CHECKS
+    if (status >= STATUS(BAD_INDEX) && status < STATUS(BAD_INDEX) + CHECKS) return check_faults[status - STATUS(BAD_INDEX)];
+#endif
+    return status >= 0 && status < STATUS(BAD_INDEX) ? texts[status] : "unknown status";
 }

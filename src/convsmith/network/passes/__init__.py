@@ -1,18 +1,29 @@
 """Functions from graph to graph, one a file. Only `bands`, which comes last, depends on the machine."""
 
-from convsmith.core.graph import Graph
+from collections.abc import Callable
 
+from convsmith.core.sizes import Symbols
+from convsmith.graph.structure import Graph, Node
+
+from .activations import recognize_activations
+from .attention import find_attention
 from .concats import share_concats
+from .decomposition import decompose
 from .folding import fold_scales
 from .fusion import fuse
 from .hoisting import hoist_maps
 from .padding import absorb_padding
-from .quantization import keep_in_8_bits, spell_out_quantization
+from .products import multiply_by_convolution
+from .quantization import dequantize_in_each_user, keep_in_8_bits
 
 PASSES = (
+    recognize_activations,
+    find_attention,
+    multiply_by_convolution,
     keep_in_8_bits,
-    spell_out_quantization,
+    dequantize_in_each_user,
     absorb_padding,
+    decompose,
     hoist_maps,
     fold_scales,
     share_concats,
@@ -24,3 +35,14 @@ def optimized(graph: Graph) -> Graph:
     for step in PASSES:
         graph = step(graph)
     return graph
+
+
+def in_every_body(graph: Graph, symbols: Symbols, change: Callable[[Graph], Graph]) -> Graph:
+    """Applies a pass to the graph and to the bodies of its control flow, each with its own conditions."""
+
+    def rule(node: Node, _: Node) -> Node | None:
+        bodies = [in_every_body(each, symbols, change) for each in node.operation.bodies]
+        return Node(node.operation.with_bodies(*bodies), node.inputs, node.origins) if bodies else None
+
+    with symbols.recording(graph.conditions):
+        return change(graph.rewritten(rule))

@@ -4,16 +4,24 @@ Each band of the chain's result gets a copy of the chain, on slices. So the kern
 the arena gives every band the same memory. The rows that two bands' windows share are expanded twice.
 """
 
-import hashlib
 import itertools
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from convsmith.core.graph import Graph, Node, Run, concat, sliced
+from convsmith.core import keys
 from convsmith.core.hardware import Machine
+from convsmith.core.problem import Problem
+from convsmith.core.sizes import is_dynamic
+from convsmith.graph.concat import concat
+from convsmith.graph.convolution import Conv
+from convsmith.graph.fused import Fused, core_of
+from convsmith.graph.operation import Run, replaced, whole
+from convsmith.graph.structure import Graph, Node, Tensor
+from convsmith.graph.views import sliced
 
 ALGORITHM = "bands"  # in records
 ROWS = 2  # the axis
@@ -27,12 +35,16 @@ class Chain(NamedTuple):
 
     @property
     def key(self) -> str:
-        problems = [str(node["problem"]) for node in self.layers]
-        return f"{problems[1]} in chain {hashlib.sha256(repr(problems).encode()).hexdigest()[:12]}"
+        return f"{self.problem} in chain v2 {keys.digest([str(_problem(node)) for node in self.layers])}"
+
+    @property
+    def problem(self) -> Problem:
+        """The depthwise layer's."""
+        return _problem(self.layers[1])
 
     @property
     def rows(self) -> int:
-        return self.layers[-1].shape[ROWS]
+        return self.layers[-1].result.shape[ROWS]
 
     def band_counts(self) -> list[int]:
         """For each height of band, the fewest that cover the rows."""
@@ -49,11 +61,11 @@ class Chain(NamedTuple):
 
     @property
     def _wide_bytes(self) -> int:
-        return sum(node.size * np.dtype(node.dtype).itemsize for node in self.layers[:-1])
+        return sum(node.result.size * np.dtype(node.result.dtype).itemsize for node in self.layers[:-1])
 
     def usual_bands(self, machine: Machine) -> int:
         """Without the projection, one wide tensor leaves the caches anyway."""
-        room, window = machine.threads * machine.l2, self.layers[1]["problem"]._axes[0]
+        room, window = machine.threads * machine.l2, self.problem._axes[0]
         if len(self.layers) < 3 or self._wide_bytes < LEAST_OVERFLOW * room:
             return 1
         shared_rows = max(window.span - window.stride, 0)
@@ -64,7 +76,7 @@ class Chain(NamedTuple):
 def find_chains(graph: Graph) -> list[Chain]:
     chains, taken = [], set[Node]()
     for node in filter(_is_depthwise, graph.nodes):
-        before, after = node.inputs[0], graph.users[node][:1]
+        before, after = node.inputs[0].node, graph.users[node.result][:1]
         if _is_convolution(before) and _feeds_only(graph, before, node) and before not in taken:
             after = [each for each in after if _is_pointwise(each) and _feeds_only(graph, node, each)]
             chains.append(Chain((before, node, *after)))
@@ -75,57 +87,64 @@ def find_chains(graph: Graph) -> list[Chain]:
 def in_bands(graph: Graph, counts: Mapping[Chain, int]) -> Graph:
     ends = {chain.layers[-1]: chain for chain in counts}
 
-    def rule(node: Node, old: Node) -> Node | None:
+    def rule(node: Node, old: Node) -> Tensor | None:
         if (chain := ends.get(old)) is None:
             return None
         edges = [*range(0, chain.rows, -(-chain.rows // counts[chain])), chain.rows]
-        return concat(
-            [_band(node, range(*pair), len(chain.layers), chain.key) for pair in itertools.pairwise(edges)],
-            ROWS,
-        )
+        bands = (Run(start, end - start) for start, end in itertools.pairwise(edges))
+        return concat([_band(node.result, rows, len(chain.layers), chain.key) for rows in bands], ROWS)
 
     return graph.rewritten(rule)
 
 
-def _band(node: Node, rows: range, layers: int, key: str) -> Node:
+def _band(tensor: Tensor, rows: Run, layers: int, key: str) -> Tensor:
+    """Computes some rows of the tensor anew, through so many layers."""
     if not layers:
-        return _rows_of(node, rows)
-    window, *others = node["problem"]._axes
-    first = rows.start * window.stride - window.before
-    read = range(max(first, 0), min(first + (len(rows) - 1) * window.stride + window.span, window.size))
-    window = window._replace(size=len(read), out=len(rows), before=read.start - first)
-    loaded = len(node.inputs) - node.attributes.get("finish_inputs", 0)
-    operands = [
-        _rows_of(each, read if place < loaded else rows) if each.shape[ROWS] > 1 else each
-        for place, each in enumerate(node.inputs)
-    ]
-    return node.changed(
-        [_band(node.inputs[0], read, layers - 1, key), *operands[1:]],
-        (*node.shape[:ROWS], len(rows), *node.shape[ROWS + 1 :]),
-        problem=node["problem"]._with(axes=[window, *others]),
-        chains=(key,),
+        return sliced(tensor, ROWS, rows)
+    node, problem = tensor.node, _problem(tensor.node)
+    regions = node.operation.input_regions(
+        replaced(whole(tensor.shape), ROWS, rows), *(x.type for x in node.inputs)
     )
+    (window, *others), read = problem._axes, regions[0][ROWS]
+    before = read.start - rows.start * window.stride + window.before
+    axes = [window._replace(size=read.length, out=rows.length, before=before), *others]
+    fused = Fused.of(node.operation, len(node.inputs))
+    operation = fused.with_core(replace(fused.core, problem=problem._with(axes=axes), chains=(key,)))
+    rest = (
+        sliced(x, ROWS, at[ROWS]) if x.rank > ROWS else x
+        for x, at in zip(node.inputs[1:], regions[1:], strict=True)
+    )
+    return Node(operation, [_band(node.inputs[0], read, layers - 1, key), *rest], node.origins).result
 
 
-def _rows_of(node: Node, rows: range) -> Node:
-    return sliced(node, ROWS, Run(rows.start, len(rows)))
+def _problem(node: Node) -> Problem:
+    problem: Problem = core_of(node.operation).problem
+    return problem
 
 
 def _is_convolution(node: Node) -> bool:
-    """One of a fixed size, in which every window holds some input."""
-    if node.kind != "conv" or node["problem"].direction != "forward" or node["problem"]._is_open:
+    """Whether it is a plain one of a fixed size, in which every window holds some input."""
+    conv = core_of(node.operation)
+    if (
+        not isinstance(conv, Conv)
+        or conv.is_transposed
+        or is_dynamic(*node.result.shape, *node.inputs[0].shape)
+    ):
         return False
-    window = node["problem"]._axes[0]
-    return bool(max(window.before, window.after) < window.span)
+    return max(conv.axes[0].before, conv.axes[0].after) < conv.axes[0].span and not conv.problem._is_dynamic
 
 
 def _is_depthwise(node: Node) -> bool:
-    return _is_convolution(node) and node["problem"].groups > 1 and node["problem"].w_shape[1] == 1
+    return _is_convolution(node) and _problem(node).groups > 1 and _problem(node).w_shape[1] == 1
 
 
 def _is_pointwise(node: Node) -> bool:
-    return _is_convolution(node) and max(node["problem"].w_shape[2:]) == 1
+    return _is_convolution(node) and max(_problem(node).w_shape[2:]) == 1
 
 
 def _feeds_only(graph: Graph, node: Node, user: Node) -> bool:
-    return graph.is_private(node) and user.inputs[0] is node and user.inputs.count(node) == 1
+    return (
+        graph.is_private(node.result)
+        and user.inputs[0] is node.result
+        and user.inputs.count(node.result) == 1
+    )

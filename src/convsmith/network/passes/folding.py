@@ -3,56 +3,60 @@
 import numpy as np
 
 from convsmith.core.formula import Formula
-from convsmith.core.graph import Graph, Node, constant
+from convsmith.graph.convolution import Conv
+from convsmith.graph.elementwise import Map
+from convsmith.graph.structure import Graph, Node, Tensor, constant
 
 _BY_CONSTANT = {
-    Formula.of(name, Formula.input(0), Formula.input(1)): name for name in ("add", "sub", "mul", "div")
+    Map(Formula.of(name, Formula.input(0), Formula.input(1))): name for name in ("add", "sub", "mul", "div")
 }
+
+Affine = tuple[Tensor, np.ndarray, np.ndarray]
 
 
 def fold_scales(graph: Graph) -> Graph:
-    def rule(node: Node, old: Node) -> Node | None:
-        if (found := _affine(node)) and graph.is_private(old.inputs[node.inputs.index(found[0])]):
+    def rule(node: Node, old: Node) -> Tensor | None:
+        if (found := _affine(node.result)) and graph.is_private(old.inputs[node.inputs.index(found[0])]):
             x, scale, shift = found
-            if x.kind == "conv" and x.dtype == "float32":
-                return _into_weights(x, scale, shift, node)
-            if (inner := _affine(x)) and inner[0].kind == "conv" and inner[0].dtype == "int32":
+            if isinstance(x.operation, Conv) and all(each.is_known for each in x.inputs[1:]):
+                return _into_weights(x.node, scale, shift, node)
+            if (inner := _affine(x)) and inner[0].inputs and inner[0].inputs[0].dtype == "int32":
                 return _merged(inner, scale, shift)
         return None
 
     return graph.rewritten(rule)
 
 
-def _affine(node: Node) -> tuple[Node, np.ndarray, np.ndarray] | None:
-    """`x`, `scale` and `shift`, if the node is `x * scale + shift` with one finite pair for each channel."""
-    operator = _BY_CONSTANT.get(node["formula"]) if node.kind == "map" and node.rank > 2 else None
-    if not operator:
+def _affine(result: Tensor) -> Affine | None:
+    """Returns `x`, `scale` and `shift`, if the result is `x * scale + shift` with one finite pair for each channel."""
+    operator = (
+        _BY_CONSTANT.get(result.operation) if isinstance(result.operation, Map) and result.rank > 2 else None
+    )
+    if not operator or not isinstance(result.shape[1], int):
         return None
-    x, other = node.inputs
-    if x.kind == "constant" and operator in ("add", "mul"):
-        x, other = other, x
-    if other.kind != "constant" or x.shape != node.shape or other.size != other.shape[1]:
+    x, other = result.inputs[:: -1 if result.inputs[0].is_known and operator in ("add", "mul") else 1]
+    if not other.is_known or x.shape != result.shape or other.size != other.shape[1]:
         return None
-    values = np.broadcast_to(other["value"].ravel().astype("float64"), node.shape[1])
+    values = np.broadcast_to(other.value.ravel().astype("float64"), result.shape[1])
     with np.errstate(divide="ignore"):
         scale = {"mul": values, "div": 1 / values}.get(operator, np.ones_like(values))
     shift = {"add": values, "sub": -values}.get(operator, np.zeros_like(values))
     return (x, scale, shift) if np.isfinite([scale, shift]).all() else None
 
 
-def _into_weights(conv: Node, scale: np.ndarray, shift: np.ndarray, folded: Node) -> Node:
-    weights, groups = conv["weights"], conv["problem"].groups
+def _into_weights(conv: Node, scale: np.ndarray, shift: np.ndarray, folded: Node) -> Tensor:
+    assert isinstance(conv.operation, Conv)
+    (x, w, bias), groups = conv.inputs, conv.operation.problem.groups
     if (scale != 1).any():
-        by_weight = (groups, -1, 1, 1) if conv["problem"].direction == "forward" else (groups, 1, -1, 1)
-        grouped = weights["value"].reshape(groups, weights.shape[0] // groups, weights.shape[1], -1)
-        weights = constant((grouped * scale.astype("float32").reshape(by_weight)).reshape(weights.shape))
-    bias = constant((conv["bias"]["value"] * scale + shift).astype("float32"))
-    result = conv.changed(conv.inputs, weights=weights, bias=bias)
-    result.origins += folded.origins
-    return result
+        by_weight = (groups, 1, -1, 1) if conv.operation.is_transposed else (groups, -1, 1, 1)
+        grouped = w.value.reshape(groups, w.shape[0] // groups, w.shape[1], -1)
+        w = constant((grouped * scale.astype("float32").reshape(by_weight)).reshape(w.shape))
+    return Node(
+        conv.operation, [x, w, constant(bias.value * scale + shift, "float32")], conv.origins + folded.origins
+    ).result
 
 
-def _merged(inner: tuple[Node, np.ndarray, np.ndarray], scale: np.ndarray, shift: np.ndarray) -> Node | None:
+def _merged(inner: Affine, scale: np.ndarray, shift: np.ndarray) -> Tensor | None:
     """The scales on both sides of an integer convolution become one."""
     sums, own_scale, own_shift = inner
     if own_shift.any() or shift.any():

@@ -1,16 +1,18 @@
-"""Joins chains of maps, and puts each into the finish of the step before it or the load of the one after."""
+"""Joins chains of maps, and puts each into the epilogue of the step before it or the prologue of the one after."""
 
 import heapq
+from dataclasses import replace
 
 from convsmith.core.formula import COPY, Formula
-from convsmith.core.graph import Graph, Node
+from convsmith.graph.elementwise import Map
+from convsmith.graph.fused import Fused, core_of
+from convsmith.graph.structure import Graph, Node, Origins, Tensor
 
-HOSTS = ("conv", "pool", "reduce")
 MOST_INPUTS, MOST_MAPS = 12, 40  # in one formula
 
 
 def fuse(graph: Graph) -> Graph:
-    return _into_loads(_into_finishes(_joined(graph)))
+    return _into_prologues(_into_epilogues(_joined(graph)))
 
 
 def _joined(graph: Graph) -> Graph:
@@ -18,88 +20,97 @@ def _joined(graph: Graph) -> Graph:
     places = {node: place for place, node in enumerate(graph.nodes)}
     members: dict[Node, list[Node]] = {}
     taken: set[Node] = set()
-    for root in (node for node in reversed(graph.nodes) if node.kind == "map" and node not in taken):
+    for root in (
+        node for node in reversed(graph.nodes) if isinstance(node.operation, Map) and node not in taken
+    ):
         inside, inputs = {root}, set(root.inputs)
-        waiting = sorted(-places[each] for each in inputs)
+        waiting = sorted({-places[each.node] for each in inputs if each.node in places})
         while waiting and len(inside) < MOST_MAPS:
             node = graph.nodes[-heapq.heappop(waiting)]
-            is_own = node.kind == "map" and node not in graph.results and inside.issuperset(graph.users[node])
-            if is_own and node.shape == root.shape and len(inputs.union(node.inputs)) <= MOST_INPUTS + 1:
+            is_own = isinstance(node.operation, Map) and node.result not in graph.exposed
+            is_own = (
+                is_own
+                and node.result.shape == root.result.shape
+                and inside.issuperset(graph.users[node.result])
+            )
+            if is_own and node.inputs and len(inputs.union(node.inputs)) <= MOST_INPUTS + 1:
                 for each in set(node.inputs) - inputs:
-                    heapq.heappush(waiting, -places[each])
+                    if each.node in places:
+                        heapq.heappush(waiting, -places[each.node])
                 inside.add(node)
-                inputs = inputs.union(node.inputs) - {node}
+                inputs = inputs.union(node.inputs) - {node.result}
         members[root] = sorted(inside, key=places.__getitem__)
         taken |= inside - {root}
-    return Graph(graph.inputs, _with_regions(graph, members))
+    return _with_regions(graph, members)
 
 
-def _with_regions(graph: Graph, members: dict[Node, list[Node]]) -> dict[str, Node]:
-    new: dict[Node, Node] = {}
-    for node in (node for node in graph.nodes if node.kind != "map" or node in members):
-        region = members.get(node, [node])
-        outside = list(dict.fromkeys(i for each in region for i in each.inputs if i not in region))
-        if node.kind != "map":
-            new[node] = node.changed([new[each] for each in node.inputs]) if node.inputs else node
-            continue
-        formulas = {each: Formula.input(place) for place, each in enumerate(outside)}
-        for each in region:
-            formulas[each] = each["formula"].given([formulas[i] for i in each.inputs])
-        new[node] = node.changed([new[each] for each in outside], formula=formulas[node])
-        new[node].origins = tuple(dict.fromkeys(origin for each in region for origin in each.origins))
-    return {name: new[node] for name, node in graph.outputs.items()}
+def _with_regions(graph: Graph, members: dict[Node, list[Node]]) -> Graph:
+    new = {each: each for each in graph.inputs}
+    for node in graph.nodes:
+        if not isinstance(node.operation, Map):
+            new.update(zip(node.results, node.on([new[each] for each in node.inputs]).results, strict=True))
+        elif region := members.get(node):
+            outside = list(dict.fromkeys(i for each in region for i in each.inputs if i.node not in region))
+            formulas = {each: Formula.input(place) for place, each in enumerate(outside)}
+            for each in region:
+                formulas[each.result] = each.result.operation.formula.given(
+                    [formulas[i] for i in each.inputs]
+                )
+            new[node.result] = Node(
+                Map(formulas[node.result]), [new[each] for each in outside], _origins(*region)
+            ).result
+    return graph.with_roots(new.__getitem__)
 
 
-def _into_finishes(graph: Graph) -> Graph:
-    def rule(node: Node, old: Node) -> Node | None:
+def _into_epilogues(graph: Graph) -> Graph:
+    def rule(node: Node, old: Node) -> Tensor | None:
         hosts = [
             place
-            for place, (each, before) in enumerate(zip(node.inputs, old.inputs, strict=True))
-            if node.kind == "map"
-            and before.kind in HOSTS
+            for place, before in enumerate(old.inputs if isinstance(node.operation, Map) else ())
+            if before.operation.takes_epilogue
             and graph.is_private(before)
-            and each.shape == node.shape
+            and before.shape == node.result.shape
         ]
         if not hosts:
             return None
-        host = node.inputs[hosts[-1]]  # the last to be computed
+        host = node.inputs[hosts[-1]].node  # the last to be computed
         formula, others = _around(node, hosts[-1])
-        fused = host.changed([*host.inputs, *others], finish=formula, finish_inputs=len(others))
-        fused.dtype, fused.origins = (
-            node.dtype,
-            (*host.origins, *(o for o in node.origins if o not in host.origins)),
-        )
-        return fused
+        return Node(
+            Fused(host.operation, len(host.inputs), epilogue=formula),
+            [*host.inputs, *others],
+            _origins(host, node),
+        ).result
 
     return graph.rewritten(rule)
 
 
-def _into_loads(graph: Graph) -> Graph:
-    def rule(node: Node, old: Node) -> Node | None:
-        if node.kind not in HOSTS or node.inputs[0].kind != "map" or node.inputs.count(node.inputs[0]) > 1:
+def _into_prologues(graph: Graph) -> Graph:
+    def rule(node: Node, old: Node) -> Tensor | None:
+        core = core_of(node.operation)
+        if (
+            not (core.takes_prologue and isinstance((x := node.inputs[0]).operation, Map))
+            or node.inputs.count(x) > 1
+        ):
             return None
-        feeder = node.inputs[0]
-        whole = [place for place, each in enumerate(feeder.inputs) if each.shape == feeder.shape]
-        if not whole or not graph.is_private(old.inputs[0]) or not _pays(node, feeder["formula"]):
+        whole = [place for place, each in enumerate(x.inputs) if each.shape == x.shape]
+        pays = x.operation.formula != COPY and (x.operation.formula.is_cheap or not core.reloads_input)
+        if not (whole and pays and graph.is_private(old.inputs[0])):
             return None
-        formula, others = _around(feeder, whole[0])
-        fused = node.changed([feeder.inputs[whole[0]], *others, *node.inputs[1:]], load=formula)
-        fused.origins = (*(o for o in feeder.origins if o not in node.origins), *node.origins)
-        return fused
+        fused, (formula, others) = Fused.of(node.operation, len(node.inputs)), _around(x.node, whole[0])
+        inputs = [x.inputs[whole[0]], *node.inputs[1 : fused.arity], *others, *node.inputs[fused.arity :]]
+        return Node(
+            replace(fused, prologue=formula, prologue_inputs=len(others)), inputs, _origins(x.node, node)
+        ).result
 
     return graph.rewritten(rule)
 
 
-def _pays(host: Node, formula: Formula) -> bool:
-    """Where windows overlap, an element is loaded more than once."""
-    if host.kind == "reduce":
-        return formula != COPY
-    window = host["problem"]._axes if host.kind == "conv" else host["window"]
-    return formula != COPY and (formula.is_cheap or all(axis.kernel <= axis.stride for axis in window))
-
-
-def _around(node: Node, place: int) -> tuple[Formula, list[Node]]:
-    """A map's formula with that input first, and its other inputs."""
+def _around(node: Node, place: int) -> tuple[Formula, list[Tensor]]:
+    """Returns a map's formula with that input first, and its other inputs."""
     order = [place, *(i for i in range(len(node.inputs)) if i != place)]
-    formula = node["formula"].given([Formula.input(order.index(i)) for i in range(len(order))])
+    formula = node.result.operation.formula.given([Formula.input(order.index(i)) for i in range(len(order))])
     return formula, [node.inputs[i] for i in order[1:]]
+
+
+def _origins(*nodes: Node) -> Origins:
+    return tuple(dict.fromkeys(origin for node in nodes for origin in node.origins))

@@ -5,145 +5,136 @@ from dataclasses import replace
 import numpy as np
 
 from convsmith.core.elements import BYTE_TYPES
-from convsmith.core.errors import UnsupportedError
 from convsmith.core.formula import Formula
-from convsmith.core.graph import VIEWS, Graph, Node, apply, concat, constant, converted
 from convsmith.core.problem import most_terms
-from convsmith.core.quant import Quant
+from convsmith.graph.concat import Concat, concat
+from convsmith.graph.convolution import Conv
+from convsmith.graph.elementwise import Map, cast
+from convsmith.graph.pad import Pad
+from convsmith.graph.quantization import Dequantize, Quantize, is_weight
+from convsmith.graph.structure import Graph, Node, Tensor, constant, credited, one
+from convsmith.graph.views import Reshape, Transpose, along, reshape
 
-_SUM = Formula.of("add", Formula.input(0), Formula.input(1))
+_SUM = Map(Formula.of("add", Formula.input(0), Formula.input(1)))
 
 
 def keep_in_8_bits(graph: Graph) -> Graph:
     """Dequantizing moves toward the outputs, and quantizing toward the inputs, until they meet work."""
 
-    def rule(node: Node, old: Node) -> Node | None:
-        x = node.inputs[0] if node.inputs else node
-        if node.kind == "quantize" and _is_uniform(node):
-            return _quantized(x, node, graph.is_private(old.inputs[0]))
-        if x.kind != "dequantize" or not _is_uniform(x):
-            return _on_floats(node)
-        if node.kind == "conv":
-            return _on_codes(node, x) or _on_floats(node)
-        if node.kind == "concat" and all(each.kind == x.kind and _is_alike(each, x) for each in node.inputs):
-            return _behind(concat([each.inputs[0] for each in node.inputs], node["axis"]), x)
-        only_moves = node.kind in VIEWS or (node.kind == "resample" and len(node.inputs) == 2)
-        if only_moves or (node.kind == "pool" and node["how"] == "max" and x["scale"].item() > 0):
-            codes = x.inputs[0]
-            return _behind(replace(node.changed((codes, *node.inputs[1:])), dtype=codes.dtype), x)
-        if node.kind == "pad" and node.inputs[1].kind == "constant" and not node.inputs[1]["value"]:
-            padded = node.changed((x.inputs[0], constant(x["zero_point"].reshape(()))))
-            return _behind(replace(padded, dtype=x.inputs[0].dtype), x)
+    def rule(node: Node, old: Node) -> Tensor | None:
+        operation, x = node.operation, node.inputs[0] if node.inputs else node.result
+        if _is_uniform(node.result, Quantize):
+            return _quantized(x, node.result, graph.is_private(old.inputs[0]))
+        if not node.inputs or not _is_uniform(x, Dequantize):
+            return None
+        if isinstance(operation, Conv):
+            return _on_codes(node, x)
+        if isinstance(operation, Concat) and all(
+            _is_uniform(each, Dequantize) and _is_alike(each, x) for each in node.inputs
+        ):
+            return _behind(concat([each.inputs[0] for each in node.inputs], operation.axis), x)
+        if operation.only_moves and x.inputs[1].value.item() > 0:
+            return _behind(one(operation, x.inputs[0], *node.inputs[1:]), x)
+        if isinstance(operation, Pad) and node.inputs[1].is_known and not node.inputs[1].value:
+            return _behind(one(operation, x.inputs[0], reshape(x.inputs[2], ())), x)
         return None
 
     return graph.rewritten(rule)
 
 
-def spell_out_quantization(graph: Graph) -> Graph:
-    """What is left becomes arithmetic. Each user dequantizes for itself, so that it reads the 8 bits."""
+def dequantize_in_each_user(graph: Graph) -> Graph:
+    """So each reads the 8 bits, and the real numbers are never stored."""
 
-    def real(node: Node) -> Node:
-        if node.kind != "dequantize":
-            return node
-        zero_point = node["zero_point"].astype("float32")
-        codes = node.inputs[0] - zero_point if zero_point.any() else node.inputs[0]
-        return codes * node["scale"]
+    def real(x: Tensor) -> Tensor:
+        return (
+            credited(x.operation.decomposed(*x.inputs), x.node.origins)
+            if isinstance(x.operation, Dequantize)
+            else x
+        )
 
-    def rule(node: Node, old: Node) -> Node | None:
-        node = node.changed([real(each) for each in node.inputs]) if node.inputs else node
-        if node.kind != "quantize":
-            return node
-        limits, zero_point = np.iinfo(node.dtype), node["zero_point"].astype("float32")
-        steps = node.inputs[0] if np.all(node["scale"] == 1) else node.inputs[0] / node["scale"]
-        steps = apply("at_most", steps, limits.max - zero_point)
-        steps = apply("round", apply("at_least", steps, limits.min - zero_point))
-        return converted(steps + zero_point if zero_point.any() else steps, node.dtype)
-
-    whole = graph.rewritten(rule)
-    return Graph(whole.inputs, {name: real(node) for name, node in whole.outputs.items()})
+    return graph.rewritten(lambda node, _: node.on([real(each) for each in node.inputs]))
 
 
-def _quantized(x: Node, quantizer: Node, is_private: bool) -> Node:
-    if x.kind == "dequantize" and _is_alike(x, quantizer):
+def _quantized(x: Tensor, quantizer: Tensor, is_private: bool) -> Tensor:
+    if _is_uniform(x, Dequantize) and _is_alike(x, quantizer):
         return x.inputs[0]
-    if x.kind == "concat" and is_private:
-        return concat([_quantized(part, quantizer, False) for part in x.inputs], x["axis"])
-    if x.kind in ("reshape", "transpose") and is_private:
-        return replace(x.changed([_quantized(x.inputs[0], quantizer, False)]), dtype=quantizer.dtype)
-    if x.operator == "add" and is_private and x["formula"] == _SUM and all(map(_is_plain_code, x.inputs)):
+    if isinstance(x.operation, Concat) and is_private:
+        return concat([_quantized(part, quantizer, False) for part in x.inputs], x.operation.axis)
+    if isinstance(x.operation, Reshape | Transpose) and is_private:
+        return one(x.operation, _quantized(x.inputs[0], quantizer, False))
+    if x.operation == _SUM and is_private and all(map(_is_plain_code, x.inputs)):
         return _quantized_sum(x, quantizer)
     return _behind(x, quantizer)
 
 
-def _quantized_sum(x: Node, quantizer: Node) -> Node:
+def _quantized_sum(x: Tensor, quantizer: Tensor) -> Tensor:
     """With all scales and zero points folded, it takes two multiply-adds and no division."""
-    factors = [each["scale"].item() / quantizer["scale"].item() for each in x.inputs]
-    offset = -sum(each["zero_point"].item() * factor for each, factor in zip(x.inputs, factors, strict=True))
+    factors = [each.inputs[1].value.item() / quantizer.inputs[1].value.item() for each in x.inputs]
+    offset = -sum(
+        each.inputs[2].value.item() * factor for each, factor in zip(x.inputs, factors, strict=True)
+    )
     first, second = (
-        each.inputs[0] * np.array(f, "float32") for each, f in zip(x.inputs, factors, strict=True)
+        cast(each.inputs[0], "float32") * np.array(f, "float32")
+        for each, f in zip(x.inputs, factors, strict=True)
     )
-    steps = first + (second + np.array(offset, "float32"))
-    return _behind(steps, quantizer.changed([steps], scale=np.ones((), "float32")))
+    steps = credited(first + (second + np.array(offset, "float32")), x.node.origins)
+    return _behind(steps, quantizer, constant(1, "float32"))
 
 
-def _is_plain_code(node: Node) -> bool:
-    return node.kind == "dequantize" and _is_uniform(node) and node.inputs[0].dtype in BYTE_TYPES
+def _is_plain_code(x: Tensor) -> bool:
+    return _is_uniform(x, Dequantize) and x.inputs[0].dtype in BYTE_TYPES
 
 
-def _behind(x: Node, converter: Node) -> Node:
-    parameters = {name: converter[name].reshape(()) for name in ("scale", "zero_point")}
-    return converter.changed([x], x.shape, **parameters)
+def _behind(x: Tensor, converter: Tensor, scale: Tensor | None = None) -> Tensor:
+    """Converts x as the other tensor was converted."""
+    parameters = (reshape(each, [1] * x.rank) for each in (scale or converter.inputs[1], converter.inputs[2]))
+    return Node(converter.operation, [x, *parameters], converter.node.origins).result
 
 
-def _on_codes(conv: Node, x: Node) -> Node | None:
-    """The exact sum of the codes, and then its scale."""
-    problem, codes = conv["problem"], conv["weights"].attributes.get("codes")
-    if not codes or not {codes[0].dtype.name, x.inputs[0].dtype} <= {*BYTE_TYPES}:
+def _on_codes(node: Node, x: Tensor) -> Tensor | None:
+    """Returns the exact sum of the codes, times its scale."""
+    (_, w, bias), conv = node.inputs, node.operation
+    assert isinstance(conv, Conv)
+    if not (isinstance(w.operation, Dequantize) and is_weight(w)) or conv.is_transposed:
         return None
-    w, w_scale, w_zero_point = codes
-    is_by_output = all(each.size in (1, each.shape[:1] and len(each)) for each in (w_scale, w_zero_point))
-    if problem.direction != "forward" or not is_by_output or w[0].size > most_terms():
+    (codes, w_scale, w_zero_point), (x_codes, x_scale, x_zero_point) = w.inputs, x.inputs
+    is_by_output = all(each.size == each.shape[0] for each in (w_scale, w_zero_point))
+    terms = w.size // w.shape[0]
+    if not ({codes.dtype, x_codes.dtype} <= {*BYTE_TYPES} and is_by_output) or terms > most_terms():
         return None
-    by_channel = (-1, *[1] * (conv.rank - 2))
-    scale, bias = (x["scale"].ravel() * w_scale.ravel()).reshape(by_channel), conv["bias"]
-    whole, bias_scale, bias_zero = bias.attributes.get("codes", (None, 0, 0))
-    is_whole = (
-        whole is not None
-        and np.allclose(np.ravel(bias_scale), scale.ravel(), 1e-6, 0)
-        and not np.any(bias_zero)
+    scale = x_scale.value.ravel() * w_scale.value.ravel()
+    whole = _whole_bias(bias, scale, terms)
+    on_codes = replace(
+        conv,
+        problem=conv.problem._with(types=(x_codes.dtype, codes.dtype, "int32")),
+        x_zero_point=x_zero_point.value.item(),
+        w_zero_points=tuple(w_zero_point.value.ravel().tolist()),
     )
-    quant = Quant(x_zero_point=x["zero_point"].item(), w_zero_point=w_zero_point.ravel())
-    sums = conv.changed(
-        x.inputs,
-        problem=problem._with(types=(x.inputs[0].dtype, w.dtype.name, "int32")),
-        weights=constant(w),
-        bias=constant(whole.astype("int32") if is_whole else np.zeros(bias.shape, "int32")),
-        quant=quant,
-    )
-    sums.dtype = "int32"
-    if conv.dtype == "int32":
-        return sums
+    sums = Node(
+        on_codes, [x_codes, codes, whole or constant(np.zeros(bias.shape, "int32"))], node.origins
+    ).result
+    real = cast(sums, "float32") * along(constant(scale), 1, x.rank)
+    return real if whole or (bias.is_known and not bias.value.any()) else real + along(bias, 1, x.rank)
+
+
+def _whole_bias(bias: Tensor, scale: np.ndarray, terms: int) -> Tensor | None:
+    """Returns the bias in units of the sum, if the model has it so and no sum can carry it past 32 bits."""
+    if not (isinstance(bias.operation, Dequantize) and is_weight(bias)):
+        return None
+    codes, own_scale, zero_point = (each.value for each in bias.inputs)
+    fits = np.abs(codes.astype("int64")).max() + terms * 255 * 255 < 2**31
     return (
-        sums * scale
-        if is_whole or not bias["value"].any()
-        else sums * scale + bias["value"].reshape(by_channel)
+        constant(codes, "int32")
+        if fits and np.allclose(own_scale, scale, 1e-6, 0) and not zero_point.any()
+        else None
     )
 
 
-def _on_floats(node: Node) -> Node | None:
-    if node.kind == "conv" and node.dtype == "int32":
-        raise UnsupportedError(
-            f"{node.origins[0][1]!r} sums more than {most_terms()} products, which could overflow"
-        )
-    return None
+def _is_uniform(x: Tensor, kind: type) -> bool:
+    """Whether it is converted that way, with one constant scale and zero point."""
+    return isinstance(x.operation, kind) and all(each.is_known and each.size == 1 for each in x.inputs[1:])
 
 
-def _is_uniform(converter: Node) -> bool:
-    return bool(converter["scale"].size == converter["zero_point"].size == 1)
-
-
-def _is_alike(a: Node, b: Node) -> bool:
-    same = (
-        a[key].size == b[key].size == 1 and a[key].item() == b[key].item() for key in ("scale", "zero_point")
-    )
-    return all(same) and a["zero_point"].dtype == b["zero_point"].dtype
+def _is_alike(a: Tensor, b: Tensor) -> bool:
+    pairs = zip(a.inputs[1:], b.inputs[1:], strict=True)
+    return all(own.dtype == other.dtype and own.value.item() == other.value.item() for own, other in pairs)

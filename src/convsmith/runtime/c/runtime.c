@@ -15,7 +15,7 @@
 #include <unistd.h>
 
 #include "cpus.c"
-#include "team.c"
+#include "pool.c"
 
 enum { OK, NEEDS_CONVERSION, NO_MEMORY };
 
@@ -25,18 +25,18 @@ static size_t bytes_for(const Program *program, int threads) {
 
 /* So that no later call has to allocate. */
 int convsmith_reserve(size_t bytes) {
-    Team *team = take_team(bytes);
-    if (team) release(team);
-    return team ? OK : NO_MEMORY;
+    Pool *pool = take_pool(bytes);
+    if (pool) release(pool);
+    return pool ? OK : NO_MEMORY;
 }
 
-/* `workspace` may be NULL, for the team's own. */
+/* `workspace` may be NULL, for the pool's own. */
 int convsmith_run(const Program *program, void *const *operands, const int64_t *extents, char *workspace,
                   int threads) {
-    Team *team = take_team(workspace ? 0 : bytes_for(program, threads));
-    if (!team) return NO_MEMORY;
-    run_program(team, program, operands, extents, workspace ? workspace : team->memory, threads);
-    release(team);
+    Pool *pool = take_pool(workspace ? 0 : bytes_for(program, threads));
+    if (!pool) return NO_MEMORY;
+    run_program(pool, program, operands, extents, workspace ? workspace : pool->memory, threads);
+    release(pool);
     return OK;
 }
 

@@ -1,1 +1,1 @@
-"""ONNX models: `model` simplifies one, `convolutions` lists its problems, and `graph` translates it."""
+"""ONNX models. `model` parses one, `reader` translates it into a graph, and `listing` finds its convolutions."""

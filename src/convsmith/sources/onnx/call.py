@@ -1,60 +1,88 @@
 """One ONNX node, as the functions that translate it see it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import onnx
 
 from convsmith.core.errors import ArgumentError, UnsupportedError
-from convsmith.core.graph import Node
+from convsmith.graph.gather import Faults
+from convsmith.graph.structure import Tensor
+
+from .types import dtype_named
 
 
 @dataclass(frozen=True)
 class Call:
-    """A translation raises UnsupportedError for a form that it leaves to TVM."""
+    """A translation raises `UnsupportedError` for a form that it leaves to ONNX Runtime."""
 
     operator: str
-    inputs: Sequence[Node | None]
-    options: dict[str, Any]
+    inputs: Sequence[Tensor | None]
+    attributes: dict[str, Any]
     outputs: int
     opset: int
+    faults: Faults = field(default_factory=list)
+    _read: set[str | int] = field(default_factory=set)  # the attributes and inputs that were asked for
 
-    def __getitem__(self, place: int) -> Node:
-        if (node := self.given(place)) is None:
+    def __getitem__(self, place: int) -> Tensor:
+        if (tensor := self.given(place)) is None:
             raise ArgumentError(f"its input {place} is missing")
-        return node
+        return tensor
 
-    def given(self, place: int) -> Node | None:
+    def given(self, place: int) -> Tensor | None:
+        self._read.add(place)
         return self.inputs[place] if place < len(self.inputs) else None
 
-    def real(self, place: int = 0) -> Node:
+    def every_input(self) -> list[Tensor]:
+        return [self[place] for place in range(len(self.inputs))]
+
+    def real(self, place: int = 0) -> Tensor:
         if self[place].dtype != "float32":
-            raise UnsupportedError(f"it is in {self[place].dtype}; expected float32")
+            raise UnsupportedError(f"it computes in {self[place].dtype}")
         return self[place]
 
-    def value(self, place: int, attribute: str = "", usual: Any = None) -> Any:
-        """A constant input, or the attribute that older opsets have in its place."""
-        if (node := self.given(place)) is None:
-            return np.asarray(self.options[attribute]) if attribute in self.options else usual
-        if node.kind != "constant":
-            raise UnsupportedError(f"its input {place} is not a constant")
-        return node["value"]
+    def option(self, name: str, usual: Any = None) -> Any:
+        self._read.add(name)
+        return self.attributes.get(name, usual)
+
+    def dtype(self, name: str, usual: str) -> str:
+        return dtype_named(self.option(name)) if self.option(name) else usual
+
+    def ignores(self, *names: str | int) -> None:
+        """Says that these attributes and inputs can't change the result."""
+        self._read.update(names)
 
     def numbers(self, place: int, attribute: str = "", usual: Sequence[Any] = ()) -> list[Any]:
-        return list(np.ravel(self.value(place, attribute, usual)).tolist())
+        """Returns a constant input, or the attribute that older opsets have in its place. It may hold sizes."""
+        if (tensor := self.given(place)) is None:
+            return list(np.ravel(self.option(attribute)).tolist() if attribute in self.attributes else usual)
+        if tensor.value is None:
+            raise UnsupportedError("a shape or an option of it comes from the data")
+        return list(tensor.value.ravel().tolist())
 
     def axis(self, usual: int, rank: int | None = None) -> int:
-        return self.axes([self.options.get("axis", usual)], rank)[0]
+        return self.axes([self.option("axis", usual)], rank)[0]
 
     def axes(self, numbers: Sequence[int], rank: int | None = None) -> list[int]:
         rank = self[0].rank if rank is None else rank
-        if not all(-rank <= number < rank for number in numbers):
+        if not all(-rank <= int(number) < rank for number in numbers):
             raise ArgumentError(f"it names the axes {list(numbers)} of a tensor that has {rank}")
         return [number % rank for number in numbers]
 
+    def require_all_read(self) -> None:
+        """So an attribute or an input that a later opset adds is never overlooked."""
+        for name in self.attributes.keys() - self._read:
+            schema = onnx.defs.get_schema(self.operator, self.opset).attributes.get(name)
+            usual = schema and onnx.helper.get_attribute_value(schema.default_value)
+            if (usual.decode() if isinstance(usual, bytes) else usual) != self.attributes[name]:
+                raise UnsupportedError(f"it has the attribute {name}")
+        for place in {place for place, each in enumerate(self.inputs) if each} - self._read:
+            raise UnsupportedError(f"it has an input {place}")
 
-Translation = Callable[[Call], Node | Sequence[Node]]
+
+Translation = Callable[[Call], Tensor | Sequence[Tensor | None]]
 TRANSLATIONS: dict[str, Translation] = {}
 
 

@@ -1,233 +1,139 @@
-"""An ONNX model with its functions inlined, its constants folded and its shapes inferred anew."""
+"""Parses an ONNX model, loads its external weights and inlines its functions."""
 
-import contextlib
-import logging
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx_ir as ir
+from google.protobuf.message import Message
 from onnx_ir.passes import common as passes
-from onnxscript.optimizer import fold_constants
 
-from convsmith.core.errors import ArgumentError, UnsupportedError
-from convsmith.core.sizes import Dim, Unknowns
+from convsmith.core.errors import ArgumentError
 
 from .extensions import standardize
 
-LARGEST_FOLDED = 1 << 27  # elements
-USUAL_SIZES = {1: 256, 2: 256}  # typical ones, by how many axes are symbolic; for more, 64
-MOST_ROUNDS = 8  # of folding and inference, each of which can feed the other
-
-Shapes = Mapping[str, Sequence[int]]  # by tensor; the first input's name may be ""
-
 
 class Model:
-    """`batch` sets the inputs' symbolic first axes, and `scale` then multiplies those.
+    """`path` is its file's, or any name in the folder that holds its external weights."""
 
-    With `any_size` their other symbolic axes stay so, in `open_shapes`, and `shapes` gives typical sizes.
-    """
+    def __init__(self, data: bytes, name: str, path: Path) -> None:
+        self.name, self._path = name, path
+        self.files, self.missing_files = set[Path](), set[Path]()
+        try:
+            proto = onnx.load_model_from_string(data)
+            if not proto.graph.output or not proto.opset_import:
+                raise ValueError("it has no outputs or no opset")
+        except Exception as error:  # protobuf and onnx raise errors of many types
+            raise ArgumentError(f"{name} is a cut or damaged ONNX model: {cause_of(error)}") from error
+        for tensor in _tensors_in(proto) if b"location" in data else ():
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                self._load(tensor)
+        try:
+            self.ir = _normalized(ir.from_proto(proto))
+        except Exception as error:
+            raise ArgumentError(f"{name} is not a valid ONNX model: {cause_of(error)}") from error
+        self.graph, self.opset = self.ir.graph, int(self.ir.opset_imports[""])
 
-    def __init__(
-        self,
-        data: bytes,
-        name: str,
-        folder: Path,
-        shapes: Shapes,
-        batch: int | None = None,
-        scale: int = 1,
-        any_size: bool = False,
-    ) -> None:
-        self.name, self._any_size, self._first_axes = name, any_size, dict[str, str]()
-        self.unknowns, self.open_shapes = Unknowns(), dict[Any, tuple[Dim, ...]]()
-        with _quietly():
-            self.ir = _parsed(data, name, folder)
-            self.graph = self.ir.graph
-            self.inputs = list(self.graph.inputs)
-            self.batched = [each for each in self.inputs if each.shape and not _is_size(each.shape[0])]
-            self._set_shapes(shapes, batch, scale)
-            if any_size and not self.open_shapes:
-                raise ArgumentError(
-                    f"any_size needs symbolic axes, but {name}'s inputs have none but the batch"
-                )
-            try:
-                self._simplify()
-            except Exception as error:  # onnx raises errors of many types
-                raise ArgumentError(f"{name} is not a valid ONNX model: {_cause(error)}") from error
-
-    @property
-    def opset(self) -> int:
-        return int(self.ir.opset_imports.get("", 1))
-
-    @property
-    def fixed_batch(self) -> int | None:
-        """That of a model with no symbolic one, which its reshapes may depend on."""
-        leading = [each.shape[0] for each in self.inputs if each.shape]
-        return None if self.batched or not leading else int(leading[0])
-
-    @property
-    def has_halves(self) -> bool:
-        return any(
-            dtype_of(value) == "float16" for node in self.graph for value in node.inputs if value is not None
-        )
-
-    def external_files(self) -> list[Path]:
-        tensors = (value.const_value for graph in self.ir.graphs() for value in graph.initializers.values())
-        return sorted({Path(each.path) for each in tensors if isinstance(each, ir.ExternalTensor)})
-
-    def _set_shapes(self, shapes: Shapes, batch: int | None, scale: int) -> None:
-        """Shapes in the file may be left from other sizes. Only an unknown operator's are kept."""
-        tensors = {value.name: value for node in self.graph.all_nodes() for value in node.outputs}
-        for value in tensors.values():
-            is_only_source = (
-                value.producer().domain
-                and not (shapes or self.batched or self._any_size)
-                and _is_static(value.shape)
-            )
-            value.shape = value.shape if is_only_source else None
-        inputs = {value.name: value for value in self.inputs}
-        stated = {value: list(value.shape or ()) for value in self.inputs}
-        for key, shape in shapes.items():
-            value = (tensors | inputs).get(key or next(iter(inputs), ""))
-            if value is None:
-                raise ArgumentError(
-                    f"a shape is given for {key!r}, but {self.name} has no such tensor; "
-                    f"its inputs are {', '.join(inputs)}"
-                )
-            if value.shape is not None and len(value.shape) != len(shape):
-                raise ArgumentError(
-                    f"the shape given has {len(shape)} axes, "
-                    f"but {value.name!r} of {self.name} has {len(value.shape)}"
-                )
-            value.shape = ir.Shape(shape)
-        for key, value in inputs.items():
-            sizes = list(value.shape or ())
-            if value in self.batched and (_is_size(sizes[0]) or batch):
-                sizes[0] = scale * (sizes[0] if _is_size(sizes[0]) else batch or 1)
-                value.shape = ir.Shape(sizes)
-            if self._any_size and not all(map(_is_size, stated[value][1:])):
-                self._open(value, stated[value])
-            elif symbolic := [axis for axis, size in enumerate(sizes) if not _is_size(size)]:
-                names = [str(s) if _is_size(s) else getattr(s, "value", None) or "?" for s in sizes]
-                shown, axes = "x".join(names), [f"{names[axis]} (axis {axis})" for axis in symbolic]
-                advice = "--batch N" if symbolic == [0] else f"--input-shape {key}={shown}"
-                advice += f", with a number for {' and '.join(axes)}"
-                raise ArgumentError(
-                    f"the input {key!r} of {self.name} has the symbolic shape {shown}; pass {advice}"
-                )
-
-    def _open(self, value: Any, stated: list[Any]) -> None:
-        """Axes of one name have one size."""
-        sizes, axes = list(value.shape), [i for i in range(1, len(stated)) if not _is_size(stated[i])]
-        for axis in axes:
-            own = f"{value.name}.shape[{axis}]"
-            name = self._first_axes.setdefault(getattr(stated[axis], "value", None) or own, own)
-            typical = sizes[axis] if _is_size(sizes[axis]) else USUAL_SIZES.get(len(axes), 64)
-            sizes[axis] = self.unknowns.named(name, typical)
-        self.open_shapes[value] = tuple(sizes)
-        value.shape = ir.Shape([size if _is_size(size) else str(size) for size in sizes])
-
-    def _simplify(self) -> None:
-        limits = {"input_size_limit": LARGEST_FOLDED, "output_size_limit": LARGEST_FOLDED}
-        for _ in range(MOST_ROUNDS):
-            fold_constants(self.ir, onnx_shape_inference=True, should_fold=_should_fold, **limits)
-            passes.RemoveUnusedNodesPass()(self.ir)
-            if not (unknown := self._unknown_shapes()):
+    def _load(self, tensor: Any) -> None:
+        """A file may be a link into the folder that the model's own link leads to, as in a hub's cache."""
+        entries = {each.key: each.value for each in tensor.external_data}
+        path = self._path.parent / entries.get("location", "")
+        try:
+            folders = self._path.parent.resolve(), self._path.resolve().parent
+            if not any(map(path.resolve().is_relative_to, folders)):
+                raise ValueError(f"{path} is outside the model's folder")
+            if not path.is_file():
+                self.missing_files.add(path)
                 return
-            passes.ShapeInferencePass(check_type=False, strict_mode=False)(self.ir)
-            if self._unknown_shapes() == unknown:
-                return
-
-    def _unknown_shapes(self) -> int:
-        return sum(not _is_static(value.shape) for node in self.graph.all_nodes() for value in node.outputs)
-
-
-def shape_of(value: Any) -> tuple[int, ...]:
-    shape = value.const_value.shape if value.const_value is not None else value.shape
-    if not _is_static(shape):
-        raise UnsupportedError(f"the shape of {value.name!r} can't be inferred; --input-shape can give it")
-    return tuple(shape)
-
-
-def dtype_of(value: Any) -> str:
-    kind = value.const_value.dtype if value.const_value is not None else value.dtype
-    name = (kind or ir.DataType.UNDEFINED).name.lower()
-    return {"float": "float32", "double": "float64"}.get(name, name)
-
-
-def constant_of(value: Any) -> np.ndarray | None:
-    """None if it is computed, or if its file is absent."""
-    tensor = None if value is None else ir.convenience.get_const_tensor(value)
-    return None if tensor is None or _is_absent(tensor) else np.asarray(tensor.numpy())
+            offset, room = int(entries.get("offset", 0)), path.stat().st_size
+            if offset + (length := int(entries.get("length", room - offset))) > room or length < 0:
+                raise ValueError(f"{path} is cut or damaged")
+            with path.open("rb") as file:
+                file.seek(offset)
+                tensor.raw_data = file.read(length)
+        except (OSError, ValueError) as error:
+            raise ArgumentError(f"can't read the weights {tensor.name!r} of {self.name}: {error}") from error
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+        self.files.add(path)
 
 
 def attributes(node: Any) -> dict[str, Any]:
     return {name: each.value for name, each in node.attributes.items()}
 
 
-def label(node: Any) -> str:
-    return str(node.name or next((each.name for each in node.outputs), node.op_type))
+def title(node: Any) -> str:
+    return f"{node.domain} {node.op_type} {node.name!r}".strip()
 
 
-def _parsed(data: bytes, name: str, folder: Path) -> Any:
-    try:
-        model = ir.from_proto(onnx.load_model_from_string(data))
-        if not model.graph.outputs or not model.opset_imports:
-            raise ValueError("it has no outputs or no opset")
-    except Exception as error:  # protobuf and onnx raise errors of many types
-        raise ArgumentError(f"{name} is a cut or damaged ONNX model: {_cause(error)}") from error
-    ir.external_data.set_base_dir(model.graph, folder)
-    for node in model.graph.all_nodes():
-        node.name = label(node)  # before the passes make up names
-    try:
-        for function in model.functions.values():  # as ONNX Runtime does, the model's own opsets hold
-            function.opset_imports.update(
-                {k: v for k, v in model.opset_imports.items() if k in function.opset_imports}
-            )
-        for step in (passes.TopologicalSortPass, passes.InlinePass, passes.RemoveInitializersFromInputsPass):
-            step()(model)
-        standardize(model)
-        passes.NameFixPass()(model)
-    except Exception as error:
-        raise ArgumentError(f"{name} is not a valid ONNX model: {_cause(error)}") from error
-    return model
+def bodies_of(node: Any) -> list[Any]:
+    return [each.value for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH]
 
 
-def _should_fold(node: Any) -> bool | None:
-    """None leaves it to the library, which keeps quantized weights as they are."""
-    if any(each is not None and _is_absent(each.const_value) for each in node.inputs):
-        return False
-    return True if node.op_type == "ConstantOfShape" else None
+def nodes_inside(node: Any) -> list[Any]:
+    return [inner for body in bodies_of(node) for inner in body.all_nodes()]
 
 
-def _is_absent(tensor: Any) -> bool:
-    return isinstance(tensor, ir.ExternalTensor) and not Path(tensor.path).is_file()
+def captured_by(node: Any) -> list[Any]:
+    """Lists the values from outside that the node's bodies use."""
+    inside = nodes_inside(node)
+    bodies = [body for each in (node, *inside) for body in bodies_of(each)]
+    used = itertools.chain(*(each.inputs for each in inside), *(body.outputs for body in bodies))
+    own = {value for each in inside for value in each.outputs}
+    own.update(*(body.inputs for body in bodies), *(body.initializers.values() for body in bodies))
+    return [value for value in dict.fromkeys(used) if value is not None and value not in own]
 
 
-def _is_size(size: object) -> bool:
-    return isinstance(size, int) and size >= 0
+def needed_nodes(graph: Any) -> list[Any]:
+    needed, nodes = set(graph.outputs), []
+    for node in reversed(graph):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs, captured_by(node))
+            nodes.append(node)
+    return nodes[::-1]
 
 
-def _is_static(shape: Any) -> bool:
-    return shape is not None and all(map(_is_size, shape))
-
-
-def _cause(error: BaseException) -> str:
+def cause_of(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
 
 
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """What the libraries would log, with its stack trace, becomes an error of ours where it matters."""
-    loggers = {logger: logger.level for logger in map(logging.getLogger, ("onnx_ir", "onnxscript"))}
-    for logger in loggers:
-        logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        for logger, level in loggers.items():
-            logger.setLevel(level)
+def _tensors_in(message: Any) -> Iterator[Any]:
+    if isinstance(message, onnx.TensorProto):
+        yield message
+        return
+    for field, value in message.ListFields():
+        for each in ([value] if isinstance(value, Message) else value) if field.message_type else ():
+            yield from _tensors_in(each)
+
+
+def _normalized(model: Any) -> Any:
+    for node in model.graph.all_nodes():
+        node.name = node.name or next((each.name for each in node.outputs), node.op_type)
+    for function in model.functions.values():  # as in ONNX Runtime, the model's own opsets hold
+        function.opset_imports.update(
+            {k: v for k, v in model.opset_imports.items() if k in function.opset_imports}
+        )
+    for step in (passes.TopologicalSortPass, passes.InlinePass, passes.RemoveInitializersFromInputsPass):
+        step()(model)
+    standardize(model)
+    _name_apart([model.graph, *model.graph.subgraphs()])
+    return model
+
+
+def _name_apart(graphs: Sequence[Any]) -> None:
+    """Values from different bodies can meet in one external step, which knows them by name."""
+    taken = set[str]()
+    for graph in graphs:
+        values = (
+            *graph.inputs,
+            *graph.initializers.values(),
+            *(each for node in graph for each in node.outputs),
+        )
+        for value in dict.fromkeys(values):
+            while value.name in taken and value.name:
+                value.name += "'"
+            taken.add(value.name)

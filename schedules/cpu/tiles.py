@@ -1,0 +1,176 @@
+"""Register tiles of a matrix product: `pixels` broadcast values times `vectors` of weights."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tvm.s_tir import Schedule
+
+from convsmith.core.hardware import CACHE_LINE
+from convsmith.ops.arithmetic import BFLOAT_PAIRS, BYTE_QUADS, FLOAT, SHORT_PAIRS, Arithmetic, nibbles
+from convsmith.ops.stages import Named
+from convsmith.schedules.algorithm import Config, Job, Knobs
+from convsmith.schedules.loops import extent, split, unroll
+from convsmith.schedules.sizes import ceil_div, divisor_at_most, pieces, power_of_two_at_least, round_up
+
+from . import rewrites
+from .rewrites import Loop
+
+MAX_PIXELS, MAX_VECTORS = 16, 6
+PREFETCH_DISTANCES = (0, 1024, 4096)  # bytes of weights
+TAKEN_REGISTERS = 7  # general ones; the rest are left for pixels whose addresses differ by no constant
+STORE_BOUND_STEPS, STORE_BOUND_PIXELS = 8, 3
+
+
+class Tile(NamedTuple):
+    pixels: int
+    vectors: int
+    lanes: int
+
+    @property
+    def channels(self) -> int:
+        return self.vectors * self.lanes
+
+
+def arithmetic_for(job: Job) -> Arithmetic:
+    if not job.geometry.element.is_integer:
+        return FLOAT
+    # Taps that fall between spread-out inputs are skipped, so the bias couldn't make up for the zero point.
+    skips_taps = job.geometry.is_spread or job.folds_phases
+    return BYTE_QUADS if job.target.dot(BYTE_QUADS.x) and not skips_taps else SHORT_PAIRS
+
+
+def dense_arithmetic(job: Job, run: int = 0) -> Arithmetic:
+    """With the instructions that only a matrix product can use. `run` is its sum's, if not the channels."""
+    run, problem = run or job.geometry.inputs, job.problem
+    # An odd run would multiply the next input by 0, which spreads its NaN.
+    if problem.dtype == "bfloat16" and job.target.dot(problem.dtype) and run % 2 == 0:
+        return BFLOAT_PAIRS
+    packs = job.geometry.weight.bits == 4 and problem.direction == "forward" and not job.widens_weights
+    if packs and (dot := job.target.dot("uint8", of_nibbles=True)):
+        # Sixteen products still fit 16 bits, and are then widened together.
+        return nibbles(16 if dot.saturates and round_up(run, 16) < 1.25 * round_up(run, 8) else 8)
+    return arithmetic_for(job)
+
+
+def weight_registers(job: Job) -> int:
+    """For one vector of channels."""
+    kind = dense_arithmetic(job)
+    return kind.depth // 4 if kind.packs_nibbles else 1
+
+
+def lanes_for(job: Job) -> int:
+    narrowest = 4 if dense_arithmetic(job).depth > 1 else 1  # of the dot-product instructions
+    return min(job.target.lanes, max(power_of_two_at_least(job.geometry.outputs), narrowest))
+
+
+def tile_of(job: Job, config: Config) -> Tile:
+    return Tile(config["pixels"], config["vectors"], lanes_for(job))
+
+
+def spare_registers(job: Job) -> int:
+    """One for the broadcast value, one for the product if no instruction also adds it, and two to unpack."""
+    if job.geometry.element.is_integer:
+        return (1 if any(dot.accumulates for dot in job.target.dots) else 2) + 2 * (weight_registers(job) > 1)
+    return 1 if job.target.has_fma else 2
+
+
+def tile_knobs(job: Job, items: int) -> Knobs:
+    vectors = ceil_div(job.geometry.outputs, lanes_for(job))
+    return {
+        "pixels": tuple(range(1, min(items, MAX_PIXELS) + 1)),
+        "vectors": tuple(range(1, min(vectors, MAX_VECTORS) + 1)),
+    }
+
+
+def registers(job: Job, config: Config) -> int:
+    return int((config["pixels"] + weight_registers(job)) * config["vectors"]) + spare_registers(job)
+
+
+def tile_conflict(job: Job, config: Config) -> str | None:
+    pixels, vectors, needed = config["pixels"], config["vectors"], registers(job, config)
+    if needed > job.target.registers:
+        return f"a {pixels}x{vectors} tile needs {needed} registers; the target has {job.target.registers}"
+    return None
+
+
+def step_cycles(job: Job, config: Config, items: int, row: int = 0, far_weights: bool = False) -> float:
+    """Estimated time for one step of the reduction over `items` pixels, `row` of them evenly spaced.
+
+    If the config cuts the channels into parts, each counts as much as the largest. Weights come from
+    L2, or if `far_weights` from L3 at half the rate.
+    """
+    total, parts, vectors = 0.0, config.get("parts", 1), ceil_div(job.geometry.outputs, lanes_for(job))
+    pixel_bytes = job.geometry.inputs * arithmetic_for(job).x_bytes
+    # More pixels than this push each other out of L1, of which one way is left to the weights.
+    way = job.machine.l1 // job.machine.l1_ways
+    crowd = (job.machine.l1_ways - 1) * way // math.gcd(pixel_bytes, way)
+    unpacking = 2.5 * (weight_registers(job) > 1)  # instructions for each vector of weights
+    share = min(vectors, ceil_div(vectors, parts * config["vectors"]) * config["vectors"])
+    for (rows, pixels), (columns, vectors) in itertools.product(
+        pieces(items, config["pixels"]), pieces(share, config["vectors"])
+    ):
+        loads = pixels + vectors
+        if row % config["pixels"]:
+            loads += 2 * max(0, pixels + TAKEN_REGISTERS - job.target.general_registers)
+        if pixels > crowd and job.problem.direction != "backward_weight":
+            loads += 2 * pixels
+        fetching_weights = vectors * lanes_for(job) / (4 if far_weights else 8)
+        products = (pixels + unpacking) * vectors / 2
+        total += rows * columns * (max(products, loads / 2, fetching_weights, job.target.latency) + loads / 6)
+        if job.geometry.out_layout.channels_first and job.problem.direction != "backward_weight":
+            stores = vectors * lanes_for(job)  # one for each channel, however few the pixels
+            total += rows * columns * 3 * stores / (job.geometry.inputs * job.geometry.taps)
+    return total * parts
+
+
+def _is_bound_by_part_lines(job: Job) -> bool:
+    """Whether the sum is so short that the time goes into its stores, each less than a cache line."""
+    shape = job.geometry
+    return (
+        shape.inputs * shape.taps <= STORE_BOUND_STEPS
+        and job.problem.dtype == "float32"
+        and job.problem.direction != "backward_weight"
+        and shape.out_layout.channels_last
+        and job.target.vector_bytes < CACHE_LINE < shape.outputs * shape.element.bytes
+    )
+
+
+def best_tile(job: Job, items: int, row: int = 0, parts: int = 1, far_weights: bool = False) -> Config:
+    knobs = tile_knobs(job, items)
+    configs = [{"pixels": p, "vectors": v} for p in knobs["pixels"] for v in knobs["vectors"]]
+    configs = [c for c in configs if not tile_conflict(job, c)]
+    if _is_bound_by_part_lines(job):  # few lines at a time, each of them filled
+        line = job.target.vectors_per_line
+        configs = [c for c in configs if c["vectors"] == line and c["pixels"] <= STORE_BOUND_PIXELS]
+    return min(configs, key=lambda c: step_cycles(job, c | {"parts": parts}, items, row, far_weights))
+
+
+def usual_unroll(job: Job) -> int:
+    if job.geometry.element.is_integer and (spare_registers(job) > 1 or job.geometry.inputs < 32):
+        return 1  # LLVM would regroup the integer additions, or the loads of a short loop, and then spill
+    return 4
+
+
+def streams_weights(job: Job, config: Config) -> bool:
+    """An integer kernel's loop is too short to hide the prefetches."""
+    shape = job.geometry
+    return (
+        job.has_cold_weights and config["prefetch"] > 0 and not (shape.element.is_integer or shape.is_spread)
+    )
+
+
+def multiply_tile(
+    sch: Schedule, stage: str, sums: Named, outer: Sequence[Loop], tile: Tile, unrolled: int
+) -> Loop:
+    """Keep a tile of `stage` in registers through its whole reduction; returns the hot loop.
+
+    Its loops, `sums`, include item, channel, step and depth. `outer` are the other reduction loops.
+    """
+    vector, lane = split(sch, sums.channel, tile.lanes)
+    hot, step = split(sch, sums.step, divisor_at_most(extent(sch, sums.step), unrolled))
+    sch.reorder(*outer, hot, step, sums.item, vector, lane, sums.depth)
+    unroll(sch, step, sums.item, vector)
+    rewrites.accumulate_in_registers(sch, stage, [*outer, hot][0], lane, sums.depth)
+    return hot

@@ -1,0 +1,77 @@
+"""The two things that a blocked matrix product is made of: copies into panels, and register tiles."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from tvm import tirx
+
+from convsmith.core.sizes import Dim
+from convsmith.ops.loop_nest import LoopNest
+from convsmith.ops.stages import Expr, live
+from convsmith.schedules.cpu.tiles import Tile
+from convsmith.targets import hints
+
+from .algorithm import INTERIOR
+
+Element = Callable[[Expr, Expr], Expr]
+
+
+def pieces_of(count: Expr, size: int) -> Expr:
+    return (count + (size - 1)) // size
+
+
+def left_of(total: Dim, start: Expr, most: int) -> Expr:
+    """Returns the length of the block that begins at `start`."""
+    return most if total % most == 0 else tirx.min(live(total) - start, most)
+
+
+@contextlib.contextmanager
+def by_vectors(
+    nest: LoopNest, rows: Expr, vectors: Expr, lanes: int, transposes: bool
+) -> Iterator[tuple[Expr, Expr]]:
+    """Yields each row and column of a block, with the lanes along its rows.
+
+    If the source runs along the columns, it `transposes` squares, and so goes on to a whole number of those.
+    """
+    height = lanes if transposes else 1
+    with (
+        nest.loop("strip", pieces_of(rows, height)) as strip,
+        nest.loop("vector", vectors, hints=INTERIOR) as vector,
+        nest.loop("row", height, "unrolled", {hints.TRANSPOSE: 1} if transposes else {}) as row,
+        nest.loop("lane", lanes, "vector") as lane,
+    ):
+        yield strip * height + row, vector * lanes + lane
+
+
+@contextlib.contextmanager
+def product(
+    nest: LoopNest, tile: Tile, dtype: str, start: Element, steps: Expr, left: Element, right: Element
+) -> Iterator[tuple[Expr, Expr, Expr]]:
+    """Adds up `start(row, column) + left(row, step) * right(step, column)` in registers.
+
+    It then yields each row and column of the tile, with its sum.
+    """
+    sums = nest.scratch("accumulators", (tile.pixels, tile.channels), dtype, in_registers=True)
+
+    @contextlib.contextmanager
+    def whole_tile() -> Iterator[tuple[Expr, Expr]]:
+        with (
+            nest.loop("row", tile.pixels, "unrolled") as row,
+            nest.vectors(tile.vectors, tile.lanes) as column,
+        ):
+            yield row, column
+
+    with whole_tile() as at:
+        nest.store(sums, at, start(*at))
+    unrolled = next(
+        count for count in (4, 2, 1) if count == 1 or (isinstance(steps, int) and steps % count == 0)
+    )
+    with (
+        nest.loop("step", steps // unrolled) as outer,
+        nest.loop("turn", unrolled, "unrolled") as turn,
+        whole_tile() as at,
+    ):
+        step = outer * unrolled + turn
+        nest.store(sums, at, sums(*at) + left(at[0], step) * right(step, at[1]))
+    with whole_tile() as at:
+        yield *at, sums(*at)

@@ -1,0 +1,1 @@
+"""What users call. `convsmith` itself gives the names."""

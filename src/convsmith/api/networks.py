@@ -1,0 +1,48 @@
+"""Compiling a whole model."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from convsmith.compiler.records import Records, records_path
+from convsmith.core.errors import ArgumentTypeError, UnsupportedError
+from convsmith.core.geometry import shape_of
+from convsmith.core.hardware import Machine
+from convsmith.network.planning import Choices
+from convsmith.network.recipe import Recipe
+from convsmith.runtime import threads
+from convsmith.runtime.network import Network
+from convsmith.runtime.targets import find_target, hardware_for
+from convsmith.sources.model_file import ModelFile
+
+
+def compile_network(
+    model: "str | os.PathLike[str] | Any",
+    *,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    any_size: bool = False,
+    target: str = "host",
+    records: Records = None,
+    fast_math: bool = True,
+) -> Network:
+    """Build a whole ONNX model, a path or an `onnx.ModelProto`, or fetch it from the cache.
+
+    `input_shapes` gives symbolic sizes, by the tensor's name; a symbolic batch is 1 unless it is given.
+    With `any_size`, the inputs' other symbolic axes take any size at the call, and those given are typical.
+    """
+    if not isinstance(input_shapes, Mapping | None):
+        raise ArgumentTypeError(f"input_shapes is {input_shapes!r}; expected a dict from names to shapes")
+    shapes = {
+        str(name): shape_of(f"the shape of {name}", shape) for name, shape in (input_shapes or {}).items()
+    }
+    choices = Choices(machine_for(target), records_path(records), bool(fast_math))
+    return Recipe(ModelFile.of(model, shapes, any_size=bool(any_size)), choices).network()
+
+
+def machine_for(target: str) -> Machine:
+    machine = hardware_for(find_target(target), threads.count)
+    if not isinstance(machine, Machine):
+        raise UnsupportedError(
+            f"target is {target!r}, but whole models run only on CPU targets, such as host"
+        )
+    return machine

@@ -1,0 +1,94 @@
+"""Turns steps and their built kernels into a program, by settling where every operand lies."""
+
+import dataclasses
+import operator
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from convsmith.compiler.request import Request
+from convsmith.core.sizes import typical_shape
+from convsmith.runtime import program
+from convsmith.runtime.built import Built
+from convsmith.runtime.program import ARENA, FIRST_PORT, PACKED, WEIGHTS, Call, Program
+
+from .memory import aligned, arena_bytes, plan_arena
+from .sizing import Calculator
+from .steps import Step
+from .views import Buffer, View
+from .weights import Weights
+
+
+class _Launch(NamedTuple):
+    """One of a step's functions, with its operands."""
+
+    role: str
+    operands: Sequence[View]
+    step: Step
+    request: Request
+    built: Built
+
+
+def assemble(
+    outline: Program,
+    steps: Sequence[tuple[Step, Request, Built]],
+    weights: Weights,
+    calculator: Calculator | None,
+) -> Program:
+    """`outline` has all but the steps and their memory."""
+    launches = [launch for each in steps for launch in _launches(*each)]
+    offsets, packed, done = plan_arena(launches), 0, []
+    places = calculator.arena(launches, offsets) if calculator else offsets
+    starts: dict[object, int] = {}  # steps that pack the same weights alike share them
+    for role, views, step, request, built in launches:
+        artefact, pack = built.artefact, None
+        operands = [_reference(view, places, weights, calculator) for view in views]
+        if step.has_constant_weights:
+            given = [(WEIGHTS, weights.offset_of(each.buffer.data)) for each in step.weights]
+            start = starts.setdefault((built.folder, *given), packed)
+            operands.insert(1, (PACKED, calculator.of(start) if calculator else start))
+            if start == packed:
+                pack = Call(artefact.entries["pack"], [*given, (PACKED, start)])
+                packed += aligned(artefact.packed_bytes)
+        done.append(
+            program.Step(
+                code=built.folder.name,
+                run=Call(artefact.entries[role], operands),
+                pack=pack,
+                keys=[request.key, *step.chains],
+                algorithm=artefact.algorithm if role == "run" else role,
+                config=artefact.config,
+                shape=typical_shape(views[-1].shape),
+                origins=[list(origin) for origin in step.origins],
+            )
+        )
+    return dataclasses.replace(
+        outline,
+        steps=done,
+        arena_bytes=arena_bytes(offsets),
+        packed_bytes=packed,
+        weight_bytes=weights.bytes,
+        sizing=calculator.finished() if calculator else None,
+    )
+
+
+def _launches(step: Step, request: Request, built: Built) -> list[_Launch]:
+    """Weights that are no constants are packed at each call, into the arena."""
+    if not step.weights or step.has_constant_weights:
+        return [_Launch("run", step.operands, step, request, built)]
+    packed, (x, *rest) = View.dense((built.artefact.packed_bytes,), "uint8"), step.operands
+    return [
+        _Launch("pack", [*step.weights, packed], step, request, built),
+        _Launch("run", [x, packed, *rest], step, request, built),
+    ]
+
+
+def _reference(
+    view: View, offsets: Mapping[Buffer, int], weights: Weights, calculator: Calculator | None
+) -> tuple[int, int]:
+    buffer, byte = view.buffer, view.first_byte
+    of, add = (calculator.of, calculator.sum) if calculator else (int, operator.add)
+    if buffer.port is not None:
+        return FIRST_PORT + buffer.port, of(byte)
+    if buffer.data is not None:
+        return WEIGHTS, of(weights.offset_of(buffer.data) + byte)
+    return ARENA, add(offsets[buffer], of(byte))

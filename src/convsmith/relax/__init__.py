@@ -1,0 +1,5 @@
+"""convsmith's kernels inside TVM's Relax."""
+
+from ._offload import Offload
+
+__all__ = ["Offload"]

@@ -1,0 +1,43 @@
+"""ONNX Runtime, for external steps, for calls that a network wasn't built for, and as the reference."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..core.errors import ArgumentError, SetupError, UnsupportedError
+
+Runner = Callable[[Sequence[Any]], list[Any]]  # from the inputs to the outputs, in the model's order
+
+
+def session(model: bytes | Path, threads: int = 0) -> Any:
+    """Its optimizer is off, and its threads sleep when they are idle, so that ours get the cores."""
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise SetupError("this needs ONNX Runtime; run `pip install 'convsmith[onnx]'`") from error
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level, options.intra_op_num_threads = 4, threads
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("session.x64quantprecision", "1")  # its sums would saturate without VNNI
+    try:
+        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    except Exception as error:  # it raises errors of many types
+        raise UnsupportedError(f"ONNX Runtime can't load it: {_reason(error)}") from error
+
+
+def runner(model: bytes | Path, threads: int = 0, names: Sequence[str] | None = None) -> Runner:
+    loaded = session(model, threads)
+    names = [each.name for each in loaded.get_inputs()] if names is None else names
+
+    def run(inputs: Sequence[Any]) -> list[Any]:
+        try:
+            return list(loaded.run(None, dict(zip(names, inputs, strict=True))))
+        except Exception as error:
+            raise ArgumentError(f"ONNX Runtime can't run it: {_reason(error)}") from error
+
+    return run
+
+
+def _reason(error: Exception) -> str:
+    return " ".join(str(error).split())[:300]
