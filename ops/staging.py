@@ -4,6 +4,7 @@ A copy also converts the type and the layout, so the sums never see padding, zer
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -31,6 +32,7 @@ class Piece:
     sizes: Sequence[int]
     channels: int
     wanted: Callable[[Sequence[Expr], Sequence[Expr]], list[Expr]] | None = None  # if a task may need less
+    gaps: Sequence[int] = ()  # between the inputs that it takes along each axis, unless they are all 1
 
     def copied(self, source: Source, task: Sequence[Expr], channel: Expr, at: Sequence[Expr]) -> Expr:
         return only_if(self.wanted(task, at) if self.wanted else [], self._read(source, task, channel, at))
@@ -41,7 +43,8 @@ class Piece:
 
     def _read(self, source: Source, task: Sequence[Expr], channel: Expr, at: Sequence[Expr]) -> Expr:
         corner = self.corner(*task)
-        position = [start + step for start, step in zip(corner.position, at, strict=True)]
+        steps = map(operator.mul, at, self.gaps) if self.gaps else at
+        position = [start + step for start, step in zip(corner.position, steps, strict=True)]
         return source(corner.image, corner.channel + channel, position)
 
 

@@ -24,10 +24,10 @@ from convsmith.tuning.session import Budget
 
 SMALL = "g8mb1ic8ih9oc8kh3"
 CONVOLVE = """
-import sys, numpy as np, convsmith as cs
+import psutil, sys, numpy as np, convsmith as cs
 x = np.ones((1, 2, 5), "float32")
 for k in sys.argv[1:]:
-    print(cs.conv(x, np.ones((2, 2, int(k)), "float32")).max(), "tvm" in sys.modules)
+    print(cs.conv(x, np.ones((2, 2, int(k)), "float32")).max(), bool(psutil.Process().children()))
 """
 
 

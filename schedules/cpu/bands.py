@@ -29,6 +29,7 @@ class Reach(NamedTuple):
     extent: int
     live: Dim  # the items at the call
     period: int = 1
+    gap: int = 1  # between those inputs; more only along an axis on which a band is one item thick
 
     @staticmethod
     def of(axis: Axis) -> "Reach":
@@ -39,6 +40,12 @@ class Reach(NamedTuple):
         )
         items, live = (ceil_div(out, axis.spacing) for out in (axis.out, axis.live.out))
         return Reach(items, axis.stride, lowest, max(highest - lowest + 1, 1), live)
+
+    @staticmethod
+    def of_taps(axis: Axis) -> "Reach":
+        """Leaves out the inputs that lie between the taps of a dilated window."""
+        whole = Reach.of(axis)
+        return whole._replace(extent=axis.kernel, gap=axis.dilation) if axis.spacing == 1 else whole
 
     def first_input(self, item: Expr) -> Expr:
         return item // self.period * self.step + self.start

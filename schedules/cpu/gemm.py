@@ -123,6 +123,7 @@ class Product:
 
         def window(term: Term) -> Expr:
             local = relative(term.position, self.bands.corner(term.task[1:-1]))
+            local = [term.taps[i] if self.bands.reaches[i].gap > 1 else at for i, at in enumerate(local)]
             member = [self.bands.member(term.item)] * (self.bands.images > 1)
             return reader(term.task, term.channel, [*member, *local])
 
@@ -148,7 +149,8 @@ def stage_band(
         return Corner(image, task[-1] * inputs, [*[0] * len(members), *bands.corner(task[:-1])])
 
     tasks, sizes = (*bands.tasks(conv.run.batch), conv.geometry.groups), [*members, *bands.input_sizes]
-    return copy(Piece(tasks, corner, sizes, channels, lambda task, at: bands.reads(task[1:-1], at)), source)
+    gaps = [*[1] * len(members), *(reach.gap for reach in bands.reaches)]
+    return copy(Piece(tasks, corner, sizes, channels, lambda task, at: bands.reads(task[1:-1], at), gaps), source)
 
 
 def can_read_in_place(job: Job) -> bool:
@@ -318,8 +320,10 @@ class GemmAlgorithm(Algorithm):
         return rewrites.scheduled(conv, sch, _schedule_pack(conv, tile))
 
     def _bands(self, job: Job, wanted: int, pixels: int, images: int = 1) -> Bands:
-        reaches = [Reach.of(axis) for axis in job.geometry.axes]
-        return Bands.cut(reaches, self.flat_axes(job), wanted, pixels, images)
+        axes, flat = job.geometry.axes, self.flat_axes(job)
+        thin = len(axes) - flat if images == 1 else 0
+        reaches = [*map(Reach.of_taps, axes[:thin]), *map(Reach.of, axes[thin:])]
+        return Bands.cut(reaches, flat, wanted, pixels, images)
 
     def _bands_of(self, job: Job, config: Config) -> Bands:
         return self._bands(job, config["bands"], config["pixels"], config.get("images", 1))

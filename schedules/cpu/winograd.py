@@ -286,6 +286,8 @@ def _cycles(job: Job, config: Config) -> float:
     vectors = spectra.inputs / spectra.input_lanes * config["parts"] + ceil_div(
         shape.outputs, job.target.lanes
     )
+    # The guard takes a second look at the inputs, for about half of what their transform costs.
+    vectors += spectra.inputs / spectra.input_lanes * config["parts"] / 2 * (not shape.element.is_integer)
     for count, items in pieces(spectra.bands.total, spectra.bands.length):
         products = steps * _step_cycles(job, config, items)
         total += count * (

@@ -199,7 +199,7 @@ class Graph:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     checks: tuple[Check, ...] = ()
-    binders: tuple[Tensor, ...] = ()  # their shapes give symbols their values, so they are always computed
+    binders: tuple[Tensor, ...] = ()  # results of the host whose shapes it relies on
     conditions: Conditions = field(default_factory=dict)
 
     @property
@@ -224,6 +224,12 @@ class Graph:
     @functools.cached_property
     def exposed(self) -> frozenset[Tensor]:
         return frozenset(self.roots)
+
+    @property
+    def symbols(self) -> frozenset[int]:
+        """The places of those that its nodes and its conditions depend on."""
+        parts = [(node.operation, [each.shape for each in node.results]) for node in self.nodes]
+        return symbols_in((parts, [each.surplus for each in self.conditions.values()]))
 
     def is_private(self, tensor: Tensor) -> bool:
         """Whether only one node sees the tensor."""

@@ -5,7 +5,7 @@ nodes share a stage, and the stages are as few as they can be.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Sequence, Set
 from typing import NamedTuple
 
 from convsmith.core.sizes import Size, is_dynamic, symbols_in
@@ -42,7 +42,8 @@ def bindings_of(tensors: Sequence[Tensor], known: Collection[int] = ()) -> list[
 
 def stages(graph: Graph, known: frozenset[int]) -> list[Compiled | Hosted]:
     """`known` are the symbols that have values at the start. Even levels are ours, and odd ones the host's."""
-    levels, bound = _levels(graph, known)
+    relied_on = {*graph.binders, *(x for n in graph.nodes if not isinstance(n.operation, External) for x in n.inputs)}
+    levels, bound = _levels(graph, known, relied_on)
     hosted = defaultdict[int, list[Node]](list)
     for node in (node for node in graph.nodes if isinstance(node.operation, OnHost)):
         hosted[levels[node]].append(node)
@@ -56,13 +57,11 @@ def stages(graph: Graph, known: frozenset[int]) -> list[Compiled | Hosted]:
         if tensor not in graph.inputs and not isinstance(tensor.operation, OnHost):
             wanted[levels[tensor.node]][tensor] = None
     made: dict[int, list[Compiled | Hosted]] = {}
-    used = {*graph.outputs, *graph.binders, *(each for node in graph.nodes for each in node.inputs)}
     for level in reversed(range(max(levels.values(), default=0) + 2)):
         have = known | {symbol for symbol, at in bound.items() if at < level}
         if level % 2:
-            made[level] = _host_stages(
-                graph, hosted[level], used, have, {s for s, at in bound.items() if at != level} | known
-            )
+            fresh = {symbol for symbol, at in bound.items() if at == level}
+            made[level] = _host_stages(graph, hosted[level], have, fresh)
             continue
         checks = tuple(each for each in graph.checks if levels[each.has_failed.node] == level)
         inputs = _cut(graph, [*wanted[level], *(each.has_failed for each in checks)], levels, level)
@@ -72,10 +71,8 @@ def stages(graph: Graph, known: frozenset[int]) -> list[Compiled | Hosted]:
             wanted[levels[tensor.node]][tensor] = None
         # A program also checks the sizes that were inferred for the results before it, and any new conditions.
         fresh = {symbol for symbol, at in bound.items() if at == level - 1} if level else known
-        before = (
-            [x for node in hosted[level - 1] for x in node.results if x in used] if level else graph.inputs
-        )
-        claims = [each for each in before if _has_claims(each, fresh)]
+        before = [x for node in hosted[level - 1] for x in node.results] if level else graph.inputs
+        claims = [each for each in before if is_dynamic(*each.shape) and (each in relied_on or not level)]
         has_conditions = any(
             fresh & (own := symbols_in(c.surplus)) and own <= have for c in graph.conditions.values()
         )
@@ -87,7 +84,7 @@ def stages(graph: Graph, known: frozenset[int]) -> list[Compiled | Hosted]:
     return [stage for level in sorted(made) for stage in made[level]]
 
 
-def _levels(graph: Graph, known: Collection[int]) -> tuple[dict[Node, int], dict[int, int]]:
+def _levels(graph: Graph, known: Collection[int], relied_on: Set[Tensor]) -> tuple[dict[Node, int], dict[int, int]]:
     """Returns the level of each node, and that at which each new symbol gets its value."""
     levels, bound = {each.node: 0 for each in graph.inputs}, dict[int, int]()
     for node in graph.nodes:
@@ -97,21 +94,16 @@ def _levels(graph: Graph, known: Collection[int]) -> tuple[dict[Node, int], dict
             symbol
             for body in node.operation.bodies
             for each in body.with_nested()
-            for symbol in _symbols_of(each)
+            for symbol in each.symbols
         }
-        waits_for = [bound[each] + is_hosted * 2 for each in symbols if each in bound]
+        waits_for = [bound[each] + is_hosted * 2 for each in symbols if each in bound and not isinstance(node.operation, External)]
         level = max([0, *waits_for, *(levels[each.node] for each in node.inputs)])
         follows_control = any(each.operation.bodies and levels[each.node] == level for each in node.inputs)
         level += 2 * (is_hosted and level % 2 and follows_control)
         levels[node] = level + (level % 2 != is_hosted)
         if is_hosted:
-            bound |= {each.symbol: levels[node] for each in bindings_of(node.results, {*known, *bound})}
+            bound |= {each.symbol: levels[node] for each in bindings_of([x for x in node.results if x in relied_on], {*known, *bound})}
     return levels, bound
-
-
-def _symbols_of(graph: Graph) -> frozenset[int]:
-    parts = [(node.operation, [each.shape for each in node.results]) for node in graph.nodes]
-    return symbols_in((parts, [each.surplus for each in graph.conditions.values()]))
 
 
 def _passed(node: Node) -> list[Tensor]:
@@ -119,22 +111,19 @@ def _passed(node: Node) -> list[Tensor]:
     return [each for each in node.inputs if not (each.is_known and isinstance(node.operation, External))]
 
 
-def _host_stages(
-    graph: Graph, nodes: list[Node], used: set[Tensor], have: frozenset[int], others: set[int]
-) -> list[Compiled | Hosted]:
+def _host_stages(graph: Graph, nodes: list[Node], have: frozenset[int], fresh: Set[int]) -> list[Compiled | Hosted]:
     """External nodes come first, since control flow at their level may take their results."""
-    groups = [
-        [node for node in nodes if not node.operation.bodies],
-        *([n] for n in nodes if n.operation.bodies),
-    ]
+    groups = [[node for node in nodes if not node.operation.bodies], *([n] for n in nodes if n.operation.bodies)]
     made: list[Compiled | Hosted] = []
     for group in filter(None, groups):
-        results = [each for node in group for each in node.results]
+        results, inside = [each for node in group for each in node.results], set(group)
         inputs = [each for node in group for each in _passed(node)]
         if not group[0].operation.bodies:
-            inputs = [each for each in dict.fromkeys(inputs) if each not in results]
-            results = [each for each in results if each in used]
-        made.append(Hosted(group, inputs, results, bindings_of(results, others), frozenset(have)))
+            inputs = [each for each in dict.fromkeys(inputs) if each.node not in inside]
+            results = [x for x in results if x in graph.exposed or not inside.issuperset(graph.users[x])]
+        bindings = [each for each in bindings_of(results, have) if each.symbol in fresh]
+        made.append(Hosted(group, inputs, results, bindings, have))
+        have |= {each.symbol for each in bindings}
     return made
 
 
@@ -151,11 +140,3 @@ def _cut(graph: Graph, roots: Sequence[Tensor], levels: dict[Node, int], level: 
             pending += [each for each in dict.fromkeys(tensor.inputs) if each not in seen]
             seen.update(tensor.inputs)
     return found
-
-
-def _has_claims(tensor: Tensor, fresh: Collection[int]) -> bool:
-    """Whether a size of it is a formula that the call must check, and not merely where a symbol is bound."""
-    dynamic = [size for size in tensor.shape if is_dynamic(size)]
-    return len(set(dynamic)) < len(dynamic) or any(
-        not (s.is_symbol and s.index.depth in fresh) for s in dynamic
-    )

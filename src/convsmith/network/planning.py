@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from convsmith.compiler.records import Record
 from convsmith.compiler.request import Request
 from convsmith.core.errors import ArgumentError, Error, UnsupportedError
 from convsmith.core.hardware import LAST_CACHE_SHARE, Machine
-from convsmith.core.sizes import Condition, is_dynamic, symbols_in, typical, typical_shape
+from convsmith.core.sizes import is_dynamic, symbols_in, typical, typical_shape
 from convsmith.graph.control import OPAQUE, Branch, External, Loop, OnHost
 from convsmith.graph.convolution import Conv
 from convsmith.graph.fused import core_of
@@ -228,12 +228,10 @@ class _Writer:
     def program(self, stage: _Stage, outline: Program, *, is_alone: bool = False) -> Program:
         assert isinstance(stage.part, Compiled)
         graph, symbols = stage.part
-        conditions: list[Condition] = [
-            each for each in graph.conditions.values() if symbols_in(each.surplus) <= symbols
-        ]
+        graph = replace(graph, conditions={k: c for k, c in graph.conditions.items() if symbols_in(c.surplus) <= symbols})
         bindings = bindings_of(graph.inputs) if is_alone else None
         calculator = (
-            Calculator(graph, outline.inputs, self.reading.symbols, conditions, bindings) if symbols else None
+            Calculator(graph, outline.inputs, self.reading.symbols, bindings) if symbols else None
         )
         outline.checks.extend(each.fault for each in graph.checks)
         return assemble(

@@ -2,12 +2,12 @@
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from convsmith.core.index import Atom, Index
-from convsmith.core.sizes import MOST, Condition, Dim, Size, Symbols, is_dynamic
+from convsmith.core.sizes import MOST, Dim, Size, Symbols, is_dynamic
 from convsmith.graph.structure import Graph
 from convsmith.runtime.plan import Binding
 from convsmith.runtime.program import Port
@@ -28,7 +28,6 @@ class Calculator:
         graph: Graph,
         ports: Sequence[Port],
         symbols: Symbols,
-        conditions: Iterable[Condition],
         bindings: Sequence[Binding] | None,
     ) -> None:
         self._graph, self._places = graph, dict[tuple[int, int, int], int]()
@@ -37,6 +36,8 @@ class Calculator:
         found = {each.symbol: (each.place, each.axis) for each in bindings or ()}
         for symbol in range(1, len(symbols.names)):
             self._place(AXIS, *found.get(symbol, (len(ports), symbol)))
+        for symbol in sorted(graph.symbols) if bindings is None else ():
+            self._require(self.sum(symbol, self.of(-1)), f"{symbols.names[symbol]} is 0", True)
         for number, (port, tensor) in enumerate(zip(ports, graph.inputs, strict=True)):
             for axis, size in list(enumerate(tensor.shape))[port.has_batch :]:
                 given = self._place(AXIS, number, axis)
@@ -53,7 +54,7 @@ class Calculator:
                     self._require(
                         self.sum(given, self.of(-1)), f"{port.name} is empty", axis == 0 or bindings is None
                     )
-        for surplus, fault, is_assumption in conditions:
+        for surplus, fault, is_assumption in graph.conditions.values():
             self._require(self.of(surplus), fault, is_assumption)
 
     def of(self, size: Dim) -> int:

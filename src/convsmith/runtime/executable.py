@@ -14,6 +14,9 @@ from .shim import Program as Function
 from .shim import Shim, require_memory
 
 
+MOST_NAMED = 6  # inputs, in an error
+
+
 class _Step(ctypes.Structure):
     _fields_ = (
         ("function", Function),
@@ -80,7 +83,7 @@ class Executable:
             if fault >= 0:
                 named = (
                     f"{port.name} has shape {shape}"
-                    for port, shape in zip(program.inputs, shapes, strict=True)
+                    for port, shape in zip(program.inputs[:MOST_NAMED], shapes, strict=False)
                 )
                 kind = AssumptionError if fault in sizing.assumptions else ArgumentError
                 raise kind(

@@ -58,8 +58,6 @@ class Pipeline:
                 spent if spent is None else spent[self._first_rows[id(call)] :],
             )
             if isinstance(call, ProgramCall):
-                if 0 in symbols:
-                    raise AssumptionError("a tensor is empty")
                 results = self._loaded[id(call)](list(map(arrays.plain, given)), 1, tuple(symbols), clocks)
             elif call.bodies:
                 results = (self._branch if call.carried is None else self._loop)(call, given, symbols, spent)

@@ -58,7 +58,7 @@ _OTHERS: dict[str, Callable[..., Tensor]] = {
 
 @translates(*_OF_FLOATS)
 def _of_floats(call: Call) -> Tensor:
-    return apply(call.operator.lower(), call[0] if call[0].is_known else call.real())
+    return apply(call.operator.lower(), call.floats())
 
 
 @translates(*_OF_ANY)

@@ -43,6 +43,10 @@ class Call:
             raise UnsupportedError(f"it computes in {self[place].dtype}")
         return self[place]
 
+    def floats(self) -> Tensor:
+        """As `real`, for a translation that also takes float64."""
+        return self[0] if self[0].dtype == "float64" else self.real()
+
     def option(self, name: str, usual: Any = None) -> Any:
         self._read.add(name)
         return self.attributes.get(name, usual)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .reader import Scope
 
 MOST_UNROLLED = 2000  # nodes, over all of a loop's turns
-WORTH_COMPILING = ("Conv", "MatMul", "Gemm", "LSTM", "GRU", "Einsum", "Attention")
+PRODUCTS = ("Conv", "MatMul", "Gemm", "LSTM", "GRU", "Einsum", "Attention")
 
 
 def _branch(scope: "Scope", node: Any) -> Sequence[Tensor]:
@@ -43,7 +43,7 @@ def _branch(scope: "Scope", node: Any) -> Sequence[Tensor]:
         for value, each in zip(node.outputs, outputs, strict=True)
     ]
     made = Node(Branch(tuple(types), *graphs), [choice, *map(scope.as_stated, captured)])
-    return _results(scope, made, next(filter(None, graphs)).outputs, known)
+    return _results(scope, made, next(filter(None, graphs)).outputs)
 
 
 def _loop(scope: "Scope", node: Any) -> Sequence[Tensor]:
@@ -66,7 +66,7 @@ def _loop(scope: "Scope", node: Any) -> Sequence[Tensor]:
     turns = [scope.reader.new_symbol(f"the turns of {node.name}", usual_size(3))] * bool(stacked)
     types = (*(each.type for each in carried), *(TensorType((*turns, *x.shape), x.dtype) for x in stacked))
     made = Node(Loop(types, len(carried), graph), [count, begins, *carried, *map(scope.as_stated, captured)])
-    return _results(scope, made, graph.outputs[1:], known)
+    return _results(scope, made, graph.outputs[1:])
 
 
 def _unrolled(scope: "Scope", body: Any, count: Tensor, state: list[Tensor]) -> list[Tensor]:
@@ -93,8 +93,12 @@ def _inlined(scope: "Scope", body: Any, inputs: Sequence[Tensor]) -> list[Tensor
     return [scope.as_stated(each) for each in body.outputs]
 
 
+def is_product(node: Any) -> bool:
+    return any(kind in node.op_type for kind in PRODUCTS)
+
+
 def _require_worth(node: Any) -> None:
-    if not any(kind in each.op_type for each in nodes_inside(node) for kind in WORTH_COMPILING):
+    if not any(map(is_product, nodes_inside(node))):
         raise UnsupportedError("it is control flow that depends on the data")
 
 
@@ -127,10 +131,10 @@ def _common_type(scope: "Scope", name: str, results: Sequence[Tensor], known: in
     return TensorType(tuple(shape), results[0].dtype)
 
 
-def _results(scope: "Scope", node: Node, like: Sequence[Tensor], known: int) -> Sequence[Tensor]:
+def _results(scope: "Scope", node: Node, like: Sequence[Tensor]) -> Sequence[Tensor]:
     types = scope.reader.opaque_types
     types |= {own: types[each] for own, each in zip(node.results, like, strict=True) if each in types}
-    scope.bind(node, known)
+    scope.rely_on(node.inputs)
     return node.results
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +11,8 @@ import onnx
 import onnx_ir as ir
 
 from convsmith.core.errors import ArgumentError, Error, UnsupportedError
-from convsmith.core.sizes import Conditions, Dim, Symbols, is_dynamic, require
-from convsmith.graph.control import OPAQUE, External
+from convsmith.core.sizes import Conditions, Dim, Symbols, is_dynamic, require, symbols_in
+from convsmith.graph.control import OPAQUE, External, OnHost
 from convsmith.graph.elementwise import NUMBER_TYPES, cast
 from convsmith.graph.operation import TensorType
 from convsmith.graph.structure import Check, Graph, Node, Tensor, constant, credited, input_of
@@ -20,13 +20,14 @@ from convsmith.network.reading import Batch, Reading
 
 from . import arithmetic, indexing, products, quantized, recurrent, resize, shapes, statistics  # noqa: F401
 from .call import TRANSLATIONS, Call
-from .control import CONTROL_FLOW
+from .control import CONTROL_FLOW, is_product
 from .external import OnnxRuntime, Payload, is_random, named_outputs, stated_types
 from .inputs import Given, InputShapes, usual_size
 from .model import Model, attributes, bodies_of, captured_by, cause_of, needed_nodes, title
 from .types import HALVES, dtype_named, plain_dtype, stated_shape, stated_type, tensor_type, widened
 
 LARGEST_SHARED = 64  # elements; equal constants up to that size become one, so that equal nodes can too
+SELECTIONS = ("NonZero", "NonMaxSuppression", "Compress", "Unique")  # they may select nothing
 TAKE_ANY_CONSTANT = ("Constant", "Cast", "CastLike", "DequantizeLinear", "Identity", "Shape")
 
 
@@ -39,6 +40,7 @@ class Reader:
         self.opaque_types = dict[Tensor, Any]()  # their `TypeProto`s
         self.halves = dict[Any, str]()  # the model's types of the values that we hold in float32
         self.tensors = dict[Any, Tensor]()  # each value's, in whichever body it was last read
+        self.selected = set[Tensor]()  # what follows from a selection, and so may well be empty
         self.unknown_nodes = list[Any]()  # that ONNX Runtime doesn't know either
         self.given_symbols = set[int]()  # that come from the data, and whose typical size the caller gave
         scope, inputs = Scope(self), []
@@ -115,7 +117,7 @@ class Scope:
         return self._unwidened.get(tensor) or credited(cast(tensor, half), tensor.node.origins)
 
     def graph(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Graph:
-        return Graph(tuple(inputs), tuple(outputs), tuple(self.checks), tuple(self.binders), self.conditions)
+        return Graph(tuple(inputs), tuple(outputs), tuple(self.checks), tuple(dict.fromkeys(self.binders)), self.conditions)
 
     def read(self, graph: Any) -> None:
         for node in needed_nodes(graph):
@@ -138,12 +140,10 @@ class Scope:
             del self.checks[checks:], self.binders[binders:]
             raise
 
-    def bind(self, node: Node, known_symbols: int) -> None:
-        """Notes the results whose shapes give the symbols after the first few their values."""
-        is_new = [
-            [is_dynamic(n) and n.index.depth >= known_symbols for n in each.shape] for each in node.results
-        ]
-        self.binders += [each for each, axes in zip(node.results, is_new, strict=True) if any(axes)]
+    def rely_on(self, tensors: Iterable[Tensor]) -> None:
+        """Has each call check the shapes that were inferred for these, and take new symbols from them."""
+        own = (self._unwidened.get(each, each) for each in tensors)
+        self.binders += [each for each in own if isinstance(each.operation, OnHost)]
 
     def _results(self, node: Any) -> list[tuple[Any, Tensor]]:
         values = [each for each in dict.fromkeys([*node.inputs, *captured_by(node)]) if each is not None]
@@ -176,6 +176,8 @@ class Scope:
         for each in filter(None, given):
             if each.dtype not in NUMBER_TYPES and not (each.is_known and node.op_type in TAKE_ANY_CONSTANT):
                 raise UnsupportedError(f"it takes {each.dtype.removeprefix(OPAQUE)}")
+        if not (self.reader.selected.isdisjoint(given) or is_product(node)):
+            raise UnsupportedError("it takes a selection, which may be empty")
         options = attributes(node)
         key = node.op_type, *given, repr(options), len(node.outputs)
         if (
@@ -188,6 +190,7 @@ class Scope:
             call = Call(node.op_type, given, options, len(named_outputs(node)), self.reader.model.opset)
             made = TRANSLATIONS[node.op_type](call)
             call.require_all_read()
+            self.rely_on(filter(None, given))
             origins, fault = ((node.op_type, node.name),), f"{title(node)} has an index out of range"
             self.checks += [Check(credited(each, origins), fault) for each in call.faults]
             self._made[key] = [made] if isinstance(made, Tensor) else made
@@ -251,7 +254,6 @@ class Scope:
                 kinds = stated_types(node)
             if (arrays := framework.folded(payload, inputs, kinds)) is not None:
                 return list(zip(outputs, map(constant, arrays), strict=True))
-            known = len(self.reader.symbols.names)
             types = [
                 self._type_from(kind, value.name, inputs) for kind, value in zip(kinds, outputs, strict=True)
             ]
@@ -261,7 +263,8 @@ class Scope:
             self.reader.opaque_types |= {
                 x: kind for x, kind in zip(made.results, kinds, strict=True) if x.dtype.startswith(OPAQUE)
             }
-            self.bind(made, known)
+            if node.op_type in SELECTIONS or not self.reader.selected.isdisjoint(inputs):
+                self.reader.selected.update(x for x in made.results if _may_be_a_selection(x, inputs, self.reader.selected))
             self._made[key] = made.results
         return list(zip(outputs, self._made[key], strict=True))
 
@@ -288,6 +291,13 @@ def _opaque(kind: Any) -> TensorType:
     what = "a tensor of unknown rank" if plain_dtype(kind) else dtype_named(kind.tensor_type.elem_type)
     other = (kind.WhichOneof("value") or "value").removesuffix("_type")
     return TensorType((), OPAQUE + (what if other == "tensor" else f"a {other}"))
+
+
+def _may_be_a_selection(result: Tensor, inputs: Sequence[Tensor], selected: Set[Tensor]) -> bool:
+    """Whether it has a size that only selections have, or is small enough to be the shape of one."""
+    others = symbols_in([each.shape for each in inputs if each not in selected])
+    is_a_shape = result.dtype in ("int64", "bool") and result.rank < 2 and not is_dynamic(*result.shape)
+    return is_a_shape or result.dtype.startswith(OPAQUE) or not symbols_in(result.shape) <= others
 
 
 def _filled(tensor: Tensor) -> Tensor:

@@ -112,9 +112,9 @@ def _window(call: Call) -> tuple[list[Axis], list[tuple[Dim, Dim]]]:
 def as_rows(call: Call) -> tuple[Tensor, int]:
     """Returns the input and the axis of a softmax. Before opset 13, all axes from that one on count as one."""
     if call.opset >= 13:
-        return call.real(), call.axis(-1)
+        return call.floats(), call.axis(-1)
     shape, axis = call[0].shape, call.axis(1)
-    return reshape(call.real(), (*shape[:axis], math.prod(shape[axis:]))), axis
+    return reshape(call.floats(), (*shape[:axis], math.prod(shape[axis:]))), axis
 
 
 @translates("Softmax", "LogSoftmax")
