@@ -82,7 +82,7 @@ class FusedImage(Image):
         sizes: Sequence[Dim],
         leads: Sequence[Dim],
     ) -> "FusedImage":
-        fused = FusedTensor(signature, name, operand, (signature.batch, channels, *sizes))
+        fused = FusedTensor(signature, name, operand, (operand.shape[0], channels, *sizes))
         tensor = fused.memory.tensor
         return FusedImage(tensor, operand.access.layout, channels, tuple(sizes), tuple(leads), fused)
 

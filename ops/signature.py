@@ -68,12 +68,12 @@ class Signature:
 
     def function(self) -> tirx.PrimFunc:
         """To be scheduled. TVM's primitives ask that a stage fill a tensor of its own, so here each does."""
-        return te.create_prim_func(self._tensors)
+        return with_extents(te.create_prim_func(self._tensors))
 
     def finish(self, sch: s_tir.Schedule) -> tirx.PrimFunc:
         """The whole program: the scheduled loops, with a predicated store in each stage made by `store`."""
         scheduled = sch.mod["main"]
-        tensors = {each.name: each for each in scheduled.params if each.name not in self._stores}
+        tensors = {each.name: each for each in scheduled.params if each.name in self._homes}
 
         def redirect(block: s_tir.SBlock) -> s_tir.SBlock:
             written = block.body

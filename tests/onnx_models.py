@@ -1,6 +1,7 @@
 """Small ONNX models, made node by node, and ONNX Runtime's word on them."""
 
 import math
+import warnings
 
 import numpy as np
 import onnx
@@ -84,6 +85,7 @@ def without_unused_nodes(model):
 def expected(model, feeds):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.x64quantprecision", "1")  # or its sums may saturate
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     return onnxruntime.InferenceSession(source, options).run(None, feeds)
@@ -108,4 +110,18 @@ def checked(model, share=1e-4, **options):
     network = cs.compile_network(model, **options)
     feeds = feeds_for(network)
     assert_close(network(**feeds), expected(model, feeds), share)
+    return network
+
+
+def kernels_of(network):
+    return [step.algorithm for step in network._plan.steps]
+
+
+def checked_at(model, *shapes, share=1e-4):
+    """Builds one network for any size, whose only input takes each of the shapes without ONNX Runtime's help."""
+    network = cs.compile_network(model, input_shapes={"x": shapes[0]}, any_size=True)
+    for shape in shapes:
+        x = np.random.default_rng(2).standard_normal(shape, "float32")
+        with warnings.catch_warnings(action="error"):
+            assert_close(network(x), expected(model, {"x": x}), share)
     return network

@@ -1,9 +1,10 @@
+import os
 import threading
 
 import numpy as np
 import onnx
 import pytest
-from onnx_models import Builder, assert_close, checked, classifier, expected, feeds_for
+from onnx_models import Builder, assert_close, checked, classifier, expected, feeds_for, kernels_of
 from onnxruntime import quantization
 
 import convsmith as cs
@@ -14,10 +15,6 @@ from convsmith.network.memory import arena_bytes, lifetimes, plan_arena
 @pytest.fixture(scope="module")
 def model():
     return classifier()
-
-
-def kernels_of(network):
-    return [step.algorithm for step in network._plan.steps]
 
 
 @pytest.mark.parametrize("target", ["host", "generic"])
@@ -35,9 +32,10 @@ def test_any_batch_runs_without_a_new_build(model, built, given):
     assert_close(network(feeds["image"]), expected(model, feeds))
 
 
-def test_a_batch_whose_images_mix_is_not_cut_up():
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_batch_whose_images_mix_is_not_cut_up(batch):
     net = Builder()
-    network = checked(net.model(net.Softmax(net.input("x", [2, 5]), axis=0)))
+    network = checked(net.model(net.Softmax(net.input("x", [batch, 5]), axis=0)))
     with pytest.raises(cs.Error, match="for which it was built"):
         network(np.zeros((4, 5), "float32"))
 
@@ -141,6 +139,88 @@ def test_changed_external_weights_are_noticed(tmp_path):
     (tmp_path / "weights").unlink()
     with pytest.raises(cs.Error, match="weights, which is missing"):
         cs.compile_network(path)
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_external_weights_behind_links(link, tmp_path):
+    (blobs := tmp_path / "blobs").mkdir()
+    net = Builder()
+    model = net.model(net.conv(net.input("x", [1, 8, 6, 6]), 8, 8))
+    onnx.save(model, blobs / "model.onnx", save_as_external_data=True, location="weights", size_threshold=0)
+    (snapshot := tmp_path / "snapshot").mkdir()
+    for name in ("model.onnx", "weights"):
+        link(blobs / name, snapshot / name)
+    checked(snapshot / "model.onnx")
+
+
+def test_weights_outside_the_models_folder_are_not_read(tmp_path):
+    net = Builder()
+    model = net.model(net.Add(net.input("x", [4]), net.normal(4)))
+    (tmp_path / "secret").write_bytes(bytes(16))
+    onnx.external_data_helper.set_external_data(model.graph.initializer[0], "../secret")
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "model.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(cs.Error, match="outside the model's folder"):
+        cs.compile_network(tmp_path / "model" / "model.onnx")
+
+
+def test_weights_in_a_constant_node_are_part_of_the_caches_key(tmp_path):
+    for seed in (1, 2):
+        net = Builder(seed)
+        w = net.Constant(value=onnx.numpy_helper.from_array(net.normal(8, 8, 1, 1).astype("float16"), "w"))
+        model = net.model(net.Conv(net.input("x", [1, 8, 2, 2]), net.Cast(w, to=1)))
+        wanted, path = (
+            expected(model, feeds := {"x": np.ones((1, 8, 2, 2), "float32")}),
+            tmp_path / f"{seed}/m.onnx",
+        )
+        path.parent.mkdir()
+        onnx.save(
+            model, path, save_as_external_data=True, location="w", size_threshold=0, convert_attribute=True
+        )
+        assert_close(cs.compile_network(path)(**feeds), wanted)
+
+
+def test_a_changed_plan_in_the_cache_is_not_used(tmp_path, monkeypatch):
+    net = Builder()
+    model = net.model(net.Softmax(net.input("x", [2, 9])))
+    monkeypatch.setenv("CONVSMITH_CACHE", str(tmp_path))
+    checked(model)
+    (plan,) = tmp_path.glob("networks/*/plan.json")
+    plan.write_text(plan.read_text().replace('"arena_bytes": ', '"arena_bytes": 1'))
+    assert checked(model).workspace_bytes == cs.compile_network(model, records=False).workspace_bytes
+
+
+def test_an_output_that_is_listed_twice():
+    net = Builder()
+    y = net.Relu(x := net.input("x", [2, 3]))
+    assert len(checked(net.model(y, y, net.Neg(x)))(np.ones((2, 3), "float32"))) == 3
+
+
+def test_a_cast_to_half_and_back_rounds():
+    net = Builder()
+    checked(net.model(net.Sub(x := net.input("x", [2, 9]), net.Cast(net.Cast(x, to=10), to=1))))
+
+
+def test_an_index_out_of_range_is_an_error_that_names_its_node():
+    net = Builder()
+    network = cs.compile_network(
+        net.model(net.Gather(net.input("x", ["N", 4]), net.input("i", [2], "int64"), axis=1))
+    )
+    x = np.arange(8, dtype="float32").reshape(2, 4)
+    assert network(x, np.array([-1, 0]))[0].tolist() == [[3, 0], [7, 4]]
+    with pytest.raises(cs.Error, match="Gather 'n0' has an index out of range"):
+        network(x, np.array([4, 0]))
+
+
+def test_images_that_affect_each_other_run_at_any_batch():
+    net = Builder()
+    x = net.input("x", ["N", 3, 5])
+    network = cs.compile_network(
+        model := net.model(net.Sub(x, net.ReduceMean(x, [0])), net.Slice(x, [0], [2], [0]))
+    )
+    for batch in (1, 4, 3, 9):
+        feeds = feeds_for(network, batch)
+        assert_close(network(**feeds), expected(model, feeds))
 
 
 def test_a_cut_or_cyclic_model(model, tmp_path):

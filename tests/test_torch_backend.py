@@ -56,6 +56,9 @@ STEPS = [
     lambda x: F.group_norm(x, 2) + F.instance_norm(x),
     lambda x: x.flatten(2).cumsum(-1).view(x.shape) / 9,
     lambda x: (x > 0) * x,
+    lambda x: torch.where(x > 0.2, x.sin(), x.sort(2).values),
+    lambda x: F.scaled_dot_product_attention(x, x.tanh(), x, is_causal=True),
+    lambda x: (x @ x.mT / 3).softmax(-1) @ x,
     lambda x: x / (1 + x.norm(2, (2, 3), True)) + x.norm(1, 1, True) / 9 + x.norm(3, -1, True),
 ]
 
@@ -124,6 +127,80 @@ def test_weights_that_change_and_modules_that_share_a_graph(calls):
     twin = copy.deepcopy(first.train())
     assert_same(compiled[first](x), twin(x))
     assert_same(first.state_dict(), twin.state_dict())
+
+
+SIZED_STEPS = [
+    lambda x: x[:, :, -5:, 1:-1],
+    lambda x: F.pad(x, (0, -x.shape[3] % 4, 0, -x.shape[2] % 3)),
+    lambda x: x - x.mean(0, keepdim=True),
+    lambda x: x[:2] / x.shape[0],
+    lambda x: x.softmax(0).squeeze(0),
+    lambda x: x.roll(1, 0) + x,
+    lambda x: F.interpolate(x, scale_factor=1.25, mode="bilinear"),
+    lambda x: F.scaled_dot_product_attention(*[x.flatten(2).mT[:, None]] * 3).mT.reshape(x.shape),
+]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(len(SIZED_STEPS) // 2))
+def test_drawn_models_at_several_sizes_and_batches(seed, calls):
+    conv, (first, second) = nn.Conv2d(4, 4, 1), SIZED_STEPS[seed :: len(SIZED_STEPS) // 2]
+
+    def model(x):
+        return second(first(conv(x)))
+
+    compiled = torch.compile(model, backend="convsmith", dynamic=True)
+    for shape in [(3, 4, 9, 12), (5, 4, 7, 7), (2, 4, 3, 10), (1, 4, 9, 12)]:
+        x = torch.randn(shape)
+        assert_same(compiled(x), model(x))
+    assert len(calls) >= 3
+
+
+def test_an_operator_that_we_lack_is_an_external_step(calls):
+    first, second, x = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1), torch.randn(1, 4, 6, 6)
+
+    def model(x):
+        return second(first(x).sort(1).values.atan2(x))
+
+    assert_same(torch.compile(model, backend="convsmith")(x), model(x))
+    assert [step.algorithm for step in calls[0]._plan.steps].count("torch") == len(calls) == 1
+
+
+def test_options(calls):
+    layer, x = nn.Conv2d(64, 64, 3), torch.randn(1, 64, 30, 30)
+    options = {"fast_math": False, "records": False}
+    assert_same(torch.compile(layer, backend="convsmith", options=options)(x), layer(x))
+    assert "winograd" not in calls[0].summary()
+    torch.compiler.reset()
+    assert_same(torch.compile(layer, backend="convsmith", mode="max-autotune")(x), layer(x))
+    torch.compiler.reset()
+    with pytest.raises(Exception, match="options has 'fast_maths'"):
+        torch.compile(layer, backend="convsmith", options={"fast_maths": False})(x)
+
+
+NOT_FINITE = [
+    *(F.relu, F.relu6, F.silu, F.hardswish, F.elu, F.softplus, torch.tanh, torch.sigmoid, torch.log),
+    lambda x: x * 0,
+    lambda x: x - x,
+    lambda x: F.max_pool2d(x, 2),
+    lambda x: x.amax(3),
+    lambda x: torch.maximum(x, x.sin()) + torch.minimum(x.exp(), x),
+    lambda x: x.softmax(2),
+    lambda x: F.interpolate(x, scale_factor=2),
+]
+
+
+@pytest.mark.long
+def test_nans_and_infinities_go_where_pytorchs_do(calls):
+    w, x = torch.ones(4, 1, 1, 1), torch.randn(1, 4, 8, 8)
+    x[0, 0, 1, 1], x[0, 1, 4, 2], x[0, 2, 6, 7] = torch.nan, torch.inf, -torch.inf
+
+    def model(x):
+        y = F.conv2d(x, w, groups=4)
+        return [step(y) for step in NOT_FINITE]
+
+    torch.testing.assert_close(torch.compile(model, backend="convsmith")(x), model(x), equal_nan=True)
+    assert calls
 
 
 @pytest.mark.long

@@ -120,3 +120,17 @@ def test_drawn_edits(seed):
             pair[1] = copy.deepcopy(pair[1]) if has_hooks else pickle.loads(pickle.dumps(pair[1]))
         if rng.random() < 0.1:
             cs.torch.convert(cs.torch.revert(pair[1]), fold=True)
+
+
+def test_nothing_is_folded_into_a_parametrization():
+    class Blur(nn.Module):
+        def forward(self, w):
+            return nn.functional.conv2d(w.flatten(0, 1)[:, None], torch.ones(1, 1, 3, 3), padding=1).view_as(
+                w
+            )
+
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU()).eval(), torch.randn(1, 3, 5, 5)
+    nn.utils.parametrize.register_parametrization(model[0], "weight", Blur())
+    with torch.no_grad():
+        wanted = model(x)
+        torch.testing.assert_close(cs.torch.convert(model, fold=True)(x), wanted, rtol=1e-4, atol=1e-4)

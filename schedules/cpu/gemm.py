@@ -150,7 +150,9 @@ def stage_band(
 
     tasks, sizes = (*bands.tasks(conv.run.batch), conv.geometry.groups), [*members, *bands.input_sizes]
     gaps = [*[1] * len(members), *(reach.gap for reach in bands.reaches)]
-    return copy(Piece(tasks, corner, sizes, channels, lambda task, at: bands.reads(task[1:-1], at), gaps), source)
+    return copy(
+        Piece(tasks, corner, sizes, channels, lambda task, at: bands.reads(task[1:-1], at), gaps), source
+    )
 
 
 def can_read_in_place(job: Job) -> bool:

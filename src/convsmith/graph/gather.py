@@ -61,7 +61,9 @@ class Gather(Operation):
 
 def in_range(indices: Tensor, size: Dim, faults: Faults) -> Tensor:
     """Counts negative indices from the end. One that is out of range adds a fault, and is never followed."""
-    if indices.is_known and indices.size:
+    if indices.size == 0:
+        return cast(indices, "int32")
+    if indices.is_known:
         least, most, fault = int(indices.value.min()), int(indices.value.max()), "has an index out of range"
         if not (require(size + least, fault) and require(size - 1 - most, fault)):
             raise ArgumentError(f"its indices are outside an axis of {size}")

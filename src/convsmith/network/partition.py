@@ -42,7 +42,10 @@ def bindings_of(tensors: Sequence[Tensor], known: Collection[int] = ()) -> list[
 
 def stages(graph: Graph, known: frozenset[int]) -> list[Compiled | Hosted]:
     """`known` are the symbols that have values at the start. Even levels are ours, and odd ones the host's."""
-    relied_on = {*graph.binders, *(x for n in graph.nodes if not isinstance(n.operation, External) for x in n.inputs)}
+    relied_on = {
+        *graph.binders,
+        *(x for n in graph.nodes if not isinstance(n.operation, External) for x in n.inputs),
+    }
     levels, bound = _levels(graph, known, relied_on)
     hosted = defaultdict[int, list[Node]](list)
     for node in (node for node in graph.nodes if isinstance(node.operation, OnHost)):
@@ -84,25 +87,31 @@ def stages(graph: Graph, known: frozenset[int]) -> list[Compiled | Hosted]:
     return [stage for level in sorted(made) for stage in made[level]]
 
 
-def _levels(graph: Graph, known: Collection[int], relied_on: Set[Tensor]) -> tuple[dict[Node, int], dict[int, int]]:
+def _levels(
+    graph: Graph, known: Collection[int], relied_on: Set[Tensor]
+) -> tuple[dict[Node, int], dict[int, int]]:
     """Returns the level of each node, and that at which each new symbol gets its value."""
     levels, bound = {each.node: 0 for each in graph.inputs}, dict[int, int]()
     for node in graph.nodes:
         is_hosted = isinstance(node.operation, OnHost)
         symbols = symbols_in((node.operation, [each.shape for each in node.results]))
         symbols |= {
-            symbol
-            for body in node.operation.bodies
-            for each in body.with_nested()
-            for symbol in each.symbols
+            symbol for body in node.operation.bodies for each in body.with_nested() for symbol in each.symbols
         }
-        waits_for = [bound[each] + is_hosted * 2 for each in symbols if each in bound and not isinstance(node.operation, External)]
+        waits_for = [
+            bound[each] + is_hosted * 2
+            for each in symbols
+            if each in bound and not isinstance(node.operation, External)
+        ]
         level = max([0, *waits_for, *(levels[each.node] for each in node.inputs)])
         follows_control = any(each.operation.bodies and levels[each.node] == level for each in node.inputs)
         level += 2 * (is_hosted and level % 2 and follows_control)
         levels[node] = level + (level % 2 != is_hosted)
         if is_hosted:
-            bound |= {each.symbol: levels[node] for each in bindings_of([x for x in node.results if x in relied_on], {*known, *bound})}
+            bound |= {
+                each.symbol: levels[node]
+                for each in bindings_of([x for x in node.results if x in relied_on], {*known, *bound})
+            }
     return levels, bound
 
 
@@ -111,9 +120,14 @@ def _passed(node: Node) -> list[Tensor]:
     return [each for each in node.inputs if not (each.is_known and isinstance(node.operation, External))]
 
 
-def _host_stages(graph: Graph, nodes: list[Node], have: frozenset[int], fresh: Set[int]) -> list[Compiled | Hosted]:
+def _host_stages(
+    graph: Graph, nodes: list[Node], have: frozenset[int], fresh: Set[int]
+) -> list[Compiled | Hosted]:
     """External nodes come first, since control flow at their level may take their results."""
-    groups = [[node for node in nodes if not node.operation.bodies], *([n] for n in nodes if n.operation.bodies)]
+    groups = [
+        [node for node in nodes if not node.operation.bodies],
+        *([n] for n in nodes if n.operation.bodies),
+    ]
     made: list[Compiled | Hosted] = []
     for group in filter(None, groups):
         results, inside = [each for node in group for each in node.results], set(group)

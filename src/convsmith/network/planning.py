@@ -228,11 +228,11 @@ class _Writer:
     def program(self, stage: _Stage, outline: Program, *, is_alone: bool = False) -> Program:
         assert isinstance(stage.part, Compiled)
         graph, symbols = stage.part
-        graph = replace(graph, conditions={k: c for k, c in graph.conditions.items() if symbols_in(c.surplus) <= symbols})
-        bindings = bindings_of(graph.inputs) if is_alone else None
-        calculator = (
-            Calculator(graph, outline.inputs, self.reading.symbols, bindings) if symbols else None
+        graph = replace(
+            graph, conditions={k: c for k, c in graph.conditions.items() if symbols_in(c.surplus) <= symbols}
         )
+        bindings = bindings_of(graph.inputs) if is_alone else None
+        calculator = Calculator(graph, outline.inputs, self.reading.symbols, bindings) if symbols else None
         outline.checks.extend(each.fault for each in graph.checks)
         return assemble(
             outline, [(step, *self.kernel_of(step)) for step in stage.steps], self.weights, calculator

@@ -16,7 +16,7 @@ from convsmith.graph.structure import LARGEST_FOLDED, Node, Tensor
 from convsmith.runtime import onnx_sessions
 
 from .model import Model, nodes_inside
-from .types import stated_shape, stated_type
+from .types import plain_dtype, stated_shape, stated_type, tensor_type
 
 RANDOM = (
     "RandomNormal",
@@ -35,6 +35,7 @@ MISINFERRED = (
     "Resize",
 )  # ONNX Runtime may give other sizes
 LARGEST_READ = 1 << 12  # elements of a constant that ONNX's inference may need to read
+LARGEST_TRIED = 1 << 24
 OLDEST_IR_VERSION = 4  # before it, initializers had to be inputs too
 
 
@@ -70,8 +71,19 @@ class OnnxRuntime(Framework):
                 if payload.node.op_type in MISINFERRED
             ):
                 size.Clear()
-            return types
-        return [_type_of(each) for each in onnx_sessions.session(model.SerializeToString(), 1).get_outputs()]
+            return self._with_ranks(types, payload, inputs)
+        outputs = onnx_sessions.session(model.SerializeToString(), 1).get_outputs()
+        return self._with_ranks(list(map(_type_of, outputs)), payload, inputs)
+
+    def _with_ranks(self, types: list[Any], payload: Payload, inputs: Sequence[Tensor]) -> list[Any]:
+        """Where inference gives no rank, a trial run does. Like all inferred shapes, it is checked at the call."""
+        is_needed = any(plain_dtype(each) and stated_shape(each) is None for each in types)
+        results = self._run(payload, inputs) if is_needed and not nodes_inside(payload.node) else None
+        for place, result in enumerate(results or ()):
+            if (dtype := plain_dtype(types[place])) and stated_shape(types[place]) is None:
+                like = (x.shape for x in inputs[:1] if x.type.typical_shape == result.shape)
+                types[place] = tensor_type(dtype, next(like, [None] * result.ndim))
+        return types
 
     def folded(
         self, payload: Payload, inputs: Sequence[Tensor], types: Sequence[Any]
@@ -89,13 +101,13 @@ class OnnxRuntime(Framework):
 
     def takes(self, payload: Payload, inputs: Sequence[Tensor]) -> bool:
         """Whether it runs the node, at the typical sizes."""
-        is_tried = all(
-            not x.dtype.startswith(OPAQUE) and x.type.typical_size <= LARGEST_FOLDED for x in inputs
-        )
-        return is_tried and self._run(payload, inputs) is not None
+        return self._run(payload, inputs) is not None
 
     def _run(self, payload: Payload, inputs: Sequence[Tensor]) -> list[Any] | None:
+        """Tries the node on zeros. Returns None if that fails, or would take much memory."""
         variables = [each for each in dict.fromkeys(inputs) if not each.is_known]
+        if any(x.dtype.startswith(OPAQUE) or x.type.typical_size > LARGEST_TRIED for x in variables):
+            return None
         try:
             run = onnx_sessions.runner(self._alone(payload, inputs, variables).SerializeToString(), 1)
             return run([np.zeros(typical_shape(each.shape), each.dtype) for each in variables])

@@ -117,7 +117,13 @@ class Scope:
         return self._unwidened.get(tensor) or credited(cast(tensor, half), tensor.node.origins)
 
     def graph(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Graph:
-        return Graph(tuple(inputs), tuple(outputs), tuple(self.checks), tuple(dict.fromkeys(self.binders)), self.conditions)
+        return Graph(
+            tuple(inputs),
+            tuple(outputs),
+            tuple(self.checks),
+            tuple(dict.fromkeys(self.binders)),
+            self.conditions,
+        )
 
     def read(self, graph: Any) -> None:
         for node in needed_nodes(graph):
@@ -264,7 +270,9 @@ class Scope:
                 x: kind for x, kind in zip(made.results, kinds, strict=True) if x.dtype.startswith(OPAQUE)
             }
             if node.op_type in SELECTIONS or not self.reader.selected.isdisjoint(inputs):
-                self.reader.selected.update(x for x in made.results if _may_be_a_selection(x, inputs, self.reader.selected))
+                self.reader.selected.update(
+                    x for x in made.results if _may_be_a_selection(x, inputs, self.reader.selected)
+                )
             self._made[key] = made.results
         return list(zip(outputs, self._made[key], strict=True))
 

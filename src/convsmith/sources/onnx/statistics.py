@@ -36,7 +36,7 @@ _REDUCTIONS_OF_FLOATS: dict[str, Callable[..., Tensor]] = {
 
 @translates(*_REDUCTIONS, *_REDUCTIONS_OF_FLOATS)
 def _reduction(call: Call) -> Tensor:
-    x = call[0] if call.operator in _REDUCTIONS else call.real()
+    x = call[0] if call.operator in _REDUCTIONS else call.floats()
     every = () if call.option("noop_with_empty_axes") else range(x.rank)
     axes = call.axes(call.numbers(1, "axes") or every)
     result = (_REDUCTIONS | _REDUCTIONS_OF_FLOATS)[call.operator](x, axes)
