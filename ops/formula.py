@@ -1,4 +1,7 @@
-"""A `Formula` in TIR, by operations that every vector unit has or else by the C library. A NaN stays a NaN."""
+"""A `Formula` in TIR, by operations that every vector unit has or else by the C library.
+
+A NaN stays a NaN.
+"""
 
 import functools
 import math
@@ -55,7 +58,9 @@ def _type(value: Expr) -> str:
 
 
 def _operated(operator: str, given: Sequence[Expr]) -> Expr:
-    """TVM simplifies `x * 0`, `0 / x`, `x - x` and `x == x` as if there were no NaNs, so it never sees those."""
+    """TVM simplifies `x * 0`, `0 / x`, `x - x` and `x == x` as if there were no NaNs,
+    so it never sees those.
+    """
     dtype = _type(given[-1])
     if "float" in dtype and operator in ("mul", "div"):
         given = [_hidden_zero(dtype) if getattr(each, "value", None) == 0 else each for each in given]
@@ -178,7 +183,9 @@ def exp_below_zero(x: Expr) -> Expr:
 
 
 def _log(x: Expr) -> Expr:
-    """Splits x into a power of two and a factor m near 1, for the series of the inverse tanh of (m - 1) / (m + 1)."""
+    """Splits x into a power of two and a factor m near 1, for the series of the inverse tanh of (m - 1) / (m
+    + 1).
+    """
 
     def from_bits(bits: Expr, exponent: Expr) -> Expr:
         m = tirx.reinterpret("float32", bits - (exponent << 23))

@@ -1,4 +1,6 @@
-"""Writes TIR loop by loop, for kernels that a tensor expression can't state or that leave a schedule no choice."""
+"""Writes TIR loop by loop, for kernels that a tensor expression can't state or that leave a schedule no
+choice.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,7 @@
-"""Seeded ONNX graphs whose batch, height and width are all symbols. Every tensor between steps has four channels."""
+"""Seeded ONNX graphs whose batch, height and width are all symbols.
+
+Every tensor between steps has four channels.
+"""
 
 import random
 import warnings
@@ -152,7 +155,10 @@ class SymbolicDrawing:
         )()
 
     def outcomes(self):
-        """Checks each shape that ONNX Runtime takes. Yields who answered it: "own", "onnxruntime" or "refused"."""
+        """Checks each shape that ONNX Runtime takes.
+
+        Yields who answered it: "own", "onnxruntime" or "refused".
+        """
         network = None
         for shape in self.shapes:
             x = self.net.normal(*shape).astype("float32")

@@ -1,4 +1,6 @@
-"""Models with nodes that ONNX Runtime runs for us, with sizes that come from the data, and with control flow."""
+"""Models with nodes that ONNX Runtime runs for us, with sizes that come from the data,
+and with control flow.
+"""
 
 import numpy as np
 import onnx
@@ -106,7 +108,8 @@ def test_a_condition_on_shapes_is_resolved():
         agrees(network, model, x=random(1, 4, 5))
 
 
-LOOP = """y, each = Loop(turns, , x) <body = b (int64 i, bool go, float[1,4,6] h) => (bool on, float[1,4,6] o, float[1,4,6] s) {
+LOOP = """y, each = Loop(turns, , x) <body =
+    b (int64 i, bool go, float[1,4,6] h) => (bool on, float[1,4,6] o, float[1,4,6] s) {
     on = Identity(go)
     s = Conv<pads = [1, 1]>(h, w)
     o = Tanh(s) }>"""

@@ -1,4 +1,7 @@
-"""ONNX's own node tests that ONNX Runtime passes. Each is right here too, and each operator is run by whom it must be."""
+"""ONNX's own node tests that ONNX Runtime passes.
+
+Each is right here too, and each operator is run by whom it must be.
+"""
 
 import collections
 import functools
@@ -22,14 +25,15 @@ NEWEST_OPSET = 26  # a case of a later one, which ONNX Runtime would refuse, is 
 
 # Our kernels run all cases of these, and those of the next list but for the forms that it names.
 OURS = """
-    Abs Acos Acosh Add AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor
-    Ceil Celu Clip Concat Conv ConvInteger ConvTranspose Cos Cosh CumProd CumSum DepthToSpace Div
-    DynamicQuantizeLinear Elu Erf Exp Expand EyeLike Flatten Floor GRU Gather GatherElements GatherND Gelu Gemm
-    GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual GridSample GroupNormalization HardSigmoid HardSwish Hardmax
-    InstanceNormalization IsInf IsNaN LRN LSTM LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax
-    LpNormalization MatMul MatMulInteger Max Mean Min Mish Mul Neg Not Or PRelu Pow QLinearConv RMSNormalization RNN
-    Reciprocal Relu Round Selu Shape Shrink Sigmoid Sign Sin Sinh Size Slice Softmax Softplus
-    Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum Swish Tan Tanh ThresholdedRelu Tile Transpose Trilu Unsqueeze Where Xor
+    Abs Acos Acosh Add AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr
+    BitwiseXor Ceil Celu Clip Concat Conv ConvInteger ConvTranspose Cos Cosh CumProd CumSum DepthToSpace Div
+    DynamicQuantizeLinear Elu Erf Exp Expand EyeLike Flatten Floor GRU Gather GatherElements GatherND Gelu
+    Gemm GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual GridSample GroupNormalization HardSigmoid
+    HardSwish Hardmax InstanceNormalization IsInf IsNaN LRN LSTM LayerNormalization LeakyRelu Less LessOrEqual
+    Log LogSoftmax LpNormalization MatMul MatMulInteger Max Mean Min Mish Mul Neg Not Or PRelu Pow QLinearConv
+    RMSNormalization RNN Reciprocal Relu Round Selu Shape Shrink Sigmoid Sign Sin Sinh Size Slice Softmax
+    Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum Swish Tan Tanh ThresholdedRelu Tile Transpose
+    Trilu Unsqueeze Where Xor
 """.split()  # noqa: SIM905
 BUT_FOR = {
     "Attention": "qk_matmul|window|nonpad|padded",

@@ -29,7 +29,8 @@ class Direct(GemmAlgorithm):
         if can_read_in_place(job) and not shape.is_spread:
             return shape.rank
         pixel_bytes = shape.inputs * self.arithmetic(job).x_bytes
-        # Rows that are far apart share little, so a band is better one row thick, if the weights stay at hand.
+        # Rows that are far apart share little, so a band is better one row thick, if the weights stay at
+        # hand.
         is_sparse = any(axis.span > 2 * axis.kernel for axis in shape.axes[:-1])
         is_light = pixel_bytes * shape.taps * shape.outputs <= job.machine.l2 // 4
         budget = job.machine.l2 // (8 if is_sparse and is_light else 2)

@@ -1,7 +1,8 @@
 """Decides whether Winograd's method is accurate enough for every tap of a weight gradient.
 
-Its rounding errors follow the largest pixels of x and dy in each tile, and reach all the taps. A tap may be off
-only by a share of its own sum of |x * dy|. That sum runs over all tiles, so one verdict serves the whole call.
+Its rounding errors follow the largest pixels of x and dy in each tile, and reach all the taps. A tap may be
+off only by a share of its own sum of |x * dy|. That sum runs over all tiles, so one verdict serves the whole
+call.
 
     for piece of the tiles:    tasks
         for strip of as many tiles as there are lanes:

@@ -56,23 +56,18 @@ class PixelSizes(NamedTuple):
             return total(tirx.abs(value) * gain(task, channel), [vector])
 
         sizes = stage(f"{self.name}_{first}", axes | {"item": self.lanes, "lane": first}, magnitudes)
-        for width in narrower:
 
-            def halved(task: list[Expr], strip: Expr, point: list[Expr], run: Expr) -> Expr:
-                item, lane = run // width, run % width  # noqa: B023 (it is called at once)
-                places = ((item, lane + half * width) for half in (0, 1))  # noqa: B023
-                low, high = (
-                    sizes(
-                        *task,
-                        strip,
-                        *point,
-                        *map(opaque, at if 2 * width == first else [at[0] * 2 * width + at[1]]),
-                    )
-                    for at in places
-                )
+        def halved(sizes: Callable[..., Expr], width: int) -> Callable[..., Expr]:
+            def size(task: list[Expr], strip: Expr, point: list[Expr], run: Expr) -> Expr:
+                places = ((run // width, run % width + half * width) for half in (0, 1))
+                flat = (at if 2 * width == first else [at[0] * 2 * width + at[1]] for at in places)
+                low, high = (sizes(*task, strip, *point, *map(opaque, at)) for at in flat)
                 return only_if(wanted(task, strip * self.lanes), low + high)
 
-            sizes = stage(f"{self.name}_{width}", axes | {"run": self.lanes * width}, halved)
+            return size
+
+        for width in narrower:
+            sizes = stage(f"{self.name}_{width}", axes | {"run": self.lanes * width}, halved(sizes, width))
         return sizes
 
     def schedule(self, sch: Schedule, strip: Loop) -> None:

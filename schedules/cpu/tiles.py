@@ -1,5 +1,6 @@
 """Register tiles of a matrix product: `pixels` broadcast values times `vectors` of weights."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -137,6 +138,7 @@ def _is_bound_by_part_lines(job: Job) -> bool:
     )
 
 
+@functools.lru_cache(maxsize=1024)
 def best_tile(job: Job, items: int, row: int = 0, parts: int = 1, far_weights: bool = False) -> Config:
     knobs = tile_knobs(job, items)
     configs = [{"pixels": p, "vectors": v} for p in knobs["pixels"] for v in knobs["vectors"]]

@@ -13,6 +13,7 @@ for image, band, group, part of the channels:    tasks
     compute the other tiles directly, as in `winograd_fallback`
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -118,6 +119,10 @@ class Winograd(Algorithm):
         }
 
     def default(self, job: Job) -> Config:
+        return dict(self._default(job))
+
+    @functools.lru_cache(maxsize=64)  # noqa: B019 (an algorithm lives as long as the process)
+    def _default(self, job: Job) -> Config:
         every = Tiling.every(job.geometry)
         tilings = [tiling for tiling in every if not _is_fragile(job, tiling)] or every[:1]
         configs = [config for tiling in tilings for config in _configs_for(_widening(job), tiling)]
@@ -208,7 +213,9 @@ class Winograd(Algorithm):
 
 
 def _next_band_bytes(job: Job, spectra: Spectra) -> int:
-    """About how far past a band's input that of the next band lies, or 0 if that is not known or of no use."""
+    """About how far past a band's input that of the next band lies,
+    or 0 if that is not known or of no use.
+    """
     shape, bands = job.geometry, spectra.bands
     if not shape.layout.channels_last or bands.images > 1 or bands.total <= bands.length:
         return 0

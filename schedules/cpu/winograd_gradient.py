@@ -1,8 +1,8 @@
 """The weight gradient by Winograd: x and dy are both transformed, and the long sum runs over tiles.
 
 With y = A (G w * B x), the gradient is G' times the sum of (A' dy * B x). As in `split_k`, that sum is cut
-into splits of chunks, here bands of one image's tiles, and the channels into sets. Where `gradient_guard` finds
-the operands too uneven for that, the call takes the direct method.
+into splits of chunks, here bands of one image's tiles, and the channels into sets. Where `gradient_guard`
+finds the operands too uneven for that, the call takes the direct method.
 
     for split, set of channels:    tasks
         for chunk:

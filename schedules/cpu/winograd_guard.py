@@ -3,7 +3,8 @@
 A tile's rounding errors follow all that its patch holds, while an output may be off only by a share of what
 its own window holds. So a tile is safe if the root sum of squares of its pixels' sizes is at most LIMIT times
 the sum over its quietest window. A patch of zeros is safe. One with a NaN, an infinity, or a window of zeros
-beside other values is not. Channels and taps count by the size of their weights, so a masked tap hides nothing.
+beside other values is not. Channels and taps count by the size of their weights, so a masked tap hides
+nothing.
 
     for strip of as many tiles as there are lanes:
         sizes[pixel, tile], as in `pixel_sizes`
@@ -88,7 +89,9 @@ class Guard:
         return stage("is_safe", {"tasks": tasks, "item": round_up(bands.length, lanes)}, verdict)
 
     def _define_absent(self, strips: dict[str, Expr], axis: int) -> te.Tensor:
-        """It is large for the outputs that the image's edge cuts off, so that none of them is the quietest."""
+        """It is large for the outputs that the image's edge cuts off,
+        so that none of them is the quietest.
+        """
 
         def penalty(task: list[Expr], strip: Expr, output: Expr, item: Expr) -> Expr:
             tile = self.bands.coordinates(task[1:-1], strip * self.lanes + item)

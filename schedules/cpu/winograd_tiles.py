@@ -122,7 +122,9 @@ class Tiling:
     def window(
         self, output: Sequence[Expr], terms: Sequence[Expr]
     ) -> tuple[list[Expr], list[Expr], list[Expr]]:
-        """For one term of the sum for a tile's output: its tap, its pixel of the patch, and whether it exists."""
+        """For one term of the sum for a tile's output: its tap, its pixel of the patch, and whether it
+        exists.
+        """
         taps, pixel, exist = [], [], []
         for axis, at, term in zip(self.geometry.axes, output, terms, strict=True):
             first = (axis.before % axis.spacing + axis.spacing - at % axis.spacing) % axis.spacing

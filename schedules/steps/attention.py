@@ -1,6 +1,7 @@
 """Attention, tile by tile, so that the scores never leave L1.
 
-The queries are in the lanes. So the softmax needs no sum across lanes, and keys and values are only broadcast.
+The queries are in the lanes. So the softmax needs no sum across lanes, and keys and values are only
+broadcast.
 
     for batch, block of queries:    tasks
         queries[panel, depth, query] = q, transposed
@@ -52,7 +53,9 @@ class Tiles(StepAlgorithm):
         }
 
     def default(self, job: Job) -> Config:
-        """Each task copies all keys and values, so it takes as many queries as leave the threads enough tasks."""
+        """Each task copies all keys and values, so it takes as many queries as leave the threads enough
+        tasks.
+        """
         *batch, queries, _ = map(typical, job.step.results[0].shape)
         vectors = min(job.target.registers // 8, ceil_div(queries, job.target.lanes))
         enough = TASKS_A_THREAD * job.machine.threads
@@ -196,7 +199,11 @@ class _Writer:
                 lambda m, n: sums(panel, top + m, n) * factor(n),
                 lambda m, key: values(key, top + m),
             )
-            with product(nest, tile, "float32", start, count, of_values, weights) as (m, n, value):
+            with product(nest, tile, "float32", start, count, of_values, lambda key, n: weights(key, n)) as (
+                m,
+                n,
+                value,
+            ):
                 nest.store(sums, (panel, top + m, n), value)
 
     def _store(self, sums: Array, total: Array, panel: Expr) -> None:

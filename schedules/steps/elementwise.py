@@ -14,6 +14,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 from tvm.tirx import PrimFunc
 
@@ -39,7 +40,7 @@ Value = Callable[[Sequence[Strided], Sequence[Expr]], Expr]  # from the inputs a
 
 class Elementwise(StepAlgorithm):
     name = "map"
-    operations = (Map,)
+    operations: ClassVar[tuple[type, ...]] = (Map,)
 
     def knobs(self, job: Job) -> Knobs:
         return {"threaded": (0, 1)}

@@ -71,7 +71,7 @@ class Panels(StepAlgorithm):
             even_share(terms, config["depth"], lanes),
             tasks_if_worthwhile(*batch, rows, columns, terms // 16 + 1),
         )
-        transposes = tuple(_oriented(step, b.strides[-2:]))[0] == 1 and lanes > 1
+        transposes = next(iter(_oriented(step, b.strides[-2:]))) == 1 and lanes > 1
         with nest.loops(
             "task", [*batch, ceil_div(rows, height), ceil_div(columns, width)], hints=tasks
         ) as task:

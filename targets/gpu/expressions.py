@@ -44,6 +44,7 @@ class Expressions:
         if isinstance(node, Let):
             self._named[node.name] = self.name(self.value(node.value, scope))
             return self.value(node.body, scope)
+        assert isinstance(node, Operation)  # no schedule for a GPU makes a typed number
         return self._operation(node, [self.value(arg, scope) for arg in node.args], scope.lanes)
 
     def name(self, value: Value) -> Value:

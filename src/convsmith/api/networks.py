@@ -8,7 +8,7 @@ from convsmith.compiler.records import Records, records_path
 from convsmith.core.errors import ArgumentTypeError, UnsupportedError
 from convsmith.core.geometry import shape_of
 from convsmith.core.hardware import Machine
-from convsmith.network.planning import Choices
+from convsmith.network.choices import Choices
 from convsmith.network.recipe import Recipe
 from convsmith.runtime import threads
 from convsmith.runtime.network import Network

@@ -17,7 +17,7 @@ from convsmith.core.text import duration, printable
 from convsmith.export import networks as exports
 from convsmith.export.manifest import Manifest
 from convsmith.network.checking import error_bound, largest_error
-from convsmith.network.planning import Choices
+from convsmith.network.choices import Choices
 from convsmith.network.recipe import Recipe
 from convsmith.runtime.network import Network, made_up_inputs
 from convsmith.sources.model_file import ModelFile

@@ -51,7 +51,10 @@ def build_all(requests: Iterable[Request]) -> dict[Request, Built]:
 
 
 def start(requests: Sequence[Request]) -> list[Future | None]:
-    """Hands the requests to the workers. A program that has loaded TVM itself builds a few defaults on its own."""
+    """Hands the requests to the workers.
+
+    A program that has loaded TVM itself builds a few defaults on its own.
+    """
     is_at_hand = "tvm" in sys.modules and (worker.is_serving or len(requests) < 2 * BUILDS_A_WORKER)
     pool = _pool(os.getpid())
     futures = [None if is_at_hand and not _is_risky(each) else pool.submit(each) for each in requests]
@@ -60,7 +63,10 @@ def start(requests: Sequence[Request]) -> list[Future | None]:
 
 
 def warm_up() -> bool:
-    """Lets the workers import TVM while the caller finds out what to build. Returns whether they are needed."""
+    """Lets the workers import TVM while the caller finds out what to build.
+
+    Returns whether they are needed.
+    """
     if is_needed := "tvm" not in sys.modules:
         require_tvm()
         _pool(os.getpid()).grow(MOST_WORKERS)

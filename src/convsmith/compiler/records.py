@@ -84,7 +84,8 @@ def best(
 ) -> tuple[Record, ...]:
     """The leading records, the best first. Other machines' serve only if this one has none.
 
-    Only a re-measurement can unseat the default, so a mere trial counts only for an algorithm that is asked for.
+    Only a re-measurement can unseat the default, so a mere trial counts only for an algorithm that is asked
+    for.
     """
     found = read(path, problem, machine.target.name)
     timed = [r for r in found if r.seconds is not None and (r.final or r.algorithm == algorithm)]

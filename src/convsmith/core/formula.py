@@ -27,7 +27,10 @@ class Term(NamedTuple):
 
 @dataclass(frozen=True)
 class Formula:
-    """The last term is the result. An operator's arguments have one type, apart from the condition of "where"."""
+    """The last term is the result.
+
+    An operator's arguments have one type, apart from the condition of "where".
+    """
 
     terms: tuple[Term, ...]
 

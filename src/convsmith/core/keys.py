@@ -1,4 +1,6 @@
-"""Writes values out for the keys of records and of the cache, without the names of their classes or fields."""
+"""Writes values out for the keys of records and of the cache,
+without the names of their classes or fields.
+"""
 
 import dataclasses
 import hashlib

@@ -34,12 +34,17 @@ class Access(NamedTuple):
 
 
 def is_backward(stride: Dim) -> bool:
-    """A stride is a constant times the sizes of axes that are never empty, so its sign is the same at every call."""
+    """A stride is a constant times the sizes of axes that are never empty, so its sign is the same at every
+    call.
+    """
     return typical(stride) < 0
 
 
 class Operand(NamedTuple):
-    """A tensor of a step. It is input 0 of the formula: the prologue of an input, or the epilogue of a result."""
+    """A tensor of a step.
+
+    It is input 0 of the formula: the prologue of an input, or the epilogue of a result.
+    """
 
     shape: tuple[Dim, ...]
     access: Access

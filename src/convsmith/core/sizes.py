@@ -1,8 +1,8 @@
 """`Size`: a length that is known only at the call, as a formula over a few symbols.
 
 It does arithmetic like an integer, so that shapes and strides can hold either. It never turns into one: code
-that needs the number itself raises `NeedsNumberError`. A comparison is proved from the symbols' ranges, or else
-it is decided at the typical sizes and becomes a condition that each call checks.
+that needs the number itself raises `NeedsNumberError`. A comparison is proved from the symbols' ranges, or
+else it is decided at the typical sizes and becomes a condition that each call checks.
 """
 
 import contextlib
@@ -59,7 +59,9 @@ class Symbols:
 
     @contextlib.contextmanager
     def recording(self, conditions: Conditions | None = None, asker: str = "") -> Iterator[None]:
-        """Meanwhile, conditions go into `conditions` if that is given, and their faults begin with `asker`."""
+        """Meanwhile, conditions go into `conditions` if that is given,
+        and their faults begin with `asker`.
+        """
         before = self.conditions, self.asker
         self.conditions, self.asker = self.conditions if conditions is None else conditions, asker
         try:

@@ -1,1 +1,4 @@
-"""A model as a graph of typed operations. Each file holds a kind of operation and the functions that add it."""
+"""A model as a graph of typed operations.
+
+Each file holds a kind of operation and the functions that add it.
+"""

@@ -134,5 +134,5 @@ BY_NAME: dict[str, Callable[[Tensor], Tensor]] = {
     "relu6": lambda x: clip(x, 0, 6),
     "leaky_relu": leaky_relu,
     "hardswish": hardswish,
-    **{name: lambda x, name=name: apply(name, x) for name in ("sigmoid", "silu", "gelu")},  # type: ignore[misc]
+    **{name: lambda x, name=name: apply(name, x) for name in ("sigmoid", "silu", "gelu")},
 }

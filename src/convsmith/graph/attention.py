@@ -20,7 +20,10 @@ from .views import move_axis, repeated
 
 @dataclass(frozen=True)
 class Attention(Operation):
-    """`softmax(score(q @ k, *others)) @ v`, in float32. The inputs have one rank, and their batch axes broadcast."""
+    """`softmax(score(q @ k, *others)) @ v`, in float32.
+
+    The inputs have one rank, and their batch axes broadcast.
+    """
 
     name: ClassVar[str] = "attention"
     layout = "row_major"
@@ -38,10 +41,10 @@ class Attention(Operation):
     def input_regions(self, result: Region, *inputs: TensorType) -> tuple[Region, ...]:
         (q, k, _, *others), shape = inputs, self.result_types(*inputs)[0].shape
         depth, keys = Run(0, q.shape[-1]), Run(0, k.shape[-1])
-        ends = [(result[-2], depth), (depth, keys), (keys, result[-1])]
+        ends: list[Region] = [(result[-2], depth), (depth, keys), (keys, result[-1])]
         ends += [
             broadcast_region((result[-2], keys), (shape[-2], keys.length), each.shape[-2:]) for each in others
-        ]  # type: ignore[misc]
+        ]
         pairs = zip(inputs, ends, strict=True)
         return tuple(
             (*broadcast_region(result[:-2], shape[:-2], each.shape[:-2]), *end) for each, end in pairs

@@ -1,7 +1,7 @@
 """Operations that run between programs: those of the model's own framework, and control flow.
 
-Their result types are what the reader could tell. A size in them that it couldn't is a new symbol, to which the
-real result gives its value. All other sizes are checked at the call.
+Their result types are what the reader could tell. A size in them that it couldn't is a new symbol, to which
+the real result gives its value. All other sizes are checked at the call.
 """
 
 import abc
@@ -16,7 +16,8 @@ from convsmith.core.errors import UnsupportedError
 from .operation import Arrays, Operation, TensorType
 from .structure import Graph, Node, Tensor
 
-OPAQUE = "opaque "  # begins the type of what only a framework can use, such as a sequence, or a tensor of unknown rank
+# This begins the type of what only a framework can use, such as a sequence or a tensor of unknown rank.
+OPAQUE = "opaque "
 
 
 class Framework(abc.ABC):
@@ -53,7 +54,10 @@ class External(OnHost):
 
 @dataclass(frozen=True)
 class Branch(OnHost):
-    """Its first input chooses a body, which takes the others. One that is None doesn't fit the typical sizes."""
+    """Its first input chooses a body, which takes the others.
+
+    One that is None doesn't fit the typical sizes.
+    """
 
     name: ClassVar[str] = "branch"
 

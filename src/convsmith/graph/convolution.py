@@ -83,7 +83,10 @@ def convolution(
     padding: Padding | None = None,
     zero_points: tuple[int, tuple[int, ...]] = (0, (0,)),
 ) -> Tensor:
-    """`axes` are the forward convolution's, and `padding` is theirs as the model states it. Bytes sum to int32."""
+    """`axes` are the forward convolution's, and `padding` is theirs as the model states it.
+
+    Bytes sum to int32.
+    """
     dtype = "int32" if "int" in x.dtype else x.dtype
     if fault := type_fault(x.dtype, w.dtype, dtype):
         raise UnsupportedError(fault)

@@ -17,7 +17,7 @@ from .ratio import Ratio
 from .structure import Node, Tensor, constant, one
 from .views import aligned, along, broadcast, reshape, with_rank
 
-NUMBER_TYPES = ("bool", "float16", "bfloat16", "float32", "float64")
+NUMBER_TYPES: tuple[str, ...] = ("bool", "float16", "bfloat16", "float32", "float64")
 NUMBER_TYPES += tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 
 Operand = Any  # a tensor; an array, which is data; or a number or a size, which becomes part of the code
@@ -73,7 +73,7 @@ def iota(length: Dim, dtype: str = "int32", axis: int = 0, rank: int = 1) -> Ten
 def apply(operator: str, *operands: Operand, dtype: str | None = None) -> Tensor:
     """Numbers take the type of the tensors. `dtype` is the result's, where the operator doesn't tell it."""
     given = [constant(each) if isinstance(each, np.ndarray) else each for each in operands]
-    types = {each.dtype for each in given[operator == "where" :] if isinstance(each, Tensor)} or {dtype}
+    types = {each.dtype for each in given[operator == "where" :] if isinstance(each, Tensor)} or {str(dtype)}
     if len(types) > 1:
         raise ArgumentError(f"its inputs have the types {sorted(map(str, types))}; expected one")
     kind = str(types.pop())

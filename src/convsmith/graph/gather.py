@@ -22,10 +22,11 @@ Faults = list[Tensor]  # scalars that are true if an index is out of range
 
 @dataclass(frozen=True)
 class Gather(Operation):
-    """Each result is the sum, over some taps, of a weight times the element of x that an index picks along an axis.
+    """Each result is the sum, over some taps, of a weight times the element of x that an index picks along an
+    axis.
 
-    The int32 indices are in range. They and the weights have the result's axes, or 1 to broadcast, and then the
-    taps. Without weights there is one tap.
+    The int32 indices are in range. They and the weights have the result's axes, or 1 to broadcast, and then
+    the taps. Without weights there is one tap.
     """
 
     name: ClassVar[str] = "gather"

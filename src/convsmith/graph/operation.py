@@ -1,4 +1,6 @@
-"""What an operation is: a small value that answers for its results' types, its inputs' regions and its values."""
+"""What an operation is: a small value that answers for its results' types, its inputs' regions and its
+values.
+"""
 
 import abc
 import math
@@ -54,27 +56,33 @@ def broadcast_region(region: Region, result: Sequence[Dim], shape: Sequence[Dim]
 
 
 class Operation(abc.ABC):
-    """Subclasses are frozen dataclasses. All that the passes know of one, they learn from these methods."""
+    """Subclasses are frozen dataclasses. All that the passes know of one, they learn from these methods.
+
+    Each takes one argument for each of the operation's inputs, which a subclass names.
+    """
 
     name: ClassVar[str]  # it is part of records' keys, so it never changes
     folds: ClassVar[bool] = True  # whether constant inputs give constant results
+    quantizes: ClassVar[bool] = (
+        False  # whether the least change of an input can move a result by a whole step
+    )
     takes_prologue: ClassVar[bool] = False  # whether its kernel can pass its first input through a formula
     takes_epilogue: ClassVar[bool] = False  # and likewise its result
     # How its kernel wants its results to lie. One that follows its input suits any layout.
     layout: ClassVar[Literal["channels_last", "row_major", "follows_input"]] = "follows_input"
 
     @abc.abstractmethod
-    def result_types(self, *inputs: TensorType) -> tuple[TensorType, ...]: ...
+    def result_types(self, *inputs: Any, **_: Any) -> tuple[TensorType, ...]: ...
 
     @abc.abstractmethod
-    def reference(self, *inputs: np.ndarray) -> Arrays:
+    def reference(self, *inputs: Any, **_: Any) -> Arrays:
         """Computes the results in NumPy. Constants fold through it, and the tests hold the kernels to it."""
 
-    def input_regions(self, result: Region, *inputs: TensorType) -> tuple[Region, ...]:
+    def input_regions(self, result: Region, *inputs: Any, **_: Any) -> tuple[Region, ...]:
         """Returns the region of each input that a region of the first result depends on."""
         return tuple(whole(each.shape) for each in inputs)
 
-    def decomposed(self, *inputs: "Tensor") -> "Tensor | None":
+    def decomposed(self, *inputs: Any, **_: Any) -> "Tensor | None":
         """Returns the same result by simpler operations, if this one has no kernel of its own."""
         return None
 

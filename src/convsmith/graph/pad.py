@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -20,12 +20,15 @@ Pairs = tuple[tuple[Dim, Dim], ...]  # before and after each axis
 
 @dataclass(frozen=True)
 class Pad(Operation):
-    """Its inputs are x and the scalar that fills constant padding. It stays whole until a convolution can take it."""
+    """Its inputs are x and the scalar that fills constant padding.
+
+    It stays whole until a convolution can take it.
+    """
 
     name: ClassVar[str] = "pad"
 
     pairs: Pairs
-    mode: str  # as NumPy names it
+    mode: Any  # as NumPy names it
 
     def result_types(self, x: TensorType, value: TensorType) -> tuple[TensorType]:
         return (
@@ -42,7 +45,7 @@ class Pad(Operation):
         if value.dtype != x.dtype:
             raise NeedsNumberError
         options = {"constant_values": value} if self.mode == "constant" else {}
-        return (np.pad(x, self.pairs, self.mode, **options) if x.ndim else x,)  # type: ignore[call-overload]
+        return (np.pad(x, self.pairs, self.mode, **options) if x.ndim else x,)
 
     def decomposed(self, x: Tensor, value: Tensor) -> Tensor:
         """Returns concatenations around x, so that the step before can write into their middle."""
@@ -55,7 +58,7 @@ class Pad(Operation):
             ):
                 x = take(
                     x, constant(np.pad(np.arange(size, dtype="int32"), (before, after), self.mode)), axis
-                )  # type: ignore[call-overload]
+                )
                 continue
             sources = {
                 "edge": (Run(0, 1), Run(size - 1, 1)),

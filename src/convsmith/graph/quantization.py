@@ -24,6 +24,7 @@ class Conversion(Operation):
 @dataclass(frozen=True)
 class Quantize(Conversion):
     name: ClassVar[str] = "quantize"
+    quantizes: ClassVar[bool] = True
 
     def result_types(self, x: TensorType, scale: TensorType, zero_point: TensorType) -> tuple[TensorType]:
         return (TensorType(x.shape, zero_point.dtype),)

@@ -1,4 +1,7 @@
-"""Recurrent layers. The products with their inputs are made ahead for all times, and only the rest is serial."""
+"""Recurrent layers.
+
+The products with their inputs are made ahead for all times, and only the rest is serial.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -69,7 +72,10 @@ class Recurrence(Operation):
 
 
 class Cell(NamedTuple):
-    """Describes a stage. `update` takes the products, the states and the others, and returns new states by place."""
+    """Describes a stage.
+
+    `update` takes the products, the states and the others, and returns new states by place.
+    """
 
     source: int
     weights: Tensor  # as `[gate, unit, source unit]`

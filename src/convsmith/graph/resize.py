@@ -35,7 +35,10 @@ def interpolated(
     *,
     excludes_outside: bool = False,
 ) -> Tensor:
-    """Is linear unless `cubic` gives the coefficient. A sharpness below 1 widens the filter against aliasing."""
+    """Is linear unless `cubic` gives the coefficient.
+
+    A sharpness below 1 widens the filter against aliasing.
+    """
     size, reach = x.shape[axis], math.ceil((1 if cubic is None else 2) / sharpness)
     at = unsqueeze(places, 1)
     table = apply("floor", at) + np.arange(1 - reach, reach + 1, dtype="float32")

@@ -39,7 +39,10 @@ class Largest(Operation):
 
 
 def top_k(x: Tensor, count: Dim, axis: int, *, takes_largest: bool = True) -> list[Tensor]:
-    """Returns the values and their indices. Of equal values the first wins, and a NaN counts as the largest."""
+    """Returns the values and their indices.
+
+    Of equal values the first wins, and a NaN counts as the largest.
+    """
     if not require(x.shape[axis] - count, "needs a longer axis"):
         raise ArgumentError(f"it takes {count} elements of {x.shape[axis]}")
     if typical(count) * typical(x.shape[axis]) > MOST_COMPARISONS:

@@ -47,7 +47,9 @@ class Reshape(View):
         return (TensorType(self.shape, x.dtype),)
 
     def input_regions(self, result: Region, x: TensorType) -> tuple[Region]:
-        """One of several equal slabs along an axis is such a slab of the input, if an axis begins there too."""
+        """One of several equal slabs along an axis is such a slab of the input,
+        if an axis begins there too.
+        """
         cut = [axis for axis, run in enumerate(result) if run != Run(0, self.shape[axis])]
         if len(cut) == 1:
             (start, length, step), size, ahead = (
@@ -182,15 +184,18 @@ def broadcast(*shapes: Sequence[Dim]) -> tuple[Dim, ...]:
     result = []
     for sizes in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
         longest = max(sizes, key=lambda size: (size != 1, typical(size) != 1, not is_dynamic(size)))
-        if not all(size == 1 or are_equal(size, longest) or are_equal(size, 1) for size in sizes):
-            if not all(size == 1 or agree(size, longest) for size in sizes):
-                raise ArgumentError(f"the shapes {', '.join(map(str, shapes))} can't be broadcast")
+        fit = all(size == 1 or are_equal(size, longest) or are_equal(size, 1) for size in sizes)
+        if not (fit or all(size == 1 or agree(size, longest) for size in sizes)):
+            raise ArgumentError(f"the shapes {', '.join(map(str, shapes))} can't be broadcast")
         result.append(longest)
     return tuple(result[::-1])
 
 
 def aligned(x: Tensor, shape: Sequence[Dim]) -> Tensor:
-    """Gives x the rank of a shape that it broadcasts to. Each axis then has that shape's size, or a plain 1."""
+    """Gives x the rank of a shape that it broadcasts to.
+
+    Each axis then has that shape's size, or a plain 1.
+    """
     x = with_rank(x, len(shape))
     for axis, (own, size) in enumerate(zip(x.shape, shape, strict=True)):
         if own not in (1, size):  # the call checks that it is one of the two

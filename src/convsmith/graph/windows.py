@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -35,7 +36,7 @@ def inputs_of(axis: Axis, outputs: Run) -> Run:
 
 def by_tap(
     axes: Sequence[Axis],
-) -> Iterator[tuple[tuple[int, ...], tuple[np.ndarray, ...], tuple[np.ndarray, ...]]]:
+) -> Iterator[tuple[Any, Any, Any]]:
     """Yields each tap, with the outputs at which it meets an input, and those inputs, as index grids."""
     for taps in itertools.product(*(range(axis.kernel) for axis in axes)):
         places = [

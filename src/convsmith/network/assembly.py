@@ -3,11 +3,12 @@
 import dataclasses
 import operator
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from convsmith.compiler.request import Request
 from convsmith.core.sizes import typical_shape
 from convsmith.runtime import program
+from convsmith.runtime.artefact import Entry
 from convsmith.runtime.built import Built
 from convsmith.runtime.program import ARENA, FIRST_PORT, PACKED, WEIGHTS, Call, Program
 
@@ -41,18 +42,19 @@ def assemble(
     starts: dict[object, int] = {}  # steps that pack the same weights alike share them
     for role, views, step, request, built in launches:
         artefact, pack = built.artefact, None
+        entries = cast(Mapping[str, Entry], artefact.entries)  # a network runs on a CPU
         operands = [_reference(view, places, weights, calculator) for view in views]
         if step.has_constant_weights:
             given = [(WEIGHTS, weights.offset_of(each.buffer.data)) for each in step.weights]
             start = starts.setdefault((built.folder, *given), packed)
             operands.insert(1, (PACKED, calculator.of(start) if calculator else start))
             if start == packed:
-                pack = Call(artefact.entries["pack"], [*given, (PACKED, start)])
+                pack = Call(entries["pack"], [*given, (PACKED, start)])
                 packed += aligned(artefact.packed_bytes)
         done.append(
             program.Step(
                 code=built.folder.name,
-                run=Call(artefact.entries[role], operands),
+                run=Call(entries[role], operands),
                 pack=pack,
                 keys=[request.key, *step.chains],
                 algorithm=artefact.algorithm if role == "run" else role,

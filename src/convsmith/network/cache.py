@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,11 @@ from convsmith.runtime.pipeline import Pipeline
 from convsmith.runtime.plan import Plan
 from convsmith.runtime.shim import file_digest, load_library, own_shim
 
-from .planning import Choices, Planner
+from .choices import Choices
 from .weights import Weights
+
+if TYPE_CHECKING:
+    from .planning import Planner
 
 PLAN, WEIGHTS = "plan.json", "weights.bin"
 
@@ -29,7 +32,7 @@ class Planned(NamedTuple):
     weights: np.ndarray
 
 
-def planned(identity: object, home: Path, choices: Choices, planner: Callable[[], Planner]) -> Planned:
+def planned(identity: object, home: Path, choices: Choices, planner: Callable[[], "Planner"]) -> Planned:
     """`identity` stands for the model and its shapes, and `home` is the folder of its external weights."""
     sources = cache.source_digest(Path(__file__).parent, Path(__file__).parent.with_name("sources"))
     key = [cache.FORMAT, sources, identity, asdict(choices.machine), choices.fast_math, str(choices.records)]

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from convsmith.core.errors import CheckError
-from convsmith.graph.quantization import Quantize
 from convsmith.runtime.network import Network
 
 from .reading import Reading
@@ -16,7 +15,7 @@ QUANTIZED_BOUND = 5e-2  # a rounding that falls the other way changes all that f
 
 
 def error_bound(reading: Reading) -> float:
-    if any(isinstance(node.operation, Quantize) for node in reading.graph.nodes):
+    if any(node.operation.quantizes for each in reading.graph.with_nested() for node in each.nodes):
         return QUANTIZED_BOUND
     return HALF_BOUND if reading.has_halves else FLOAT_BOUND
 

@@ -1,7 +1,7 @@
 """Cuts a graph into stages: programs of our own, and between them the nodes that the host runs.
 
-Each node goes into the earliest stage that has its inputs and the values of its symbols. So neighbouring external
-nodes share a stage, and the stages are as few as they can be.
+Each node goes into the earliest stage that has its inputs and the values of its symbols. So neighbouring
+external nodes share a stage, and the stages are as few as they can be.
 """
 
 from collections import defaultdict
@@ -41,7 +41,10 @@ def bindings_of(tensors: Sequence[Tensor], known: Collection[int] = ()) -> list[
 
 
 def stages(graph: Graph, known: frozenset[int]) -> list[Compiled | Hosted]:
-    """`known` are the symbols that have values at the start. Even levels are ours, and odd ones the host's."""
+    """`known` are the symbols that have values at the start.
+
+    Even levels are ours, and odd ones the host's.
+    """
     relied_on = {
         *graph.binders,
         *(x for n in graph.nodes if not isinstance(n.operation, External) for x in n.inputs),
@@ -72,8 +75,9 @@ def stages(graph: Graph, known: frozenset[int]) -> list[Compiled | Hosted]:
             each for each in inputs if each not in graph.inputs and not isinstance(each.operation, OnHost)
         ):
             wanted[levels[tensor.node]][tensor] = None
-        # A program also checks the sizes that were inferred for the results before it, and any new conditions.
-        fresh = {symbol for symbol, at in bound.items() if at == level - 1} if level else known
+        # A program also checks the sizes that were inferred for the results before it, and any new
+        # conditions.
+        fresh = {symbol for symbol, at in bound.items() if at == level - 1} if level else set(known)
         before = [x for node in hosted[level - 1] for x in node.results] if level else graph.inputs
         claims = [each for each in before if is_dynamic(*each.shape) and (each in relied_on or not level)]
         has_conditions = any(

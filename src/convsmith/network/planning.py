@@ -3,16 +3,13 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from convsmith.compiler import records
 from convsmith.compiler.building import build_all
 from convsmith.compiler.kernels import warn_of_last_resort
-from convsmith.compiler.records import Record
 from convsmith.compiler.request import Request
 from convsmith.core.errors import ArgumentError, Error, UnsupportedError
 from convsmith.core.hardware import LAST_CACHE_SHARE, Machine
@@ -28,43 +25,17 @@ from convsmith.runtime.program import Port, Program
 
 from . import batches, partition
 from .assembly import assemble
+from .choices import Choices
 from .layouts import lay_out
 from .partition import Compiled, Hosted, bindings_of
 from .passes import in_every_body, optimized
-from .passes.bands import ALGORITHM, Chain, find_chains, in_bands
+from .passes.bands import find_chains, in_bands
 from .reading import Batch, Read, Reading, refusal
 from .sizing import Calculator
 from .steps import Step
 from .weights import Weights
 
 LARGE_EXTERNAL = 1 << 15  # elements; a smaller call gains nothing from threads
-
-
-@dataclass(frozen=True)
-class Choices:
-    """What decides each step's kernel, and each chain's bands."""
-
-    machine: Machine
-    records: Path | None = None
-    fast_math: bool = True
-    winners: Mapping[str, Record] = field(default_factory=dict)  # by key; they come before the records
-
-    def leaders(self, key: str) -> tuple[Record, ...]:
-        if key in self.winners and self.winners[key].target == self.machine.target.name:
-            return (self.winners[key],)
-        return records.best(self.records, key, self.machine)[:1]
-
-    def bands(self, chain: Chain) -> int:
-        tuned = (r.config.get("bands") for r in self.leaders(chain.key) if r.algorithm == ALGORITHM)
-        return next(
-            (n for n in tuned if type(n) is int and 0 < n <= chain.rows), chain.usual_bands(self.machine)
-        )
-
-    def request(self, step: Step) -> Request:
-        plain = Request(
-            step.problem, self.machine, fast_math=self.fast_math or not step.fusion, fusion=step.fusion
-        )
-        return plain.with_records(self.leaders(plain.key))
 
 
 class _Stage(NamedTuple):
@@ -87,7 +58,9 @@ class _Scope(NamedTuple):
 
 
 class Planner:
-    """With `for_any_batch`, a network whose images affect each other has the batch as a symbol of its kernels."""
+    """With `for_any_batch`, a network whose images affect each other has the batch as a symbol of its
+    kernels.
+    """
 
     def __init__(self, read: Read, *, for_any_batch: bool = False) -> None:
         self.reading = read(Batch.TYPICAL)
@@ -195,7 +168,7 @@ class Planner:
                 (operation.then, operation.otherwise) if isinstance(operation, Branch) else operation.bodies
             )
             have = part.symbols | symbols_in([each.shape for each in part.inputs])
-            made.append(_Stage(part, (), [body and self._staged(body, have) for body in bodies]))
+            made.append(_Stage(part, (), [self._staged(body, have) if body else None for body in bodies]))
         return _Scope(graph, made)
 
 
@@ -221,8 +194,12 @@ class _Writer:
                 [_port(_name_of(each), each, False) for each in side] for side in (ends.inputs, ends.outputs)
             )
             calls.append(
-                ProgramCall(given, made, self.program(stage, Program(self.machine.target, *ports, 0)))
-            )  # type: ignore[call-arg, arg-type]
+                ProgramCall(
+                    given,
+                    made,
+                    self.program(stage, Program(self.machine.target, next(ports), next(ports), 0)),
+                )
+            )
         return Body(inputs, [slots[each] for each in scope.graph.outputs], calls)
 
     def program(self, stage: _Stage, outline: Program, *, is_alone: bool = False) -> Program:

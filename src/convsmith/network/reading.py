@@ -4,10 +4,12 @@ import enum
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from convsmith.core.sizes import Symbols
-from convsmith.graph.structure import Graph
+
+if TYPE_CHECKING:
+    from convsmith.graph.structure import Graph
 
 
 class Batch(enum.Enum):
@@ -20,7 +22,7 @@ class Batch(enum.Enum):
 
 class Reading(NamedTuple):
     name: str
-    graph: Graph
+    graph: "Graph"
     outputs: list[str]  # their names
     symbols: Symbols
     batched: list[int]  # the inputs whose first axis is the batch, whether it is open or stated
@@ -33,7 +35,10 @@ Read = Callable[[Batch], Reading]
 
 
 def refusal(headline: str, nodes: Iterable[tuple[str, str, str]]) -> str:
-    """Takes each node's operator, name and cause. Returns a line for each cause, with a count and one name."""
+    """Takes each node's operator, name and cause.
+
+    Returns a line for each cause, with a count and one name.
+    """
     by_cause = defaultdict[str, list[tuple[str, str]]](list)
     for operator, name, cause in nodes:
         by_cause[cause].append((operator, name))

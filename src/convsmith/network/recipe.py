@@ -5,7 +5,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -15,9 +15,12 @@ from convsmith.runtime.network import Network
 from convsmith.runtime.onnx_sessions import Runner
 
 from . import cache
-from .planning import Choices, Planner
+from .choices import Choices
 from .reading import Batch, Read, Reading
 from .weights import Weights
+
+if TYPE_CHECKING:  # a network from the cache needs no planner, which takes a while to import
+    from .planning import Planner
 
 
 class Model(Protocol):
@@ -60,11 +63,13 @@ class Recipe:
     def for_any_batch(self, typical: Sequence[int]) -> "Recipe":
         return Recipe(self.model.with_free_batch(typical), self.choices)
 
-    def planner(self) -> Planner:
+    def planner(self) -> "Planner":
+        from .planning import Planner
+
         return Planner(self.model.read, for_any_batch=self.model.any_size)
 
     @eviction.afterwards()
-    def network(self, planner: Planner | None = None) -> Network:
+    def network(self, planner: "Planner | None" = None) -> Network:
         """It is loaded at once, so that the cache may be deleted under it."""
         model = self.model
         plan, weights = cache.planned(
@@ -79,6 +84,8 @@ class Recipe:
 @eviction.afterwards()
 def in_memory(read: Read, choices: Choices) -> Network:
     """For a model that has no file, and whose weights may soon change. Only its kernels are cached."""
+    from .planning import Planner
+
     weights = Weights()
     plan = Planner(read, for_any_batch=True).plan(choices, weights)
     loaded = cache.pipeline(plan, weights.block())

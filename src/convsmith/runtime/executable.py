@@ -13,7 +13,6 @@ from .program import Program, Step
 from .shim import Program as Function
 from .shim import Shim, require_memory
 
-
 MOST_NAMED = 6  # inputs, in an error
 
 
@@ -54,7 +53,10 @@ class Executable:
         symbols: tuple[int, ...] = (),
         spent: np.ndarray | None = None,
     ) -> list[np.ndarray]:
-        """Takes plain arrays. `symbols` are the values of a plan's, and `spent` has each step's nanoseconds added."""
+        """Takes plain arrays.
+
+        `symbols` are the values of a plan's, and `spent` has each step's nanoseconds added.
+        """
         program = self.program
         values, shapes = self._sized(symbols, batch, *[each.shape for each in inputs])
         outputs = [

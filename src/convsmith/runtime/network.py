@@ -46,7 +46,9 @@ class Network:
 
     @property
     def workspace_bytes(self) -> int:
-        """The temporary memory of our own steps, at the typical size and the current thread count, for any batch."""
+        """The temporary memory of our own steps, at the typical size and the current thread count, for any
+        batch.
+        """
         needs = ((each.arena_bytes, *each.scratch_bytes("run")) for each in self._plan.programs)
         return max((arena + shared + threads.count * own for arena, shared, own in needs), default=0)
 
@@ -123,7 +125,9 @@ class Network:
         return self._for_any_batch._outputs(inputs)
 
     def summary(self) -> str:
-        """Returns a table of the steps, with what was fused into each and, if it runs here, its share of the time."""
+        """Returns a table of the steps, with what was fused into each and, if it runs here, its share of the
+        time.
+        """
         programs, rows = self._plan.programs, self._profile()
         cells = [
             (
@@ -141,7 +145,8 @@ class Network:
             max((p.arena_bytes for p in programs), default=0),
             sum(p.packed_bytes for p in programs),
         )
-        last = f"{len(rows)} steps on {self.target}{total}; {arena / 1e6:.1f} MB of arena, {packed / 1e6:.1f} MB of weights"
+        last = f"{len(rows)} steps on {self.target}{total}; "
+        last += f"{arena / 1e6:.1f} MB of arena, {packed / 1e6:.1f} MB of weights"
         if external := [row for row in rows if row["is_external"]]:
             share = f", in {sum(row['share'] for row in external):.1%} of the time" * bool(seconds)
             last += f"; {external[0]['algorithm']} runs {len(external)} of them{share}"

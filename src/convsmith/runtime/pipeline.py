@@ -1,7 +1,6 @@
 """A plan, loaded into this process: it passes arrays from call to call, without copies."""
 
 import ctypes
-import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -86,7 +85,9 @@ class Pipeline:
         (body,), end, history = call.bodies, 2 + (call.carried or 0), []
         assert body
         carried, shapes = given[1:end], [getattr(each, "shape", None) for each in given[1:end]]
-        for turn in itertools.takewhile(lambda _: carried[0].item(), range(given[0].item())):
+        for turn in range(given[0].item()):
+            if not carried[0].item():
+                break
             if [getattr(each, "shape", None) for each in carried] != shapes:
                 raise AssumptionError(f"{_title(call)} carries values whose shapes change")
             results = self._run(body, [np.array(turn), *carried, *given[end:]], symbols, spent)

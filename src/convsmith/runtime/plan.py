@@ -4,7 +4,7 @@ Values pass from call to call in numbered slots. A plan without external steps o
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..core.hardware import Target
@@ -29,7 +29,9 @@ class ProgramCall:
 
 @dataclass(frozen=True)
 class HostCall:
-    """External steps, if it has a `model`; else a loop, if it says how many values are `carried`; else a branch."""
+    """External steps, if it has a `model`; else a loop, if it says how many values are `carried`; else a
+    branch.
+    """
 
     inputs: list[int]
     outputs: list[int]
@@ -120,8 +122,8 @@ def _body_to_json(body: Body) -> dict[str, Any]:
 def _body_from_json(stored: dict[str, Any]) -> Body:
     def call(each: dict[str, Any]) -> ProgramCall | HostCall:
         if "program" in each:
-            return ProgramCall(**each | {"program": Program.from_json(each["program"])})
+            return ProgramCall(each["inputs"], each["outputs"], Program.from_json(each["program"]))
         bodies = [body and _body_from_json(body) for body in each["bodies"]]
-        return HostCall(**each | {"row": Step(**each["row"]), "bodies": bodies})
+        return replace(HostCall(**each), row=Step(**each["row"]), bodies=bodies)
 
     return Body(stored["inputs"], stored["outputs"], list(map(call, stored["calls"])))

@@ -261,8 +261,8 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
     "gelu.default": lambda x, approximate: onnx("Gelu", x, approximate=approximate),
     "silu.default": activations.BY_NAME["silu"],
     "_softmax.default": lambda x, axis, half_to_float: onnx("Softmax", x, axis=axis),
-    "_native_batch_norm_legit_no_training.default": lambda *given: [
-        normalization.batch_norm(*given[:5], given[6])
+    "_native_batch_norm_legit_no_training.default": lambda x, gain, shift, mean, variance, momentum, eps: [
+        normalization.batch_norm(x, gain, shift, mean, variance, eps)
     ],
     "_native_batch_norm_legit.no_stats": _instance_norm,
     "native_group_norm.default": lambda x, gain, shift, *sizes: [

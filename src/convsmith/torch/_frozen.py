@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from convsmith.api.networks import machine_for
 from convsmith.core.errors import ArgumentError, Error
 from convsmith.graph.views import inverse
-from convsmith.network.planning import Choices
+from convsmith.network.choices import Choices
 from convsmith.network.recipe import in_memory
 from convsmith.runtime.network import Network
 

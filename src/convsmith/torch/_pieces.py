@@ -38,7 +38,7 @@ def with_networks(module: fx.GraphModule, weights: Collection[int], options: Opt
         anchored, lambda n: n in ours or (can_be_external(n) and not _is_convolution(n))
     ):
         run = list(group)
-        if any(node in ours and node.target.__name__.partition(".")[0] in _WORTH_A_NETWORK for node in run):  # type: ignore[union-attr]
+        if any(node in ours and node.target.__name__.partition(".")[0] in _WORTH_A_NETWORK for node in run):
             writer.network(run, constants, options)
         else:
             list(map(writer.copy, run))

@@ -1,4 +1,7 @@
-"""Translates a graph of ATen operators, with its weights' values. An operator that we lack becomes an external step."""
+"""Translates a graph of ATen operators, with its weights' values.
+
+An operator that we lack becomes an external step.
+"""
 
 import contextlib
 import functools

@@ -9,7 +9,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from convsmith.compiler.records import Record
 from convsmith.compiler.request import Request
 from convsmith.core.errors import Error
 from convsmith.network.checking import error_bound
-from convsmith.network.passes import bands
+from convsmith.network.choices import BANDS
 from convsmith.network.recipe import Recipe
 from convsmith.network.weights import Weights
 from convsmith.runtime.built import Built
@@ -80,7 +80,7 @@ class NetworkWorkers(Workers):
     def search(self, function: str, *args: Any) -> Any:
         if not isinstance(chain := getattr(args[0], "problem", None), _ChainProblem):
             return super().search(function, *args)
-        candidates = [Candidate.of(bands.ALGORITHM, 1, {"bands": count}) for count in chain.counts]
+        candidates = [Candidate.of(BANDS, 1, {"bands": count}) for count in chain.counts]
         return (candidates, candidates[0], {candidates[0][:2]}) if function.endswith("openings") else []
 
     def build(self, request: Request, candidates: Sequence[Candidate]) -> dict[Candidate, Binary | Error]:
@@ -108,7 +108,10 @@ class NetworkWorkers(Workers):
         return [self.time([asked._replace(binaries=dict([each]))])[0][0] for each in asked.binaries.items()]
 
     def race(self, lineups: Sequence[Mapping[str, Entry] | Recipe], rounds: int) -> tuple[list[Race], float]:
-        """A lineup changes some steps, by key, or is a recipe. Also returns how many threads waited for a core."""
+        """A lineup changes some steps, by key, or is a recipe.
+
+        Also returns how many threads waited for a core.
+        """
         plans, folders = [], dict[str, Path]()
         for given in lineups:
             recipe, lineup = (given, {}) if isinstance(given, Recipe) else (self.recipe, given)
@@ -139,7 +142,7 @@ class NetworkWorkers(Workers):
             machine.target.name,
             machine.name,
             machine.threads,
-            bands.ALGORITHM,
+            BANDS,
             1,
             {"bands": count},
             None,
@@ -192,7 +195,7 @@ class NetworkSession(contextlib.AbstractContextManager["NetworkSession"]):
         """A time is that of all the steps that the record decides."""
         chains = {chain.key: chain.problem for chain in self.planner.chains}
         found = ((each.result(), chains.get(each.request.key)) for each in self.searches)
-        return [Tuned(**vars(tuned) | {"problem": chain or tuned.problem}) for tuned, chain in found if tuned]
+        return [replace(tuned, problem=chain or tuned.problem) for tuned, chain in found if tuned]
 
     def run(self, budget: Budget, start: float, progress: Callable[[Search], None] = lambda _: None) -> None:
         """Chains come first, since they decide which kernels there are."""

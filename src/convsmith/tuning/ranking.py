@@ -27,8 +27,8 @@ class Times(NamedTuple):
 class Ranking:
     """The default's time stands still. A trial is a ratio to the best so far, and follows that one's time.
 
-    Only a re-measurement moves the title. If it went to each trial that looks faster, luck would compound: the
-    scale would shrink, and the latest trials would always seem the best.
+    Only a re-measurement moves the title. If it went to each trial that looks faster, luck would compound:
+    the scale would shrink, and the latest trials would always seem the best.
     """
 
     def __init__(self) -> None:

@@ -20,7 +20,10 @@ Task = TypeVar("Task")
 
 
 class Trials(NamedTuple):
-    """Candidates to check and time beside the best so far. The answer yields each with a `Measurement` or an error."""
+    """Candidates to check and time beside the best so far.
+
+    The answer yields each with a `Measurement` or an error.
+    """
 
     request: Request
     binaries: dict[Candidate, Built]
@@ -29,7 +32,10 @@ class Trials(NamedTuple):
 
 
 class Finals(NamedTuple):
-    """Finalists to time in turns. The answer is an error, or their `Times` and how many threads waited for a core."""
+    """Finalists to time in turns.
+
+    The answer is an error, or their `Times` and how many threads waited for a core.
+    """
 
     request: Request
     finalists: list[Built]

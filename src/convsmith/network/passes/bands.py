@@ -23,7 +23,6 @@ from convsmith.graph.operation import Run, replaced, whole
 from convsmith.graph.structure import Graph, Node, Tensor
 from convsmith.graph.views import sliced
 
-ALGORITHM = "bands"  # in records
 ROWS = 2  # the axis
 MOST_REPEATED = 0.08  # of the expansion, by default
 LEAST_OVERFLOW = 3  # times the threads' L2 caches; below it, the shorter steps cost what the caches gain

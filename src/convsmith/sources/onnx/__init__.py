@@ -1,1 +1,4 @@
-"""ONNX models. `model` parses one, `reader` translates it into a graph, and `listing` finds its convolutions."""
+"""ONNX models.
+
+`model` parses one, `reader` translates it into a graph, and `listing` finds its convolutions.
+"""

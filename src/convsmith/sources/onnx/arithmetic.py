@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,7 @@ _FOLDS = {
 _FOLDS |= {"Sum": "add", "PRelu": "prelu", "LessOrEqual": "less_equal"}
 _FOLDS |= {f"Bitwise{name}": name.lower() for name in ("And", "Or", "Xor")}
 
-_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {  # their keywords are ONNX's attributes
+_ACTIVATIONS: dict[str, Any] = {  # their keywords are ONNX's attributes
     "LeakyRelu": activations.leaky_relu,
     "ThresholdedRelu": lambda x, alpha=1.0: where(less(alpha, x), x, 0),
     "HardSigmoid": activations.hard_sigmoid,

@@ -59,7 +59,10 @@ class Call:
         self._read.update(names)
 
     def numbers(self, place: int, attribute: str = "", usual: Sequence[Any] = ()) -> list[Any]:
-        """Returns a constant input, or the attribute that older opsets have in its place. It may hold sizes."""
+        """Returns a constant input, or the attribute that older opsets have in its place.
+
+        It may hold sizes.
+        """
         if (tensor := self.given(place)) is None:
             return list(np.ravel(self.option(attribute)).tolist() if attribute in self.attributes else usual)
         if tensor.value is None:

@@ -73,7 +73,7 @@ def _unrolled(scope: "Scope", body: Any, count: Tensor, state: list[Tensor]) -> 
     """`state` is whether to go on, and the carried values."""
     if not count.is_known or not 0 < count.value.item() * max(len(body), 1) <= MOST_UNROLLED:
         raise UnsupportedError
-    history = []
+    history: list[list[Tensor]] = []
     for turn in range(count.value.item()):
         if not _is_true(state[0]):
             raise UnsupportedError

@@ -76,7 +76,10 @@ class OnnxRuntime(Framework):
         return self._with_ranks(list(map(_type_of, outputs)), payload, inputs)
 
     def _with_ranks(self, types: list[Any], payload: Payload, inputs: Sequence[Tensor]) -> list[Any]:
-        """Where inference gives no rank, a trial run does. Like all inferred shapes, it is checked at the call."""
+        """Where inference gives no rank, a trial run does.
+
+        Like all inferred shapes, it is checked at the call.
+        """
         is_needed = any(plain_dtype(each) and stated_shape(each) is None for each in types)
         results = self._run(payload, inputs) if is_needed and not nodes_inside(payload.node) else None
         for place, result in enumerate(results or ()):

@@ -75,7 +75,8 @@ class InputShapes:
         stated = sizes if stated is None else stated
         if len(sizes) != len(stated):
             raise ArgumentError(
-                f"the shape given has {len(sizes)} axes, but {value.name!r} of {self._model.name} has {len(stated)}"
+                f"the shape given has {len(sizes)} axes, "
+                f"but {value.name!r} of {self._model.name} has {len(stated)}"
             )
         batch_axes = [axis for at, axis in self.batch_axes if at == place]
         for axis in batch_axes:

@@ -23,7 +23,7 @@ from .call import TRANSLATIONS, Call
 from .control import CONTROL_FLOW, is_product
 from .external import OnnxRuntime, Payload, is_random, named_outputs, stated_types
 from .inputs import Given, InputShapes, usual_size
-from .model import Model, attributes, bodies_of, captured_by, cause_of, needed_nodes, title
+from .model import Model, attributes, captured_by, cause_of, needed_nodes, title
 from .types import HALVES, dtype_named, plain_dtype, stated_shape, stated_type, tensor_type, widened
 
 LARGEST_SHARED = 64  # elements; equal constants up to that size become one, so that equal nodes can too
@@ -186,11 +186,7 @@ class Scope:
             raise UnsupportedError("it takes a selection, which may be empty")
         options = attributes(node)
         key = node.op_type, *given, repr(options), len(node.outputs)
-        if (
-            key not in self._made
-            or is_random(node)
-            or any(hasattr(each, "numpy") for each in options.values())
-        ):
+        if key not in self._made or not _is_told_by_its_key(node):
             if node.op_type == "CastLike" and (half := self.reader.halves.get(node.inputs[1])):
                 given[1] = constant(0, half)
             call = Call(node.op_type, given, options, len(named_outputs(node)), self.reader.model.opset)
@@ -252,7 +248,7 @@ class Scope:
             repr(attributes(node)),
             tuple(bool(x.name) for x in node.outputs),
         )
-        if key not in self._made or is_random(node) or bodies_of(node) or not inputs or "Tensor" in key[-2]:
+        if key not in self._made or not _is_told_by_its_key(node):
             try:
                 kinds = framework.result_types(payload, inputs)
             except (Error, onnx.shape_inference.InferenceError) as error:
@@ -299,6 +295,12 @@ def _opaque(kind: Any) -> TensorType:
     what = "a tensor of unknown rank" if plain_dtype(kind) else dtype_named(kind.tensor_type.elem_type)
     other = (kind.WhichOneof("value") or "value").removesuffix("_type")
     return TensorType((), OPAQUE + (what if other == "tensor" else f"a {other}"))
+
+
+def _is_told_by_its_key(node: Any) -> bool:
+    """Whether another node with the same inputs, and attributes that print alike, has the same results."""
+    kinds = (each.type.name.removesuffix("S") for each in node.attributes.values())
+    return {*kinds} <= {"INT", "FLOAT", "STRING"} and not is_random(node)
 
 
 def _may_be_a_selection(result: Tensor, inputs: Sequence[Tensor], selected: Set[Tensor]) -> bool:

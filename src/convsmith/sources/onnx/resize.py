@@ -94,7 +94,10 @@ def _number(scale: Any) -> float:
 
 
 def _scaled(size: Dim, scale: float) -> Dim:
-    """Returns float32's product, rounded down. A changing size takes a fraction that is proved to give the same."""
+    """Returns float32's product, rounded down.
+
+    A changing size takes a fraction that is proved to give the same.
+    """
     if not is_dynamic(size):
         return int(np.float32(scale) * np.float32(size))
     if Fraction(scale).denominator <= 64:
@@ -154,7 +157,7 @@ def _affine_grid(call: Call) -> Tensor:
         return expand(along(at, axis, len(sizes)), sizes)
 
     points = stack(
-        [*map(coordinate, range(len(sizes)), sizes)][::-1] + [expand(constant(1, "float32"), sizes)], -1
+        [expand(constant(1, "float32"), sizes), *map(coordinate, range(len(sizes)), sizes)][::-1], -1
     )
     moved = matmul(reshape(points, (math.prod(sizes), len(sizes) + 1)), move_axis(call.real(), 1, 2))
     return reshape(moved, (batch, *sizes, len(sizes)))

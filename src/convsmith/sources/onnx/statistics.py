@@ -12,7 +12,7 @@ from convsmith.graph.elementwise import apply, where
 from convsmith.graph.operation import Run
 from convsmith.graph.pad import pad
 from convsmith.graph.pool import average_pool, pool
-from convsmith.graph.reduce import log_sum_exp, mean, norm, reduce
+from convsmith.graph.reduce import How, log_sum_exp, mean, norm, reduce
 from convsmith.graph.scan import scan
 from convsmith.graph.structure import Tensor, constant
 from convsmith.graph.views import reshape, sliced, squeeze
@@ -20,7 +20,7 @@ from convsmith.graph.views import reshape, sliced, squeeze
 from . import windows
 from .call import Call, translates
 
-_OF_ANY = {"Sum": "add", "Prod": "mul", "Max": "max", "Min": "min"}
+_OF_ANY: dict[str, How] = {"Sum": "add", "Prod": "mul", "Max": "max", "Min": "min"}
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     **{f"Reduce{name}": functools.partial(reduce, how) for name, how in _OF_ANY.items()},
     "ReduceMean": mean,
@@ -110,7 +110,10 @@ def _window(call: Call) -> tuple[list[Axis], list[tuple[Dim, Dim]]]:
 
 
 def as_rows(call: Call) -> tuple[Tensor, int]:
-    """Returns the input and the axis of a softmax. Before opset 13, all axes from that one on count as one."""
+    """Returns the input and the axis of a softmax.
+
+    Before opset 13, all axes from that one on count as one.
+    """
     if call.opset >= 13:
         return call.floats(), call.axis(-1)
     shape, axis = call[0].shape, call.axis(1)
