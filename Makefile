@@ -41,6 +41,6 @@ $(VENV)/.test: $(VENV)/.installed
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.test
-	$(BIN)/python -m pip install --quiet transformers
+	$(BIN)/python -m pip install --quiet transformers onnxscript
 	$(BIN)/python -m pip install --quiet --no-deps openvino  # without its telemetry package
 	touch $@

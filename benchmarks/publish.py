@@ -17,6 +17,8 @@ from convsmith.core.hardware import cpu_name, host_target
 ROOT = Path(__file__).parents[1]
 PAGE, README = ROOT / "docs" / "benchmarks.md", ROOT / "README.md"
 SECTIONS = {
+    "published": "benchmarks/published_models.py",
+    "attention": "benchmarks/attention.py",
     "networks": "benchmarks/whole_networks.py",
     "kernels": "benchmarks/single_kernels.py --plot docs/layers.svg",
     "types": "benchmarks/narrow_types.py",
@@ -27,7 +29,7 @@ SECTIONS = {
     "crowded": "benchmarks/crowded.py",
     "overheads": "benchmarks/overheads.py",
 }
-HEADLINES = ("float32 networks", "their float32 layers")
+HEADLINES = ("published models",)
 PACKAGES = {"torch": "PyTorch", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 
 
@@ -37,7 +39,7 @@ def hardware() -> str:
 
 def setting() -> str:
     versions = ", ".join(f"{name} {importlib.metadata.version(each)}" for each, name in PACKAGES.items())
-    return f"All figures are untuned, and from {hardware()}.\nThe peers are oneDNN 3, {versions}."
+    return f"Measured on {hardware()}, with oneDNN 3, {versions}."
 
 
 def splice(page: Path, section: str, text: str) -> None:
@@ -72,13 +74,9 @@ if __name__ == "__main__":
         parser.error(f"{peer} is missing: {HOW_TO_INSTALL[peer]}")
     if unknown := set(chosen) - SECTIONS.keys():
         parser.error(f"no section is called {', '.join(unknown)}")
-    if setting() not in PAGE.read_text("utf-8"):
-        if chosen:
-            parser.error("the other sections are from another machine or other peers; run them all")
-        for section in SECTIONS:  # so that a run that is stopped leaves no mix of machines
-            splice(PAGE, section, "Not yet measured on this machine.")
-        splice(PAGE, "machine", setting())
-    output_of("benchmarks/networks.py")
+    if set(chosen or SECTIONS) - {"published", "attention"}:
+        output_of("benchmarks/networks.py")
     for section in chosen or SECTIONS:
-        splice(PAGE, section, output_of(SECTIONS[section]))
-        splice(README, "headline", headline())
+        splice(PAGE, section, f"{output_of(SECTIONS[section]).strip()}\n\n{setting()}")
+        if section == "published":
+            splice(README, "headline", headline())

@@ -247,7 +247,8 @@ def _erf(x: Expr) -> Expr:
 def _softplus(x: Expr) -> Expr:
     """max(x, 0) + log(1 + u), with u = exp(-|x|), by the series of the inverse tanh of u / (2 + u)."""
     u = _power_of_two(_at_most(tirx.abs(x), FLAT) * (-1 / math.log(2)))
-    return _at_least(x, 0.0) + named(named(u, lambda u: u / (u + 2.0)), _twice_inverse_tanh)
+    rest = named(named(u, lambda u: u / (u + 2.0)), _twice_inverse_tanh)
+    return _at_least(x, 0.0) + tirx.Select(x < -FLAT, _number(0.0), rest)
 
 
 def _prelu(x: Expr, slope: Expr) -> Expr:

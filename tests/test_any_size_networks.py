@@ -148,3 +148,60 @@ def test_tuning():
     assert all(result.trials and not result.failures for result in cs.tune(network, trials=2))
     x = random(1, 3, 10, 44)
     assert_close(network(x), expected(model, {"x": x}))
+
+
+GUARD_PAGES = """
+#include <sys/mman.h>
+static void *before_a_guard_page(size_t bytes) {
+    size_t pages = (bytes + 4095) / 4096 * 4096;
+    char *start = mmap(NULL, pages + 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    mprotect(start + pages, 4096, PROT_NONE);
+    return start + pages - bytes;
+}
+#define malloc before_a_guard_page
+#define calloc(count, size) before_a_guard_page((count) * (size))
+#define free(block) madvise((void *)((size_t)(block) & ~(size_t)4095), 4096, MADV_DONTNEED)
+"""
+EVERY_SIZE = """
+#include <stdio.h>
+#include <stdlib.h>
+#include "net.h"
+int main(void) {
+    net_network *network;
+    int ran = 0, status = net_open(&network, 2);
+    for (int64_t h = 1; h <= 40; h++)
+        for (int64_t w = 1; w <= 40 && !status; w++) {
+            int64_t given[] = {1, 3, h, w}, shape[4];
+            net_in inputs[] = {{"x", NULL, given}};
+            if (net_output_shape(inputs, 0, shape) == NET_BAD_SIZE) continue;
+            float *x = calloc(3 * h * w, 4), *y = malloc(4 * shape[1] * shape[2] * shape[3]);
+            net_out outputs[] = {{net_output(0)->name, y}};
+            inputs[0].data = x;
+            void *workspace = malloc(net_workspace_bytes(inputs, 2));
+            status = net_run(network, inputs, outputs, workspace, 2), ran++;
+            free(x), free(y), free(workspace);
+        }
+    net_close(network);
+    printf("%d %d", status, ran);
+}
+"""
+
+
+@pytest.mark.long
+def test_every_size_in_c_stays_within_its_memory(tmp_path):
+    """AddressSanitizer doesn't see generated code's accesses, so a second run ends each block at a guard
+    page.
+    """
+    net = Builder()
+    x = net.input("x", [1, 3, "H", "W"])
+    rests = net.Mod(net.Sub([4], net.Mod(net.Shape(x, start=2), [4])), [4])
+    x = net.conv(net.Pad(x, net.Concat([0] * 6, rests, axis=0), mode="reflect"), 3, 64)
+    low = net.conv(net.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2]), 64, 64)
+    model = net.model(net.conv(net.Add(x, net.Resize(low, "", [1.0, 1, 2, 2], mode="linear")), 64, 2, (1, 1)))
+    network = cs.compile_network(model, input_shapes={"x": (1, 3, 30, 30)}, any_size=True)
+    folder = cs.export(network, tmp_path / "out", name="net")
+    for number, (prelude, flags) in enumerate(
+        [("", ["-fsanitize=address"]), (GUARD_PAGES, ["-D_DEFAULT_SOURCE"])]
+    ):
+        (source := tmp_path / f"{number}.c").write_text(EVERY_SIZE.replace("int main", prelude + "int main"))
+        assert run_c(source, folder, tmp_path / "a.out", *flags) == f"0 {38 * 38}"

@@ -134,3 +134,14 @@ def test_the_examples_in_the_help_parse(command, capsys):
 @pytest.mark.parametrize(("name", "layout"), [("NHWC", "channels_last"), ("NCHW", "channels_first")])
 def test_layouts_by_their_usual_names(name, layout):
     assert cs.Problem.parse(SMALL, layout=name) == cs.Problem.parse(SMALL, layout=layout)
+
+
+@pytest.mark.long
+def test_builds_in_threads_leave_the_hosts_streams_and_modules_alone():
+    program = """
+    import sys, convsmith as cs
+    from concurrent.futures import ThreadPoolExecutor
+    problems = [cs.Problem.parse(f"ic3iw{size}oc5kw2") for size in range(40, 46)]
+    print(len(list(ThreadPoolExecutor(6).map(cs.compile, problems))), {"tvm", "torch"} & set(sys.modules))
+    """
+    assert python(program).stdout == "6 set()\n"

@@ -23,8 +23,8 @@ def folder(path):
     return cs.export(cs.compile_network(path), path.with_name("out"), target="host,generic", name="net")
 
 
-def run_c(source, folder, program):
-    flags = ["-std=c99", "-Wall", "-Werror", "-Wno-unused-function", f"-I{folder}"]
+def run_c(source, folder, program, *more):
+    flags = ["-std=c99", "-Wall", "-Werror", "-Wno-unused-function", f"-I{folder}", *more]
     subprocess.run(["cc", *flags, source, folder / "libnet.a", "-pthread", "-lm", "-o", program], check=True)
     return subprocess.run([program], capture_output=True, text=True, check=True).stdout
 
@@ -95,3 +95,29 @@ def test_a_command_ends_by_counting_what_it_skipped(tmp_path, capsys):
     onnx.save(net.model(flat, deep), tmp_path / "model.onnx")
     assert main(["list", str(tmp_path / "model.onnx")]) == 0
     assert capsys.readouterr().err.endswith("1 convolution was skipped\n")
+
+
+BAD_INDEX = """
+#include <stdio.h>
+#include "net.h"
+int main(void) {
+    float x[4] = {0}, y[1];
+    int64_t i[] = {4};
+    net_in inputs[] = {{"x", x}, {"i", i}};
+    net_out outputs[] = {{net_output(0)->name, y}};
+    net_network *network;
+    int status = net_open(&network, 1);
+    if (!status) status = net_run(network, 1, inputs, outputs, NULL, 1);
+    printf("%d %s", status >= NET_BAD_INDEX, net_describe(status));
+}
+"""
+
+
+def test_an_index_out_of_range_names_its_node_in_c(tmp_path):
+    net = Builder()
+    model = net.model(net.Gather(net.input("x", [4]), net.input("i", [1], "int64")))
+    folder = cs.export(cs.compile_network(model), tmp_path / "out", name="net")
+    (tmp_path / "caller.c").write_text(BAD_INDEX)
+    assert (
+        run_c(tmp_path / "caller.c", folder, tmp_path / "a.out") == "1 Gather 'n0' has an index out of range"
+    )

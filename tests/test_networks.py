@@ -110,6 +110,15 @@ def test_quantized_models_stay_in_8_bits(form, tmp_path):
     assert {step.operands[-1].dtype for step in steps[:-1]} == {"uint8"}
 
 
+@pytest.mark.long
+def test_a_model_whose_sums_onnx_runtime_would_saturate_exports(tmp_path):
+    net, one = Builder(opset=17), np.float32(1)
+    x, w = net.input("x", [1, 16, 4, 4], "uint8"), np.full((4, 16, 3, 3), 127, "int8")
+    y = net.QLinearConv(x, one, np.uint8(0), w, one, np.int8(0), np.float32(2e4), np.uint8(0))
+    network = cs.load(cs.export(cs.compile_network(net.model(y)), tmp_path / "out")).network
+    assert (network(np.full((1, 16, 4, 4), 255, "uint8"))[0] == round(144 * 255 * 127 / 2e4)).all()
+
+
 def test_the_arena_is_near_the_live_tensors():
     net = Builder()
     x, skips = net.input("x", [1, 8, 32, 32]), []

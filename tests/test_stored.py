@@ -4,6 +4,7 @@ import hashlib
 import json
 import platform
 
+import numpy as np
 import pytest
 from helpers import ROOT, random
 from onnx_models import assert_close, checked, expected, feeds_for
@@ -76,3 +77,18 @@ def test_exported_network_for_any_size():
 def test_gpu_export_of_format_1(opencl):
     library = cs.load(STORED / "export-1-opencl")
     assert [random_case(problem).check(kernel) <= 1e-5 for problem, kernel in library.items()] == [True] * 3
+
+
+def test_exported_network_with_checks():
+    network, table = cs.load(STORED / "export-3-network").network, random(5, 3)
+    assert_close(network(table, np.array([4, -5])), [table[[4, 0]].cumsum(1)])
+    with pytest.raises(cs.Error, match="Gather 'rows' has an index out of range"):
+        network(table, np.array([5, 0]))
+
+
+@pytest.mark.filterwarnings("ignore:the record for .* was tuned for")
+def test_records_with_keys_of_version_2():
+    options = {"target": "generic", "records": STORED / "records-1-steps-2.jsonl"}
+    steps = checked(STORED / "classifier.onnx", **options)._plan.steps
+    assert steps[0].algorithm == "im2col"
+    assert [step.config for step in steps if step.algorithm == "pool"] == [{"vectors": 1}]

@@ -17,6 +17,10 @@ from .operation import Arrays, Operation, Region, Run, TensorType, whole
 from .structure import Tensor, constant, one
 from .views import along, move_axis, reshape
 
+MANY_WEIGHTS = (
+    1 << 15
+)  # past that, tasks tend to share out the output channels, and each loads the input anew
+
 
 @dataclass(frozen=True)
 class Conv(Operation):
@@ -42,7 +46,10 @@ class Conv(Operation):
 
     @property
     def reloads_input(self) -> bool:
-        return any(axis.kernel > axis.stride for axis in self.axes)
+        return (
+            any(axis.kernel > axis.stride for axis in self.axes)
+            or math.prod(self.problem.w_shape) > MANY_WEIGHTS
+        )
 
     def result_types(self, x: TensorType, *_: TensorType) -> tuple[TensorType]:
         channels = self.problem.x_shape[1] if self.is_transposed else self.problem.w_shape[0]

@@ -1,7 +1,8 @@
 """Finds a Relax function's convolutions, with the bias, residual and activation that alone follow each."""
 
 import collections
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +14,19 @@ from convsmith.core.errors import Error
 from convsmith.core.geometry import transposed_axes
 from convsmith.core.layout import Layout
 from convsmith.core.problem import Problem
+from convsmith.graph.activations import activation_of, leaky_relu, relu
+from convsmith.graph.elementwise import apply, clip
+from convsmith.graph.structure import Tensor, input_of
 
 _CONVOLUTIONS = {f"relax.nn.conv{rank}d{end}" for rank in (1, 2, 3) for end in ("", "_transpose")}
-_ACTIVATIONS = {"relax.nn.relu": "relu", "relax.nn.silu": "silu", "relax.nn.gelu": "gelu"}
-_ACTIVATIONS |= {"relax.sigmoid": "sigmoid", "relax.nn.leakyrelu": "leaky_relu", "relax.clip": "relu6"}
+_ELEMENTWISE: dict[str, Callable[[Tensor, Any], Tensor]] = {  # each takes its input and its call
+    "relax.nn.relu": lambda x, _: relu(x),
+    "relax.nn.silu": lambda x, _: apply("silu", x),
+    "relax.nn.gelu": lambda x, _: apply("gelu", x),
+    "relax.sigmoid": lambda x, _: apply("sigmoid", x),
+    "relax.nn.leakyrelu": lambda x, call: leaky_relu(x, float(call.attrs.alpha)),
+    "relax.clip": lambda x, call: clip(x, *(getattr(each, "value", math.nan) for each in call.args[1:])),
+}
 _RESHAPES = ("relax.reshape", "relax.expand_dims", "relax.squeeze")
 
 
@@ -127,10 +137,9 @@ def _operator(value: Any) -> str:
 
 
 def _activation(value: Any) -> str | None:
-    name = _ACTIVATIONS.get(_operator(value))
-    if name == "relu6":
-        return name if [getattr(bound, "value", None) for bound in value.args[1:]] == [0, 6] else None
-    return None if name == "leaky_relu" and np.float32(value.attrs.alpha) != np.float32(0.01) else name
+    x, translate = input_of("x", (), "float32"), _ELEMENTWISE.get(_operator(value))
+    found = activation_of(translate(x, value)) if translate else None
+    return found[0] if found and found[1] is x else None
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:

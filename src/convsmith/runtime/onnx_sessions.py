@@ -9,8 +9,11 @@ from ..core.errors import ArgumentError, SetupError, UnsupportedError
 Runner = Callable[[Sequence[Any]], list[Any]]  # from the inputs to the outputs, in the model's order
 
 
-def session(model: bytes | Path, threads: int = 0) -> Any:
-    """Its optimizer is off, and its threads sleep when they are idle, so that ours get the cores."""
+def session(model: bytes | Path, threads: int = 0, folder: Path | None = None) -> Any:
+    """Its optimizer is off, and its threads sleep when they are idle, so that ours get the cores.
+
+    `folder` holds the external weights of a model that comes as bytes.
+    """
     try:
         import onnxruntime
     except ImportError as error:
@@ -19,15 +22,18 @@ def session(model: bytes | Path, threads: int = 0) -> Any:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level, options.intra_op_num_threads = 4, threads
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    options.add_session_config_entry("session.x64quantprecision", "1")  # its sums would saturate without VNNI
+    if folder and isinstance(model, bytes):
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
     try:
         return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     except Exception as error:  # it raises errors of many types
         raise UnsupportedError(f"ONNX Runtime can't load it: {_reason(error)}") from error
 
 
-def runner(model: bytes | Path, threads: int = 0, names: Sequence[str] | None = None) -> Runner:
-    loaded = session(model, threads)
+def runner(
+    model: bytes | Path, threads: int = 0, names: Sequence[str] | None = None, folder: Path | None = None
+) -> Runner:
+    loaded = session(model, threads, folder)
     names = [each.name for each in loaded.get_inputs()] if names is None else names
 
     def run(inputs: Sequence[Any]) -> list[Any]:

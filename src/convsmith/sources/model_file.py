@@ -83,13 +83,19 @@ class ModelFile:
     @functools.cached_property
     def runner(self) -> onnx_sessions.Runner:
         """ONNX Runtime, on the whole model."""
-        self._data()
-        return onnx_sessions.runner(self.content, threads.count)
+        return self._in_onnx_runtime(threads.count)
 
     def expected(self, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         """Returns the outputs by ONNX Runtime, with its optimizer off."""
-        self._data()
-        return onnx_sessions.runner(self.content, names=list(inputs))(list(inputs.values()))
+        return self._in_onnx_runtime(0, list(inputs))(list(inputs.values()))
+
+    def _in_onnx_runtime(self, count: int, names: Sequence[str] | None = None) -> onnx_sessions.Runner:
+        require_onnx(self.name)
+        from .onnx.exact_sums import with_unsigned_weights
+
+        return onnx_sessions.runner(
+            with_unsigned_weights(self._data()) or self.content, count, names, self.folder
+        )
 
     @property
     def _parsed(self) -> Any:

@@ -1,6 +1,4 @@
-"""Joins chains of maps, and puts each into the epilogue of the step before it or the prologue of the one
-after.
-"""
+"""Joins chains of maps, and makes each the epilogue of the step before or the prologue of the one after."""
 
 import heapq
 from dataclasses import replace
