@@ -1,4 +1,4 @@
-"""The operands and the finish of a forward or backward-data convolution.
+"""The operands and the epilogue of a forward or backward-data convolution.
 
 An algorithm forms the sums its own way, from `input` and `weight`, and hands them to `write`. It builds
 two functions: `pack` turns weights, bias and quantization into one block of memory, which `run` reads.
@@ -125,7 +125,7 @@ class Convolution:
         name: str = "result",
         wanted: Callable[..., list[Expr]] = lambda *_: [],
     ) -> None:
-        """Define the stage that finishes `sums` into the `element` that each index stands for.
+        """Define the stage that takes `sums` through the epilogue into the `element` that each index stands for.
 
         `wanted` gives further conditions for the store, which may depend on other stages.
         """

@@ -13,7 +13,7 @@ channels, such as the data gradient of a first layer.
             for strip of outputs, vector:
                 for tap:
                     gathered[pixels] += shares[pixel + tap, tap]
-                finish and store the strip
+                apply the epilogue, and store the strip
 """
 
 import math

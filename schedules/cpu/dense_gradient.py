@@ -8,7 +8,7 @@ for split, set of channels:    tasks
                 sums[tile] += x[position + tap, input] * dy[position, vector]
             partial += sums
 for set, vector:    tasks
-    add up the splits, transpose, finish and store
+    add up the splits, transpose, apply the epilogue, and store
 """
 
 import itertools

@@ -6,7 +6,7 @@ for image, box, sweep of vectors:    tasks; without a copy, each row is one
         for row of taps:
             for input pixel:    unrolled
                 sums[pixels that see it] += x[input pixel] * w[tap]
-        finish and store the strip
+        apply the epilogue, and store the strip
 """
 
 from convsmith.schedules.algorithm import Job

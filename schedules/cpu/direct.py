@@ -5,7 +5,7 @@ for image, band, group, part of the channels:    tasks
     for block of channels, strip of pixels:
         for tap, input channel:
             sums[pixels, vectors] += staged[pixel + tap] * w[vector]
-        finish and store the tile
+        apply the epilogue, and store the tile
 """
 
 from tvm.s_tir import Schedule

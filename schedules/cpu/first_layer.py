@@ -5,7 +5,7 @@ for image, band, part of the channels:    tasks
     for block of channels, strip of pixels:
         for row of taps, value in that row:
             sums[pixels, vectors] += staged[row, pixel * stride * channels + value] * w[vector]
-        finish and store the tile
+        apply the epilogue, and store the tile
 """
 
 import functools

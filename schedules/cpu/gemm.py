@@ -7,7 +7,7 @@ The algorithms built on this differ only in where a pixel's window is read from.
         for phase, block of channels, strip:         or strip first; without a copy, the outer is a task too
             for tap, input channel:
                 sums[pixels, vectors] += x[pixel] * w[vector]    in registers
-            finish and store the tile
+            apply the epilogue, and store the tile
 """
 
 import abc

@@ -4,7 +4,7 @@ for image, band, group, phase, block of channels:    tasks
     for strip of pixels:
         for tap, input channel:
             sums[pixels, vectors] += (x[pixel + tap] if that is inside) * w[vector]
-        finish and store the tile
+        apply the epilogue, and store the tile
 """
 
 from convsmith.ops.arithmetic import FLOAT, FLOAT_IN_DOUBLE, WIDENED, Arithmetic

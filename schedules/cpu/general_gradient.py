@@ -5,7 +5,7 @@ for group, vector of outputs, weight:    tasks
         for position:
             sums += x[position + tap] * dy[position, vector]
         total += sums    in float64
-    finish and store
+    apply the epilogue, and store
 """
 
 from convsmith.ops.signature import Place

@@ -7,7 +7,7 @@ for image, box, group:    tasks
             for input pixel:    unrolled
                 sums[pixels that see it, outputs] += x[input pixel, vector] * w[tap, output, vector]
         transpose the sums, and add up their lanes
-        finish and store the strip
+        apply the epilogue, and store the strip
 """
 
 import math

@@ -10,7 +10,7 @@ for split, set of channels:    tasks
                 sums[tile] += x[position + tap, vector] * dy[position, output]
             partial += sums
 for set, output:    tasks
-    add up the splits, finish and store
+    add up the splits, apply the epilogue, and store
 """
 
 import math

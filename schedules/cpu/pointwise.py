@@ -4,7 +4,7 @@ for image, band, group, block of channels:    tasks
     for strip of pixels:
         for input channel:
             sums[pixels, vectors] += x[pixel] * w[vector]
-        finish and store the tile
+        apply the epilogue, and store the tile
 """
 
 from collections.abc import Sequence

@@ -5,7 +5,7 @@ for image, band, group, part of the channels:    tasks
     for phase of the rows, block of (phase, channel), strip of periods:
         for tap of that phase, input channel:
             sums[periods, vectors] += staged[period + tap] * w[vector]
-        finish and store the tile
+        apply the epilogue, and store the tile
 """
 
 from dataclasses import replace

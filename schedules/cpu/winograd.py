@@ -9,7 +9,7 @@ for image, band, group, part of the channels:    tasks
             for input channel:
                 sums[tiles, vectors] += spectra[point, tile] * w[point, vector]
         for safe tile, vector:
-            finish and store A products
+            apply the epilogue, and store A products
     compute the other tiles directly, as in `winograd_fallback`
 """
 

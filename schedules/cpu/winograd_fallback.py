@@ -8,7 +8,7 @@ A register tile takes the same few outputs from each Winograd tile of a small gr
         for stride phase, strip of a tile's outputs:
             for tap, input channel:
                 accumulators[tiles, outputs, vectors] += patch[tile, pixel + tap] * w[vector]
-            finish and store the unsafe tiles' outputs
+            apply the epilogue, and store the unsafe tiles' outputs
 """
 
 import math

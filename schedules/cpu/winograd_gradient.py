@@ -12,7 +12,7 @@ finds the operands too uneven for that, the call takes the direct method.
                     sums[inputs, vectors] += x_spectra[input] * dy_spectra[vector]
                 partial += sums
     for set, vector, block of inputs:    tasks
-        add up the splits, transform back, transpose, finish and store
+        add up the splits, transform back, transpose, apply the epilogue, and store
 """
 
 import math

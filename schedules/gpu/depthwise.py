@@ -5,7 +5,7 @@ work-group: image, phase, box of outputs, set of channels
     item: rows, columns, vector
         for tap, input of the group:    unrolled; for depthwise, by the address of x
             sums[rows, columns] += x[position + tap, input] * w[tap, input]
-        finish and store
+        apply the epilogue, and store
 """
 
 import math

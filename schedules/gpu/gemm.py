@@ -7,7 +7,7 @@ One factor is the windows, gathered from x on their way into local memory. The o
             left, right = windows of x, packed weights    in local memory
             item or warp:
                 sums[rows, columns] += left[row] * right[column]
-        finish and store
+        apply the epilogue, and store
 """
 
 import math

@@ -5,7 +5,7 @@ item: one output
         for term:
             sums += x * w
         total += sums
-    finish and store
+    apply the epilogue, and store
 """
 
 import math

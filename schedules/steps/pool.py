@@ -4,7 +4,7 @@ for image, row, column:    tasks
     for block of channels:
         for tap:
             sums[vectors] += x[position + tap]    in registers
-        finish and store
+        apply the epilogue, and store
 """
 
 import math

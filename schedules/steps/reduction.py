@@ -4,7 +4,7 @@
         for term:
             partial[vectors] += x[term]    in registers
     for row, block:    tasks
-        finish and store the sum over the pieces
+        apply the epilogue, and store the sum over the pieces
 
 The lanes run along x's memory. If that axis is reduced too, the second level also sums over them. With rows
 enough for the threads, one task does both levels.

@@ -30,7 +30,7 @@ def convert(model: Model, *, fold: bool = False) -> Model:
             for child in (child for child in parent.children() if plain_class(child) in FOLDABLE):
                 stand_in(child, Folded)
     chains = expected_chains(model)
-    sketches = [tuple(Sketch.of(layer, chains.get(layer, NO_CHAIN).finish.activation)) for layer in layers]
+    sketches = [tuple(Sketch.of(layer, chains.get(layer, NO_CHAIN).epilogue.activation)) for layer in layers]
     for place, layer in enumerate(layers):
         layer._neighbours = sketches, place
     return model

@@ -10,7 +10,7 @@ from torch.nn.modules import module as modules
 
 from . import _dataflow
 from ._calls import Call, is_ordinary
-from ._kernels import NOTHING, Finish
+from ._kernels import NOTHING, Epilogue
 from ._standins import Folded, plain_class
 
 NORMS = {nn.BatchNorm1d: 3, nn.BatchNorm2d: 4, nn.BatchNorm3d: 5}  # with the axes that each takes
@@ -30,14 +30,14 @@ _PLAIN_CALL = (nn.Module._call_impl.__code__, nn.Module._wrapped_call_impl.__cod
 
 class Chain(NamedTuple):
     modules: Sequence[Any] = ()
-    finish: Finish = NOTHING
+    epilogue: Epilogue = NOTHING
     obstacle: str | None = None  # why it is no longer
 
     def fitting(self, call: Call) -> "Chain":
         """What doesn't fit is left to PyTorch, with its errors."""
         if not self.modules:
             return self
-        fits, shape, norm = call.has_batch, (call.shape[1],), self.finish.norm
+        fits, shape, norm = call.has_batch, (call.shape[1],), self.epilogue.norm
         for each in norm:
             fits = fits and (each is None or (is_ordinary(each) and each.shape == shape))
         fits = fits and (not norm or NORMS[self.modules[0]._plain] == len(call.shape))
@@ -103,11 +103,13 @@ def _taken(followers: Iterator[Any]) -> Chain:
         if obstacle := _obstacle(module):
             return chain._replace(obstacle=f"the {type(module).__name__} after it {obstacle}")
         if activation := ACTIVATIONS.get(module._plain):
-            return Chain([*chain.modules, module], Finish(chain.finish.norm, chain.finish.eps, activation))
+            return Chain(
+                [*chain.modules, module], Epilogue(chain.epilogue.norm, chain.epilogue.eps, activation)
+            )
         statistics = [_attribute(module, name) for name in _STATISTICS]
         if module.training or statistics[0] is None or statistics[1] is None:
             return Chain(obstacle=f"the {type(module).__name__} after it uses the batch's statistics")
-        chain = Chain([module], Finish(statistics, module.eps))
+        chain = Chain([module], Epilogue(statistics, module.eps))
     return chain
 
 

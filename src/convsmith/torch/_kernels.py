@@ -52,7 +52,7 @@ class Settings(NamedTuple):
     records: str = ""
 
 
-class Finish(NamedTuple):
+class Epilogue(NamedTuple):
     """What follows a convolution, and is done by its kernel."""
 
     norm: Sequence[Any] = ()  # a BatchNorm's mean, variance, weight and bias
@@ -60,7 +60,7 @@ class Finish(NamedTuple):
     activation: str | None = None
 
 
-NOTHING = Finish()
+NOTHING = Epilogue()
 
 
 def problem_of(
@@ -146,19 +146,19 @@ def convolve(
     transposed: bool,
     keep: bool,
     settings: Settings,
-    finish: Finish = NOTHING,
+    epilogue: Epilogue = NOTHING,
 ) -> Tensor:
     """`keep` keeps the packed weights."""
     direction, image = ("backward_data", tuple(shape)) if transposed else ("forward", tuple(x.shape))
-    kernel = _kernel(direction, image, tuple(w.shape), settings, finish.activation, x.dtype)
+    kernel = _kernel(direction, image, tuple(w.shape), settings, epilogue.activation, x.dtype)
     x, out = in_format(x, settings), empty_image(x, shape, settings.channels_last)
     _prefer_huge_pages(out)
     with on_pytorchs_threads:
-        kept = _kept(w, (bias, *finish.norm), finish.eps) if keep else {}
+        kept = _kept(w, (bias, *epilogue.norm), epilogue.eps) if keep else {}
         if (packed := kept.get(kernel)) is None:
             if len(kept) >= MOST_PACKINGS:
                 kept.clear()
-            w, bias = _folded(w, bias, finish, settings.groups, transposed) if finish.norm else (w, bias)
+            w, bias = _folded(w, bias, epilogue, settings.groups, transposed) if epilogue.norm else (w, bias)
             packed = kept[kernel] = _pack(
                 kernel, w.to(x.dtype), x.new_zeros(shape[1]) if bias is None else bias.to(x.dtype)
             )
@@ -215,9 +215,9 @@ def _kept(w: Tensor, others: Sequence[Tensor | None], eps: float) -> dict[Kernel
 
 
 @torch.no_grad()
-def _folded(w: Tensor, bias: Any, finish: Finish, groups: int, transposed: bool) -> tuple[Tensor, Tensor]:
-    mean, variance, gain, offset = finish.norm
-    scale = (variance.float() + finish.eps).rsqrt() * (1 if gain is None else gain)
+def _folded(w: Tensor, bias: Any, epilogue: Epilogue, groups: int, transposed: bool) -> tuple[Tensor, Tensor]:
+    mean, variance, gain, offset = epilogue.norm
+    scale = (variance.float() + epilogue.eps).rsqrt() * (1 if gain is None else gain)
     shift = ((0 if bias is None else bias) - mean) * scale + (0 if offset is None else offset)
     by_weight = scale.view(groups, 1, -1, 1) if transposed else scale.view(groups, -1, 1, 1)
     return (w.reshape(groups, len(w) // groups, w.shape[1], -1) * by_weight).reshape(w.shape), shift

@@ -74,13 +74,13 @@ class _Rerouting(TorchFunctionMode):
     def _run(self, layer: Converted, call: Call) -> Tensor:
         chain = self._chain.fitting(call)
         if layer._outcome is None:
-            build_ahead(call, chain.finish.activation, layer.training, *layer._neighbours)
-        self.outcome = (None, bool(chain.finish.norm), chain.finish.activation, chain.obstacle)
+            build_ahead(call, chain.epilogue.activation, layer.training, *layer._neighbours)
+        self.outcome = (None, bool(chain.epilogue.norm), chain.epilogue.activation, chain.obstacle)
         if not chain.modules and torch._C._len_torch_dispatch_stack():
             return _through_operator(call)
         if not chain.modules and torch.is_grad_enabled():
             return _operators.EagerConvolution.apply(*call[:5], _keeps(call.w), call.settings)
-        y = _kernels.convolve(*call[:5], _keeps(call.w), call.settings, chain.finish)
+        y = _kernels.convolve(*call[:5], _keeps(call.w), call.settings, chain.epilogue)
         if chain.modules:
             vars(y)[DONE] = chain.modules
         return y

@@ -66,7 +66,7 @@ def problems(model: nn.Module, example_input: Any, *, training: bool = False) ->
             module.training = False
         chains = {} if training else expected_chains(model)
         for name, layer in layers.items():
-            enter = functools.partial(listing.enter, name, chains.get(layer, NO_CHAIN).finish.activation)
+            enter = functools.partial(listing.enter, name, chains.get(layer, NO_CHAIN).epilogue.activation)
             undo.enter_context(layer.register_forward_pre_hook(enter))
             undo.enter_context(layer.register_forward_hook(functools.partial(listing.enter, "", None)))
         undo.callback(IS_PAUSED.reset, IS_PAUSED.set(True))

@@ -35,4 +35,6 @@ def _outcome(layer: Any, expected: Chain) -> Outcome:
         return Outcome(refusal(layer) or "it was not converted")
     if layer._outcome:
         return Outcome(*layer._outcome)
-    return Outcome(refusal(layer), bool(expected.finish.norm), expected.finish.activation, expected.obstacle)
+    return Outcome(
+        refusal(layer), bool(expected.epilogue.norm), expected.epilogue.activation, expected.obstacle
+    )
