@@ -125,7 +125,8 @@ class Convolution:
         name: str = "result",
         wanted: Callable[..., list[Expr]] = lambda *_: [],
     ) -> None:
-        """Define the stage that takes `sums` through the epilogue into the `element` that each index stands for.
+        """Define the stage that takes `sums` through the epilogue into the `element` that each index stands
+        for.
 
         `wanted` gives further conditions for the store, which may depend on other stages.
         """
