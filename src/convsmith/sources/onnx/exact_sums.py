@@ -19,7 +19,7 @@ def with_unsigned_weights(data: bytes) -> bytes | None:
     """Returns the model with 128 added to such weights and their zero points, or None if it has none."""
     if not any(name.encode() in data for name in _PLACES):
         return None
-    model, nodes = onnx.load_model_from_string(data), []
+    model, nodes = onnx.load_model_from_string(data), list[onnx.NodeProto]()
     graph = model.graph
     signed = {each.name for each in graph.initializer if each.data_type == TensorProto.INT8}
     signed |= {each.name for each in graph.input if each.type.tensor_type.elem_type == TensorProto.INT8}
