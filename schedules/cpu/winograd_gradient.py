@@ -163,7 +163,9 @@ class WinogradGradient(Algorithm):
         rewrites.specialize(sch, strip)
         rewrites.store_transposed(sch, column, result.lane)
         direct = next(each for each in (DenseGradient(), GeneralGradient()) if not each.refusal(job))
-        functions = direct.schedule(job, direct.default(job)).functions
+        # The fallback is planned for one image, so that it adds the same workspace at every batch.
+        usual = direct.default(replace(job, problem=job.problem._with(batch=1)))
+        functions = direct.schedule(job, direct.default(job) | usual).functions
         run = either(gradient_guard(job, cuts.tiling), VERDICT, gradient.run.finish(sch), functions["run"])
         return Scheduled(functions | {"run": run})
 

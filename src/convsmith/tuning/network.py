@@ -29,8 +29,7 @@ from convsmith.runtime.plan import Plan
 
 from . import crowding
 from .candidate import Binary, Candidate
-from .ranking import STEADY, Times
-from .runner import Measurement
+from .ranking import STEADY, Measurement, Times
 from .runners import Finals, Timing, Trials
 from .search import FINAL_ROUNDS, Search, Tuned, run_together
 from .session import START_SECONDS, Budget

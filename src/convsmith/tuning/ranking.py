@@ -12,6 +12,12 @@ STEADY = 0.7  # the share of the rounds that it must win, which asks for more wh
 FRAGILE = 1.05  # times the default's cold time
 
 
+class Measurement(NamedTuple):
+    time: float  # as a multiple of the best so far; in seconds if there is none yet
+    checking_seconds: float
+    waiting: float  # threads without a core meanwhile
+
+
 class Times(NamedTuple):
     """A candidate's seconds in a finals."""
 

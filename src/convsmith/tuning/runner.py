@@ -5,7 +5,6 @@ import itertools
 import statistics
 import time
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,19 +17,13 @@ from ..runtime.kernel import Kernel, make_kernel
 from ..runtime.targets import Hardware, find_target, hardware_for
 from .crowding import Crowding
 from .eviction import CAN_EVICT, evict
-from .ranking import Times
+from .ranking import Measurement, Times
 from .timing import Stopwatch, burst, in_turns, placements, ratio, stopwatch, typical
 
 FINAL_BURST_SECONDS = 0.008
 KEPT_LOADED = 16
 
 _loaded: dict[Path, Kernel] = {}
-
-
-class Measurement(NamedTuple):
-    time: float  # as a multiple of the best so far's; in seconds if there is none yet
-    checking_seconds: float
-    waiting: float  # threads without a core meanwhile
 
 
 def hardware(target: str) -> Hardware:
