@@ -23,7 +23,7 @@ from .formula import evaluate, round_to_int
 from .geometry import Geometry, forward_axes
 from .image import FusedImage, Image
 from .signature import Place, Signature
-from .stages import Axes, Expr, by_name, only_if, reduction, total, where
+from .stages import Axes, Expr, by_name, only_if, reduction, total, unravel, where
 from .strided import operand_names
 
 
@@ -62,6 +62,7 @@ class Convolution:
             self.y = Image.declare(self.run, "y", ELEMENTS[problem.out_dtype].stored, shape.layout, *made)
         result = (problem.out_dtype, shape.layout, *made)
         self._residual = Image.declare(self.run, "residual", *result) if problem.residual else None
+        self._row_bias: Callable[[Element], Expr] | None = None
         self._w = self.pack.tensor("w", problem.w_shape, ELEMENTS[problem.w_dtype].stored)
         if shape.element.is_integer:
             self._pack_quantization(channels)
@@ -109,6 +110,29 @@ class Convolution:
             )
         return where(inside, value.astype(self.arithmetic.w))
 
+    def skip_padding(self, along: int) -> None:
+        """Lets the sums leave out the taps that meet padding along that axis.
+
+        An input that keeps its zero point is padded with it, so each row then gets a bias that adds them.
+        """
+        if not self.arithmetic.keeps_zero_point:
+            return
+        shape, axis, (zero, bias) = self.geometry, self.geometry.axes[along], self._zero_and_bias
+        others = reduction(input=shape.inputs, taps=[*shape.kernel[:along], *shape.kernel[along + 1 :]])
+
+        def tap_total(channel: Expr, tap: Expr) -> Expr:
+            taps = [*others.taps[:along], tap, *others.taps[along:]]
+            return total(self.weight(*unravel(channel, (1, shape.outputs)), others.input, taps), others)
+
+        def of_row(row: Expr, channel: Expr) -> Expr:
+            points = (row * axis.stride + tap * axis.dilation - axis.before for tap in range(axis.kernel))
+            skipped = (where([at >= 0, at < axis.size], 0, totals[channel, tap]) for tap, at in enumerate(points))
+            return bias[channel] + zero * sum(skipped)
+
+        totals = te.compute((self.y.channels, axis.kernel), tap_total, "tap_totals")
+        table = self.packed(te.compute((axis.out, self.y.channels), of_row, "row_bias"))
+        self._row_bias = lambda at: table[at.position[along], at.channel]
+
     def where_weighted(self, x: Expr, output: Expr, taps: Sequence[Expr]) -> Expr:
         """Returns `x`, or 0 where its weight only fills up the kernel, since 0 times a NaN would be a NaN."""
         return x
@@ -147,7 +171,8 @@ class Convolution:
         self.run.store(name, axes, finished, self.y.tensor, place)
 
     def _epilogue(self, value: Expr, at: Element) -> Expr:
-        value = value.astype(self._bias.dtype) + self._bias[at.channel]
+        bias = self._row_bias(at) if self._row_bias else self._bias[at.channel]
+        value = value.astype(self._bias.dtype) + bias
         if self._residual:
             value = value + self._residual.at(at.image, at.channel, at.position).astype("float32")
         out = ELEMENTS[self.problem.out_dtype]
@@ -219,7 +244,8 @@ class Convolution:
             ),
             "weight_totals",
         )
-        self._bias = self.packed(te.compute((channels,), lambda c: bias(c) - zero * totals[c], "bias"))
+        self._zero_and_bias = zero, te.compute((channels,), lambda c: bias(c) - zero * totals[c], "bias")
+        self._bias = self.packed(self._zero_and_bias[1])
         if self.arithmetic.passes < 3:
             return
         (row,) = reduction(row=rows)

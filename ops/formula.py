@@ -37,6 +37,8 @@ def evaluate(formula: Formula, inputs: Sequence[Expr]) -> Expr:
             continue
         if operator == "input":
             value = inputs[arguments[0]]
+        elif (operator, dtype) == ("cast", "int32") and formula.terms[arguments[0]].operator == "round_small":
+            value = round_to_int(_bound(values[formula.terms[arguments[0]].arguments[0]], bindings))
         else:  # a product that only a sum uses is fused into it
             given = [values[i] if operator == "add" else _bound(values[i], bindings) for i in arguments]
             value = _cast(given[0], dtype) if operator == "cast" else _operated(operator, given)

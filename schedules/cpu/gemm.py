@@ -95,12 +95,12 @@ class Product:
     @property
     def skipped_axes(self) -> list[int]:
         """The axes along which a tile's pixels meet the padding at the same taps, which are skipped."""
-        return [
+        level = [
             i
             for i, axis in enumerate(self.conv.geometry.axes[: len(self.taps)])
-            if axis.is_padded and not self.conv.arithmetic.keeps_zero_point
-            if self.bands.is_level(i, self.tile.pixels)
+            if tiles.can_skip_padding(axis, self.conv.arithmetic) and self.bands.is_level(i, self.tile.pixels)
         ]
+        return level[:1] if self.conv.arithmetic.keeps_zero_point else level
 
     def taps_of(
         self, terms: Sequence[Expr], outputs: Sequence[tuple[Expr, Expr]]
@@ -375,6 +375,8 @@ def _define(product: Product, window: Window, blocks: int) -> None:
         return conv.weight(group, block * width + channel, input, window)
 
     weights, corrections = pack_panels(conv, weight, blocks, product.taps, product.steps, width)
+    for axis in product.skipped_axes:
+        conv.skip_padding(axis)
     terms = [
         axis.size if i in product.by_input else n
         for i, (axis, n) in enumerate(zip(shape.axes, product.taps, strict=False))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from tvm.s_tir import Schedule
 
+from convsmith.core.geometry import Axis
 from convsmith.core.hardware import CACHE_LINE
 from convsmith.ops.arithmetic import (
     BFLOAT_PAIRS,
@@ -27,6 +28,7 @@ from . import rewrites
 from .rewrites import Loop
 
 MAX_PIXELS, MAX_VECTORS = 16, 6
+MOST_BIAS_ROWS = 32  # a taller image has too little padding to repay a bias for each row
 PREFETCH_DISTANCES = (0, 1024, 4096)  # bytes of weights
 TAKEN_REGISTERS = 7  # general ones; the rest are left for pixels whose addresses differ by no constant
 LINE_CYCLES, FEW_ROWS, SCATTERED_LINE_CYCLES = 6, 3, 11  # to store a line, in a tile of so few pixels or more
@@ -137,7 +139,22 @@ def step_cycles(job: Job, config: Config, items: int, row: int = 0, far_weights:
         if job.geometry.out_layout.channels_first and job.problem.direction != "backward_weight":
             stores = vectors * lanes_for(job)  # one for each channel, however few the pixels
             total += rows * columns * 3 * stores / (job.geometry.inputs * job.geometry.taps)
-    return total * parts
+    return total * parts * (_share_of_rows(job) if row and not row % config["pixels"] else 1)
+
+
+def can_skip_padding(axis: Axis, arithmetic: Arithmetic) -> bool:
+    has_row_bias = axis.out <= MOST_BIAS_ROWS and axis.kernel <= MOST_BIAS_ROWS and not axis.dynamic
+    return axis.is_padded and (has_row_bias or not arithmetic.keeps_zero_point)
+
+
+def _share_of_rows(job: Job) -> float:
+    """Returns the share of the taps that is left to tiles which stay within a row, and so skip padding."""
+    *_, axis, _ = None, *job.geometry.axes
+    if not (axis and can_skip_padding(axis, dense_arithmetic(job))) or axis.spacing > 1:
+        return 1
+    ends = (max(end, 0) for end in (axis.before, axis.after))
+    skipped = sum(end * (end + axis.stride) / (2 * axis.stride * axis.dilation) for end in ends)
+    return max(1 - skipped / (axis.out * axis.kernel), 0.5)
 
 
 def _store_cycles(job: Job, pixels: int, vectors: int) -> float:

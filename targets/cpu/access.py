@@ -99,16 +99,17 @@ class Accessor:
             expr = self._masked_load(memory, start, self.lane_condition(mask, lane), lane.width)
             return Value(expr, memory.dtype, lane.width)
         wanted = [pattern[i] if mask.active[i] else pattern[runs[0][0]] for i in range(lane.width)]
-        return self._load_and_shuffle(memory, base, wanted, runs)
+        return self._load_and_shuffle(memory, base, wanted)
 
-    def _load_and_shuffle(self, memory: Memory, base: Index, wanted: list[int], runs: list[range]) -> Value:
+    def _load_and_shuffle(self, memory: Memory, base: Index, wanted: list[int]) -> Value:
         first, span, width = min(wanted), max(wanted) - min(wanted) + 1, len(wanted)
         if span == 1:
             return Value(self.element(memory, base.shifted(first)), memory.dtype)
-        if span > 2 * width:
-            pieces = [self.element(memory, base.shifted(wanted[run[0]]), len(run)) for run in runs]
-            order = {i: place for place, i in enumerate(i for run in runs for i in run)}
-            return Value(shuffle(pieces, [order.get(i, 0) for i in range(width)]), memory.dtype, width)
+        if span > 2 * width:  # as when planes are interleaved, the runs may be neighbours in another order
+            places = sorted(set(wanted))
+            runs = _runs(tuple(places), (True,) * len(places))
+            pieces = [self.element(memory, base.shifted(places[run[0]]), len(run)) for run in runs]
+            return Value(shuffle(pieces, list(map(places.index, wanted))), memory.dtype, width)
         padded = 1 << (span - 1).bit_length()
         block = max(padded, min(width, self.target.lanes) if memory.dtype.endswith("32") else 0)
         lead = (base.constant + first) % block

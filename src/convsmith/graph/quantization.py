@@ -37,11 +37,16 @@ class Quantize(Conversion):
         return (np.clip(np.rint(x / scale) + zero_point, limits.min, limits.max).astype(zero_point.dtype),)
 
     def decomposed(self, x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+        steps, zero = cast(self.steps(x, scale, zero_point), "int32"), cast(zero_point, "int32")
+        return cast(steps if _is_all(zero, 0) else steps + zero, zero_point.dtype)
+
+    @staticmethod
+    def steps(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+        """Returns the codes less their zero point, as floats."""
         limits, zero = np.iinfo(zero_point.dtype), cast(zero_point, x.dtype)
         steps = x if _is_all(scale, 1) else x / scale
         steps = apply("at_least", apply("at_most", steps, int(limits.max) - zero), int(limits.min) - zero)
-        steps = apply("round_small", steps)
-        return cast(steps if _is_all(zero, 0) else steps + zero, zero_point.dtype)
+        return apply("round_small", steps)
 
 
 @dataclass(frozen=True)

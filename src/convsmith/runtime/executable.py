@@ -13,6 +13,7 @@ import numpy as np
 from ..core.errors import ArgumentError, AssumptionError, NotFiniteError
 from . import arrays, threads, watching
 from .program import NOT_FINITE, Program, Step
+from .recycling import Recycler
 from .shim import Program as Function
 from .shim import Shim, require_memory
 
@@ -62,6 +63,7 @@ class Executable:
         self._watched = _Steps.from_buffer_copy(self._steps)
         self._watched.watch = watching.WATCH
         self._instructions = program.sizing and _numbers(program.sizing.instructions)
+        self._new_outputs = [functools.partial(Recycler().empty, dtype=each.dtype) for each in program.outputs]
         self._sized = functools.lru_cache(maxsize=64)(self._calculated)
         for step in (step for step in program.steps if step.pack and self._packed.flags.writeable):
             self._call(self._table("pack", [step]), [], 1)
@@ -82,10 +84,8 @@ class Executable:
         """
         program = self.program
         values, shapes = self._sized(symbols, batch, *[each.shape for each in inputs])
-        triples = zip(program.outputs, shapes, given or [None] * len(shapes), strict=True)
-        outputs = [
-            arrays.empty(shape, port.dtype) if own is None else own(shape) for port, shape, own in triples
-        ]
+        pairs = zip(given or self._new_outputs, self._new_outputs, strict=True)
+        outputs = [(own or new)(shape) for (own, new), shape in zip(pairs, shapes, strict=True)]
         failures = [np.zeros(len(program.checks), "int32")] if program.checks else []
         clocks = None if spent is None else arrays.address(spent)
         is_main = threading.get_ident() == threading.main_thread().ident

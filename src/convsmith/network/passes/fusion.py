@@ -3,6 +3,8 @@
 import heapq
 from dataclasses import replace
 
+import numpy as np
+
 from convsmith.core.formula import COPY, Formula
 from convsmith.graph.elementwise import Map
 from convsmith.graph.fused import Fused, core_of
@@ -42,9 +44,32 @@ def _joined(graph: Graph) -> Graph:
                         heapq.heappush(waiting, -places[each.node])
                 inside.add(node)
                 inputs = inputs.union(node.inputs) - {node.result}
-        members[root] = sorted(inside, key=places.__getitem__)
         taken |= inside - {root}
+        hosts = sorted((x for x in inputs if _can_host(graph, x, root)), key=lambda x: places[x.node])
+        for chain in filter(None, (_narrowing_maps(graph, each, inside - {root}) for each in hosts[:-1])):
+            members[chain[-1]] = chain
+            inside -= set(chain)
+        members[root] = sorted(inside, key=places.__getitem__)
     return _with_regions(graph, members)
+
+
+def _can_host(graph: Graph, x: Tensor, user: Node) -> bool:
+    """Whether the step that makes x could apply a map of it as its epilogue."""
+    return x.operation.takes_epilogue and graph.is_private(x) and x.shape == user.result.shape
+
+
+def _narrowing_maps(graph: Graph, x: Tensor, among: set[Node]) -> list[Node]:
+    """Lists the maps that lead from x alone to its narrowest form.
+
+    Only one step can have a joined map as its epilogue. The others store their results, in few bytes so.
+    """
+    chain = [x]
+    while graph.is_private(chain[-1]) and (user := graph.users[chain[-1]][0]) in among:
+        if any(each.shape == x.shape for each in user.inputs if each is not chain[-1]):
+            break
+        chain.append(user.result)
+    widths = [np.dtype(each.dtype).itemsize for each in chain]
+    return [each.node for each in chain[1 : widths.index(min(widths)) + 1]]
 
 
 def _with_regions(graph: Graph, members: dict[Node, list[Node]]) -> Graph:
@@ -70,9 +95,7 @@ def _into_epilogues(graph: Graph) -> Graph:
         hosts = [
             place
             for place, before in enumerate(old.inputs if isinstance(node.operation, Map) else ())
-            if before.operation.takes_epilogue
-            and graph.is_private(before)
-            and before.shape == node.result.shape
+            if _can_host(graph, before, old)
         ]
         if not hosts:
             return None

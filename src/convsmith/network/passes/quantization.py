@@ -26,7 +26,7 @@ def keep_in_8_bits(graph: Graph) -> Graph:
     def rule(node: Node, old: Node) -> Tensor | None:
         operation, x = node.operation, node.inputs[0] if node.inputs else node.result
         if _is_uniform(node.result, Quantize):
-            return _quantized(x, node.result, graph.is_private(old.inputs[0]))
+            return _quantized(x, node.result, graph.is_private(old.inputs[0]), _passing_term(graph, old))
         if not node.inputs or not _is_uniform(x, Dequantize):
             return None
         if isinstance(operation, Conv):
@@ -59,7 +59,14 @@ def dequantize_in_each_user(graph: Graph) -> Graph:
     return graph.rewritten(lambda node, _: node.on([real(each) for each in node.inputs]))
 
 
-def _quantized(x: Tensor, quantizer: Tensor, is_private: bool) -> Tensor:
+def _passing_term(graph: Graph, quantizer: Node) -> int | None:
+    """Finds the last term of a quantized sum whose codes nothing else uses, so that they need not be made."""
+    terms = quantizer.inputs[0].inputs if quantizer.inputs[0].operation == _SUM else ()
+    passing = [_is_plain_code(x) and graph.is_private(x) and graph.is_private(x.inputs[0]) for x in terms]
+    return max((place for place, each in enumerate(passing) if each), default=None)
+
+
+def _quantized(x: Tensor, quantizer: Tensor, is_private: bool, passing: int | None = None) -> Tensor:
     if _is_uniform(x, Dequantize) and _is_alike(x, quantizer):
         return x.inputs[0]
     if isinstance(x.operation, Concat) and is_private:
@@ -67,21 +74,20 @@ def _quantized(x: Tensor, quantizer: Tensor, is_private: bool) -> Tensor:
     if isinstance(x.operation, Reshape | Transpose) and is_private:
         return one(x.operation, _quantized(x.inputs[0], quantizer, False))
     if x.operation == _SUM and is_private and all(map(_is_plain_code, x.inputs)):
-        return _quantized_sum(x, quantizer)
+        return _quantized_sum(x, quantizer, passing)
     return _behind(x, quantizer)
 
 
-def _quantized_sum(x: Tensor, quantizer: Tensor) -> Tensor:
+def _quantized_sum(x: Tensor, quantizer: Tensor, passing: int | None) -> Tensor:
     """Folds a quantized sum's scales and zero points, which leaves two multiply-adds."""
-    factors = [each.inputs[1].value.item() / quantizer.inputs[1].value.item() for each in x.inputs]
-    offset = -sum(
-        each.inputs[2].value.item() * factor for each, factor in zip(x.inputs, factors, strict=True)
-    )
-    first, second = (
-        cast(each.inputs[0], "float32") * np.array(f, "float32")
-        for each, f in zip(x.inputs, factors, strict=True)
-    )
-    steps = credited(first + (second + np.array(offset, "float32")), x.node.origins)
+    terms, offset = [], 0.0
+    for place, (codes, scale, zero_point) in enumerate(each.inputs for each in x.inputs):
+        factor, steps, zero = scale.value.item() / quantizer.inputs[1].value.item(), cast(codes, "float32"), 0
+        if place == passing and _is_uniform(codes, Quantize):
+            steps, zero = credited(Quantize.steps(*codes.inputs), codes.node.origins), codes.inputs[2].value.item()
+        terms.append(steps * np.array(factor, "float32"))
+        offset += (zero - zero_point.value.item()) * factor
+    steps = credited(terms[0] + (terms[1] + np.array(offset, "float32")), x.node.origins)
     return _behind(steps, quantizer, constant(1, "float32"))
 
 
