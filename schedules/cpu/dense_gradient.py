@@ -106,7 +106,10 @@ class DenseGradient(SplitKAlgorithm):
     def default(self, job: Job) -> Config:
         shape, l2 = self.product(job).geometry, job.machine.l2
         config = self._best_tile(job) | {"output_parts": 1, "input_parts": 1, "bands": 1, "splits": 1}
-        config |= {"unroll": 2 if config["taps"] == 1 else 1, "stage": self._what_to_stage(job, config)}
+        # Unrolled steps share the inputs under a row of taps, but each holds its own vectors of dy.
+        spare = (job.target.registers - tiles.registers(job, _as_product(config))) // config["vectors"]
+        config["unroll"] = 2 if config["taps"] == 1 else 4 if spare >= 4 else 1
+        config["stage"] = self._what_to_stage(job, config)
         # A set's partial sums stay in L2. Where they are large beside an image, threads take sets of their
         # own too, because splits would have to be added up afterwards.
         one_image = sum(image_bytes(job)) // (max(job.problem.batch, 1) * shape.groups)
@@ -186,7 +189,7 @@ class DenseGradient(SplitKAlgorithm):
     def _what_to_stage(self, job: Job, tile: Config) -> str:
         """A copy pays if it is read many times, or if it spares the tiles the borders."""
         shape = job.geometry
-        passes_over_dy = shape.inputs * shape.taps / _as_product(tile)["pixels"]
+        passes_over_dy = self.product(job).geometry.inputs * shape.taps / _as_product(tile)["pixels"]
         if shape.layout.channels_last and shape.inputs < FEW_INPUTS and shape.element.bytes == SUM_BYTES:
             return "x+dy" if _is_crowded(job) else "x" if shape.is_padded and passes_over_dy > 16 else "none"
         if not shape.layout.channels_last or (passes_over_dy > 32 and shape.taps > 1) or is_wide(job):
@@ -197,6 +200,11 @@ class DenseGradient(SplitKAlgorithm):
             return "x+dy"
         returns = shape.taps > 1 or job.target.vector_bytes < CACHE_LINE
         return "x" if returns and _is_crowded(job.with_channels(shape.outputs, shape.inputs)) else "none"
+
+
+def step_cycles(job: Job) -> float:
+    """Estimates the time for one position and tap, with the best tile."""
+    return tiles.step_cycles(job, tiles.best_tile(job, job.geometry.inputs), job.geometry.inputs)
 
 
 def is_wide(job: Job) -> bool:

@@ -18,7 +18,7 @@ from convsmith.schedules.algorithm import Config, Job
 
 from . import rewrites
 from .bands import Reach, flat_axes_for_staging
-from .gemm import GemmAlgorithm, Product, Window
+from .gemm import GemmAlgorithm, Product, Window, can_read_in_place
 from .rewrites import Loop
 
 MAX_CHANNELS, MAX_RUN = 4, 48
@@ -48,7 +48,12 @@ class FirstLayer(GemmAlgorithm):
         # One tap at a time: across taps, LLVM would keep the values that neighbours share, and spill.
         return super().default(job) | {"unroll": 1 if self.arithmetic(job).depth > 1 else job.geometry.inputs}
 
+    def copies_input(self, job: Job) -> bool:
+        return not can_read_in_place(job)
+
     def window(self, product: Product, job: Job) -> Window:
+        if can_read_in_place(job):
+            return product.in_place
         # Floats are broadcast one at a time, so planes can stay planes; a dot product needs neighbours.
         if job.geometry.layout.channels_first and product.conv.arithmetic.depth == 1:
             return product.staged(stage_planes, job.geometry.inputs)

@@ -23,8 +23,9 @@ from convsmith.schedules.algorithm import Config, Job
 from convsmith.schedules.sizes import ceil_div
 
 from .costs import waste
-from .dense_gradient import Blocks, DenseGradient, is_wide
+from .dense_gradient import Blocks, DenseGradient, is_wide, step_cycles
 from .split_k import FEW_STEPS, TINY_IMAGE, Channels, Tile
+from .winograd_gradient import prefers_winograd
 from .work import MANY_RUNS, even_out
 
 MAX_TAPS = 64
@@ -59,10 +60,11 @@ class InputLanesGradient(DenseGradient):
 
     def is_preferred(self, job: Job) -> bool:
         shape, lanes = job.geometry, job.target.lanes
+        is_quicker = shape.inputs >= lanes and step_cycles(self.product(job)) < 0.9 * step_cycles(job)
         if shape.taps > 1:
-            return shape.inputs >= lanes >= 2 * shape.outputs
+            return shape.inputs >= lanes >= 2 * shape.outputs or (is_quicker and not prefers_winograd(job))
         gain = waste((shape.outputs, lanes)) - waste((shape.inputs, lanes))
-        return gain > 0 or (gain > -0.05 and _positions(job) <= 4 * SHORT_SUM and shape.inputs >= 2 * lanes)
+        return gain > 0 or is_quicker or (gain > -0.05 and _positions(job) <= 4 * SHORT_SUM and shape.inputs >= 2 * lanes)
 
     def default(self, job: Job) -> Config:
         """A short sum is one chunk, whose tiles go straight to the result."""

@@ -75,7 +75,7 @@ def prefetch(sch: Schedule, loop: Loop, tensor: str, distance: int) -> None:
         sch.annotate(loop, hints.PREFETCH + tensor, distance)
 
 
-def stream(sch: Schedule, loop: Loop, image: Image, lead: int, images: int = 1) -> None:
+def stream(sch: Schedule, loop: Loop, image: Image, lead: int, images: float = 1) -> None:
     """Prefetch a channels-last image in storage order, `lead` rows ahead of the loops down to `loop`."""
     if is_dynamic(*image.sizes):  # each turn's share of it is not known
         return
@@ -84,7 +84,7 @@ def stream(sch: Schedule, loop: Loop, image: Image, lead: int, images: int = 1) 
     sch.annotate(
         loop,
         hints.STREAM + image.tensor.op.name,
-        [images * math.prod(image.sizes) * pixel // 64, lead * row // 64, 0],
+        [int(images * math.prod(image.sizes) * pixel) // 64, lead * row // 64, 0],
     )
 
 

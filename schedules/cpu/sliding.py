@@ -115,6 +115,8 @@ class SlidingAlgorithm(Algorithm):
             "stage": int(copies),
             "stream": "x+y" if job.streams_from_memory and shape.rank > 1 else "none",
         }
+        if sweep == vectors and not copies and (short := [n for n in strips if _stays_in_l1(job, n)]):
+            config["pixels"] = min(short, key=lambda pixels: _row_cycles(job, pixels))
         counts = self.knobs(job)["bands"]
         smallest = _slide(job, config | {"bands": counts[-1]}).input_bytes
         for bands in counts:
@@ -260,6 +262,14 @@ def _slide(job: Job, config: Config) -> Slide:
     rows = config.get("tap_rows", 1)
     arithmetic = {2: BYTE_PAIRS, 4: BYTE_QUADS}.get(rows) or _arithmetic(job)
     return Slide(job.geometry, arithmetic, _lanes(job, config["sweep"]), boxes, rows)
+
+
+def _stays_in_l1(job: Job, strip: int) -> bool:
+    """Whether a strip of whole pixels fits L1, where they lie so far apart that they meet in a few sets."""
+    shape, axis = job.geometry, job.geometry.axes[-1]
+    pixel = shape.groups * shape.inputs * shape.element.bytes
+    pixels = shape.taps // axis.kernel * ((strip - 1) * axis.stride + axis.span) + strip + shape.taps
+    return pixel % 1024 == 0 and strip >= job.target.latency and pixels * pixel <= job.machine.l1 * 3 // 4
 
 
 def _row_cycles(job: Job, strip: int) -> float:

@@ -142,6 +142,9 @@ class _SlidingGradient(SplitKAlgorithm):
         sweep = divisor_at_most(knobs["sweep"][-1], most)
         walk = config | {"taps": shape.kernel[-1], "tap_rows": 1, "vectors": 2, "sweep": sweep, "stream": 0}
         walk |= {"columns": columns, "pixels": columns, "bands": knobs["bands"][-1]}
+        # A tile that takes several lines of each pixel can go along a whole row, which the CPU fetches ahead.
+        wide = walk | {"vectors": 4, "columns": MAX_WIDTH}
+        walk = wide if sweep % 4 == 0 and _registers(wide) <= job.target.registers else walk
         is_crowded = shape.groups * shape.element.bytes % (512 if shape.axes[-1].stride > 1 else 1024) == 0
         pays = is_crowded and math.prod(shape.out) >= 4 * shape.taps and not job.streams_from_memory
         if (

@@ -15,7 +15,7 @@ from typing import ClassVar, NamedTuple, Protocol
 from tvm.s_tir import Schedule
 
 from convsmith.core.elements import SUM_BYTES
-from convsmith.core.sizes import Dim
+from convsmith.core.sizes import Dim, is_dynamic
 from convsmith.ops.geometry import Geometry
 from convsmith.ops.image import Image
 from convsmith.ops.signature import Place
@@ -421,8 +421,14 @@ def _sum_chunks(sch: Schedule, chunking: Chunking, lanes: int) -> Loop:
 
 
 def _stream_next_chunk(sch: Schedule, loop: Loop, gradient: WeightGradient, chunking: Chunking) -> None:
-    axes, batch = chunking.geometry.axes, chunking.batch
-    axis, rows = axes[-2:][0], chunking.boxes.sizes[-2:][0]
+    """The last boxes and splits reach past the end, and their turns count too, or the prefetches would lag."""
+    axes, boxes = chunking.geometry.axes, chunking.boxes
+    axis, rows = axes[-2:][0], boxes.sizes[-2:][0]
+    if is_dynamic(chunking.chunks_each, boxes.count):
+        return
+    images = chunking.splits * chunking.chunks_each / boxes.count
+    if len(axes) == chunking.batch == 1:
+        images *= boxes.count * rows / axis.out
     planes = sum((plane.span - 1 - plane.before) * axis.size for plane in axes[:-2])
-    rewrites.stream(sch, loop, gradient.x, planes + rows * axis.stride + axis.span - 1 - axis.before, batch)
-    rewrites.stream(sch, loop, gradient.dy, rows, batch)
+    rewrites.stream(sch, loop, gradient.x, planes + rows * axis.stride + axis.span - 1 - axis.before, images)
+    rewrites.stream(sch, loop, gradient.dy, rows, images)

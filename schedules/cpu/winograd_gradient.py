@@ -40,7 +40,7 @@ from convsmith.schedules.sizes import ceil_div, ladder, round_up
 from . import rewrites, tiles, winograd_tiles
 from .bands import Bands
 from .costs import Costs, image_bytes, waste
-from .dense_gradient import DenseGradient
+from .dense_gradient import DenseGradient, step_cycles
 from .dynamic_bands import Runs
 from .general_gradient import GeneralGradient
 from .gradient_guard import VERDICT, gradient_guard
@@ -50,6 +50,7 @@ from .work import HALVES, MAX_PARTIAL_BYTES, channel_blocks, split_counts, split
 
 CHUNK_TILES = 64  # enough steps for a register tile to pay for its load and store
 DEPTHS, LEAST_SHARED, SHARED_BYTES = (0, 64, 96, 128, 192, 256, 384), 8, 5 << 20  # tiles; vectors
+GUARD_CYCLES = 8  # for each vector of a pixel, and three times that for the pixel
 UPDATE_STEPS = 8  # about what that load and store cost, in steps of the sum
 
 
@@ -107,12 +108,10 @@ class WinogradGradient(Algorithm):
 
     def is_preferred(self, job: Job) -> bool:
         shape = job.geometry
-        direct = (
-            tiles.step_cycles(job, tiles.best_tile(job, shape.inputs), shape.inputs)
-            * shape.taps
-            * math.prod(shape.out)
-        )
-        return shape.inputs >= job.target.lanes and _cycles(job, self.default(job)) < 0.9 * direct
+        step = min(step_cycles(job), step_cycles(job.with_channels(shape.outputs, shape.inputs)))
+        vectors = ceil_div(shape.inputs, job.target.lanes) + ceil_div(shape.outputs, job.target.lanes)
+        gain = (0.9 * step * shape.taps - GUARD_CYCLES * (vectors + 3)) * math.prod(shape.out)
+        return shape.inputs >= job.target.lanes and _cycles(job, self.default(job)) < gain
 
     def knobs(self, job: Job) -> Knobs:
         shape, tile = job.geometry, tiles.tile_knobs(job, job.geometry.inputs)
@@ -189,6 +188,10 @@ class WinogradGradient(Algorithm):
         functions = direct.schedule(job, direct.default(job) | usual).functions
         run = either(gradient_guard(job, cuts.tiling), VERDICT, gradient.run.finish(sch), functions["run"])
         return Scheduled(functions | {"run": run})
+
+
+def prefers_winograd(job: Job) -> bool:
+    return not WinogradGradient().refusal(job) and WinogradGradient().is_preferred(job)
 
 
 def _default_for(job: Job, tiling: Tiling) -> Config:
