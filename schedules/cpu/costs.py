@@ -23,9 +23,13 @@ class Costs(NamedTuple):
     tails: float  # the share of the tiles' places that holds no output
     tasks: float  # in units of the largest
 
-    def features(self, job: Job) -> Features:
-        """Relative to the machine and to the problem's size, so that they carry over to others."""
-        machine, least = job.machine, max(job.problem.flops, 1) / (4 * job.target.lanes)
+    def features(self, job: Job, flops: int | None = None) -> Features:
+        """Relative to the machine and to the problem's size, so that they carry over to others.
+
+        `flops` is for a step that is no convolution.
+        """
+        flops = job.problem.flops if flops is None else flops
+        machine, least = job.machine, max(flops, 1) / (4 * job.target.lanes)
         imbalance = math.ceil(self.tasks / machine.threads) * machine.threads / self.tasks
         waits = (self.l2_traffic + self.copies) / L2_BYTES_PER_CYCLE + self.far_traffic / L3_BYTES_PER_CYCLE
         figures = {

@@ -74,10 +74,13 @@ class PanelGradient(Algorithm):
         return self.conflict(job, self.default(job))
 
     def is_preferred(self, job: Job) -> bool:
-        """Each packed element must serve enough multiplies, and each tile's store enough pixels."""
+        """Each packed element must serve enough multiplies, and each tile's store enough pixels.
+
+        With several taps the result is stored twice, since it is transposed.
+        """
         rows, columns = _sides(job)
         is_large = rows * columns >= LEAST_REUSE * job.target.lanes * (rows + columns)
-        return is_large and _positions(job) >= LEAST_PIXELS and not prefers_winograd(job)
+        return is_large and _positions(job) >= LEAST_PIXELS * min(job.geometry.taps, 2) and not prefers_winograd(job)
 
     def knobs(self, job: Job) -> Knobs:
         tile = tiles.tile_knobs(_as_product(job), _sides(job)[0])

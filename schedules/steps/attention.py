@@ -1,16 +1,21 @@
 """The algorithm for attention: its knobs and its default. `attention_nest` has the loops."""
 
+import math
+
 from tvm.tirx import PrimFunc
 
-from convsmith.core.sizes import typical
+from convsmith.core.elements import SUM_BYTES
+from convsmith.core.sizes import typical, typical_shape
 from convsmith.graph.attention import Attention
-from convsmith.schedules.algorithm import Config, Job, Knobs
-from convsmith.schedules.sizes import ceil_div
+from convsmith.schedules.algorithm import Config, Features, Job, Knobs
+from convsmith.schedules.blocks import Tile, even_share
+from convsmith.schedules.cpu.costs import Costs, waste
+from convsmith.schedules.sizes import ceil_div, lanes_over
 
 from .algorithm import StepAlgorithm
 from .attention_nest import AttentionNest
 from .integer_attention import IntegerAttentionNest
-from .matmul import register_conflict, tile_rows
+from .matmul import product_cycles, register_conflict, tile_registers, tile_rows
 
 QUERIES = (16, 32, 64, 128, 256, 512)
 
@@ -37,6 +42,27 @@ class Tiles(StepAlgorithm):
 
     def conflict(self, job: Job, config: Config) -> str | None:
         return register_conflict(job, config)
+
+    def features(self, job: Job, config: Config) -> Features:
+        *batch, queries, channels = typical_shape(job.step.results[0].shape)
+        (depth, keys), heads = typical_shape(job.step.inputs[1].shape[-2:]), math.prod(batch)
+        tile = Tile(config["pixels"], config["vectors"], lanes_over(queries, job.target.lanes))
+        width, height = even_share(queries, config["queries"], tile.channels), even_share(keys, config["keys"], tile.pixels)
+        block = product_cycles(job, tile, height, queries, depth) + product_cycles(job, tile, channels, queries, height)
+        row, blocks, runs = (depth + channels) * SUM_BYTES, ceil_div(keys, height), ceil_div(queries, width)
+        return Costs(
+            cycles=heads * blocks * block,
+            near_bytes=height * (row + tile.channels * SUM_BYTES) + tile.channels * row,
+            task_bytes=(width + height) * row,
+            l2_traffic=heads * blocks * queries * row,
+            far_traffic=heads * (queries + runs * keys) * row,
+            copies=heads * (queries + runs * keys) * row,
+            accumulators=tile.pixels * tile.vectors,
+            registers=tile_registers(config),
+            steps=min(depth, height),
+            tails=waste((queries, tile.channels), (keys, height), (channels, tile.pixels)),
+            tasks=heads * ceil_div(queries, tile.channels),
+        ).features(job, 2 * heads * queries * keys * (depth + channels))
 
     def function(self, job: Job, config: Config) -> PrimFunc:
         kind = AttentionNest if job.step.operation.products == "float32" else IntegerAttentionNest

@@ -10,20 +10,23 @@
 If the result's columns are few or far apart, it computes the transposed product.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 from tvm import tirx
 from tvm.tirx import PrimFunc
 
-from convsmith.core.sizes import is_dynamic, typical
+from convsmith.core.elements import SUM_BYTES
+from convsmith.core.sizes import is_dynamic, typical, typical_shape
 from convsmith.graph.matmul import MatMul
 from convsmith.graph.step import StepProblem
 from convsmith.ops.loop_nest import Array, LoopNest
 from convsmith.ops.stages import Expr, live, where
 from convsmith.ops.strided import FusedTensor, Strided
-from convsmith.schedules.algorithm import Config, Job, Knobs
+from convsmith.schedules.algorithm import Config, Features, Job, Knobs
 from convsmith.schedules.blocks import Element, Tile, by_vectors, even_share, left_of, pieces_of, product
+from convsmith.schedules.cpu.costs import Costs, waste
 from convsmith.schedules.sizes import ceil_div, lanes_over
 
 from .algorithm import StepAlgorithm, inside, tasks_if_worthwhile
@@ -50,6 +53,27 @@ class Panels(StepAlgorithm):
 
     def conflict(self, job: Job, config: Config) -> str | None:
         return register_conflict(job, config)
+
+    def features(self, job: Job, config: Config) -> Features:
+        *batch, _, _ = shape = typical_shape(job.step.results[0].shape)
+        (rows, columns), terms = _oriented(job.step, shape[-2:]), typical(job.step.inputs[0].shape[-1])
+        tile, count = Tile(config["pixels"], config["vectors"], _lanes(job)), math.prod(batch)
+        height, width = even_share(rows, config["rows"], tile.pixels), even_share(columns, COLUMNS, tile.channels)
+        depth = even_share(terms, config["depth"], tile.lanes)
+        across, down = ceil_div(columns, width), ceil_div(rows, height)
+        return Costs(
+            cycles=count * ceil_div(terms, depth) * product_cycles(job, tile, rows, columns, depth),
+            near_bytes=depth * tile.channels * SUM_BYTES,
+            task_bytes=height * (depth + width) * SUM_BYTES,
+            l2_traffic=count * rows * terms * ceil_div(columns, tile.channels) * SUM_BYTES,
+            far_traffic=count * (terms * (rows * across + columns * down) + rows * columns) * SUM_BYTES,
+            copies=count * terms * columns * down * SUM_BYTES,
+            accumulators=tile.pixels * tile.vectors,
+            registers=tile_registers(config),
+            steps=depth,
+            tails=waste((rows, tile.pixels), (columns, tile.channels)),
+            tasks=count * across * down,
+        ).features(job, 2 * math.prod(shape) * terms)
 
     def function(self, job: Job, config: Config) -> PrimFunc:
         return _Writer(job, config).nest.function()
@@ -146,8 +170,19 @@ def tile_rows(job: Job, vectors: int, rows: int) -> int:
     return ceil_div(rows, ceil_div(rows, most))
 
 
+def product_cycles(job: Job, tile: Tile, rows: int, columns: int, steps: int) -> float:
+    """Estimates the time of a product in whole register tiles, with their loads and stores."""
+    accumulators, loads = tile.pixels * tile.vectors, tile.pixels + tile.vectors
+    step = max(accumulators / 2, loads / 2, job.target.latency) + loads / 6
+    return ceil_div(rows, tile.pixels) * ceil_div(columns, tile.channels) * (steps * step + 2 * accumulators)
+
+
+def tile_registers(config: Config) -> int:
+    return int((config["pixels"] + 1) * config["vectors"]) + 1
+
+
 def register_conflict(job: Job, config: Config) -> str | None:
-    needed = (config["pixels"] + 1) * config["vectors"] + 1
+    needed = tile_registers(config)
     return f"the tile needs {needed} registers" if needed > job.target.registers else None
 
 

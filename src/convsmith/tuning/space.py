@@ -19,6 +19,7 @@ from tvm.s_tir import meta_schedule as ms
 
 from convsmith.compiler.choice import algorithms_for
 from convsmith.core.problem import Problem, operand_bytes
+from convsmith.core.sizes import typical_shape
 from convsmith.schedules.algorithm import Algorithm, Config, Features, Job
 
 from .candidate import Candidate
@@ -117,25 +118,37 @@ def _own_features(job: Job, algorithm: Algorithm, config: Config) -> Features:
 def _usual_features(job: Job) -> tuple[Features, Features]:
     """Returns the features of the problem, and those of its default."""
     usual = next(a for a in algorithms_for(job) if not a.refusal(job) and a.is_preferred(job))
-    if not isinstance(job.problem, Problem):
-        return {}, _own_features(job, usual, usual.default(job))
+    problem = _of_convolution(job) if isinstance(job.problem, Problem) else _of_step(job)
+    own = _own_features(job, usual, usual.default(job))
+    return {f"problem_{name}": value for name, value in problem.items()}, own
+
+
+def _of_convolution(job: Job) -> Features:
     shape = job.geometry
     problem = {
         job.problem.direction: 1,
         "is_integer": shape.element.is_integer,
+        "has_cold_weights": job.has_cold_weights,
         "positions": math.prod(shape.out),
         "stride": math.prod(axis.stride * axis.spacing for axis in shape.axes),
         "batch": job.problem.batch,
         **{name: getattr(shape, name) for name in ("inputs", "outputs", "groups", "taps", "rank")},
     }
-    if job.hardware.target.is_cpu:
-        pixel = shape.groups * shape.inputs * shape.element.bytes
-        problem["pixel_alignment"] = pixel & -pixel  # decides split loads and set conflicts
-        problem["l2_fill"] = sum(operand_bytes(job.problem)) / job.machine.l2 / job.machine.threads
-        problem["lanes"] = job.target.lanes
-    return {f"problem_{name}": problem[name] for name in problem}, _own_features(
-        job, usual, usual.default(job)
-    )
+    if not job.hardware.target.is_cpu:
+        return problem
+    pixel = shape.groups * shape.inputs * shape.element.bytes
+    alignment = pixel & -pixel  # decides split loads and set conflicts
+    return problem | {"pixel_alignment": alignment} | _of_machine(job, sum(operand_bytes(job.problem)))
+
+
+def _of_step(job: Job) -> Features:
+    result, operands = typical_shape(job.step.results[0].shape), (*job.step.inputs, *job.step.results)
+    sizes = (math.prod(typical_shape(each.shape)) * np.dtype(each.access.dtype).itemsize for each in operands)
+    return {"positions": math.prod(result[:-1]), "outputs": math.prod(result[-1:])} | _of_machine(job, sum(sizes))
+
+
+def _of_machine(job: Job, touched_bytes: int) -> Features:
+    return {"l2_fill": touched_bytes / job.machine.l2 / job.machine.threads, "lanes": job.target.lanes}
 
 
 def _hopes(values: Sequence[Any], now: Any, least: Mapping[Any, float]) -> dict[Any, float]:
