@@ -2,7 +2,10 @@
 
    First each core's own tasks are timed on this one thread, one core after the other, so that each has the caches to
    itself. Then the real claims are replayed in the order of the cores' clocks. What a core takes from another is run
-   and timed again, with its setup and cold caches. So some tasks run twice, and the results mean nothing. */
+   and timed again, with its setup and cold caches. So some tasks run twice, and the results mean nothing.
+
+   This machine's own interruptions would each delay a whole simulated phase. So the pieces' times go into a log, and
+   a replay takes them from there, once they are the medians of several runs. */
 enum { DOUBLING = 1000, CLAIM = 100 }; /* nanoseconds */
 
 typedef struct { char *memory; size_t bytes; int cores; Board board; } Team;
@@ -14,6 +17,17 @@ static Team only = {.board.seats = seats};
 static int64_t saved; /* by which the simulated clock is behind the real one */
 
 int64_t convsmith_simulated_nanoseconds(void) { return nanoseconds() - saved; }
+
+static double *piece_times;
+static int64_t pieces;
+static int is_a_replay;
+
+/* Returns how many pieces went into the last log. */
+int64_t convsmith_simulated_log(double *times, int replays) {
+    int64_t logged = pieces;
+    piece_times = times, is_a_replay = replays, pieces = 0;
+    return logged;
+}
 
 static int staff(Team *team, int threads, int wanted) { return team->cores = threads, wanted; }
 
@@ -28,8 +42,10 @@ static void time_own_tasks(const Phase *phase, Deal deal, int seat) {
     Participant self = {deal};
     for (Stretch rest = dealt(deal, seat); rest.first < rest.last;) {
         int units = piece(deal, rest.last - rest.first, 1);
-        double each = (double)timed(phase, &self, rest.first, rest.first + units) / units;
-        while (units--) unit_times[rest.first++] = each;
+        double time = timed(phase, &self, rest.first, rest.first + units);
+        if (is_a_replay) time = piece_times[pieces++];
+        else if (piece_times) piece_times[pieces++] = time;
+        for (int i = 0; i < units; i++) unit_times[rest.first++] = time / units;
     }
 }
 

@@ -10,6 +10,7 @@ import math
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +30,7 @@ from convsmith.runtime.network import made_up_inputs
 from convsmith.runtime.pipeline import Pipeline
 
 CORES, BYTES_A_SECOND, GRADIENT_BATCH = (2, 16, 64, 192), 400e9, 32
+MOST_PIECES = 1 << 24  # that the cores claim in one run
 
 
 class Subject(NamedTuple):
@@ -66,7 +68,7 @@ def of_network(name: str, network: cs.Network, simulated: shim.Shim) -> Subject:
         pipelines[is_simulated](inputs, 1, spent := np.zeros(len(touched), "int64"))
         return spent / 1e9
 
-    return Subject(name, seconds, np.array(touched), 7)
+    return Subject(name, seconds, np.array(touched), 9)
 
 
 def of_weight_gradients(name: str, network: cs.Network, simulated: shim.Shim) -> Subject:
@@ -100,17 +102,28 @@ def of_weight_gradients(name: str, network: cs.Network, simulated: shim.Shim) ->
     return Subject(name, seconds, np.array([sum(operand_bytes(each)) for each in layers]), 3)
 
 
-def measure(subject: Subject) -> dict[tuple[int, bool], np.ndarray]:
-    """Each step counts with its least time, since one interruption would delay a whole simulated phase."""
+def measure(subject: Subject, simulated: shim.Shim) -> dict[tuple[int, bool], np.ndarray]:
+    """Returns each step's median time, by the number of cores and by whether they are simulated."""
     cases = [(1, False), (1, True), (2, False), *((cores, True) for cores in CORES)]
-    runs: dict[tuple[int, bool], list[np.ndarray]] = {case: [] for case in cases}
-    for _ in range(subject.rounds):
-        for cores, is_simulated in cases:
-            cs.set_num_threads(cores)
-            end = time.perf_counter() + 0.03
-            while time.perf_counter() < end:
-                runs[cores, is_simulated].append(subject.seconds(is_simulated))
-    return {case: np.maximum(np.min(each, 0), subject.bytes / BYTES_A_SECOND) for case, each in runs.items()}
+    runs, logs = (defaultdict[tuple[int, bool], list[np.ndarray]](list) for _ in range(2))
+
+    def run(case: tuple[int, bool], log: np.ndarray, is_a_replay: bool) -> tuple[np.ndarray, np.ndarray]:
+        cs.set_num_threads(case[0])
+        simulated.library.convsmith_simulated_log(ctypes.c_void_p(arrays.address(log)), is_a_replay)
+        return subject.seconds(case[1]), log[: simulated.library.convsmith_simulated_log(None, False)].copy()
+
+    room = np.zeros(MOST_PIECES)
+    for case in cases * subject.rounds:
+        end = time.perf_counter() + 0.03
+        while time.perf_counter() < end:
+            seconds, log = run(case, room, False)
+            runs[case].append(seconds)
+            logs[case].append(log)
+    for case in (each for each in cases if len(logs[each][0])):
+        usual = np.median(logs[case], 0)
+        usual *= np.median(np.sum(logs[case], 1)) / usual.sum()  # the interruptions still count, spread evenly
+        runs[case] = [run(case, usual, True)[0] for _ in range(subject.rounds)]
+    return {case: np.maximum(np.median(runs[case], 0), subject.bytes / BYTES_A_SECOND) for case in cases}
 
 
 def report(models: dict[str, cs.Network]) -> None:
@@ -121,7 +134,7 @@ def report(models: dict[str, cs.Network]) -> None:
     name = f"{first}'s weight gradients at batch {GRADIENT_BATCH}"
     rows = []
     for subject in [*subjects, of_weight_gradients(name, models[first], simulated)]:
-        times = {case: steps.sum() for case, steps in measure(subject).items()}
+        times = {case: steps.sum() for case, steps in measure(subject, simulated).items()}
         checks = (f"{times[cores, True] / times[cores, False]:.2f}" for cores in (1, 2))
         gains = (f"{times[1, False] / times[cores, True]:.1f}x" for cores in CORES[1:])
         rows.append((subject.name, f"{times[1, False] * 1e3:.1f} ms", *checks, *gains))

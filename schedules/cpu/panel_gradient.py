@@ -35,7 +35,7 @@ from .costs import Costs, image_bytes, waste
 from .winograd_gradient import prefers_winograd
 from .work import MAX_PARTIAL_BYTES
 
-DEPTHS, USUAL_DEPTH = (128, 256, 512, 768, 1024), 512
+DEPTHS, LEAST_COLUMNS = (128, 256, 512, 768, 1024), 128
 LEAST_REUSE, LEAST_PIXELS = 10, 96
 PIXELS = 4  # that are packed together, and the unrolling of the product
 
@@ -87,8 +87,10 @@ class PanelGradient(Algorithm):
         return {**tile, "columns": Counts((48, 96, 192, 384)), "depth": DEPTHS}
 
     def default(self, job: Job) -> Config:
-        tile = tiles.best_tile(_as_product(job), _sides(job)[0])
-        return tile | {"columns": job.machine.l2 // (2 * USUAL_DEPTH * SUM_BYTES), "depth": USUAL_DEPTH}
+        """A block of panels takes half of L2. Its chunk is deep, since the threads meet twice for each."""
+        tile, room = tiles.best_tile(_as_product(job), _sides(job)[0]), job.machine.l2 // (2 * SUM_BYTES)
+        depth = max(each for each in DEPTHS if each * LEAST_COLUMNS <= room or each == DEPTHS[0])
+        return tile | {"columns": room // min(depth, max(_positions(job), DEPTHS[2])), "depth": depth}
 
     def conflict(self, job: Job, config: Config) -> str | None:
         (rows, columns), groups = _sides(job), job.geometry.groups

@@ -59,6 +59,12 @@ def share_finer(sch: Schedule, *loops: Loop) -> None:
         sch.annotate(loop, hints.TASK, 1)
 
 
+def twin_of(sch: Schedule, loop: Loop, clearing: Any) -> Loop:
+    """Returns the copy of a loop that `decompose_reduction` has put around the block `clearing`."""
+    name = f"{sch.get(loop).loop_var.name}_init"
+    return next(each for each in sch.get_loops(clearing) if sch.get(each).loop_var.name == name)
+
+
 def specialize(sch: Schedule, *loops: Loop, on: str = hints.LINEAR) -> None:
     """Give borders and tails their own code, so that no condition is left inside these loops."""
     for loop in loops:

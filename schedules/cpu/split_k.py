@@ -415,8 +415,12 @@ def _sum_chunks(sch: Schedule, chunking: Chunking, lanes: int) -> Loop:
     if chunking.channels.shuffles_inputs and extent(sch, inputs) <= MAX_SHUFFLE_COPIES:
         sch.unroll(inputs)
     sch.vectorize(partial.lane)
-    if chunking.chunks_each != 1:
-        sch.decompose_reduction(sch.get_sblock("partial"), chunk)
+    zeros = chunking.chunks_each != 1 and sch.decompose_reduction(sch.get_sblock("partial"), chunk)
+    if chunking.splits > 1 and zeros and not chunking.walks_pixels:
+        # Threads that share a split each read all of one operand, so that had better be the smaller.
+        count, width, each = chunking.channels.extents
+        cut = vectors if count * each > width and extent(sch, vectors) > 1 else inputs
+        rewrites.share_finer(sch, cut, rewrites.twin_of(sch, cut, zeros))
     return strip
 
 

@@ -218,7 +218,7 @@ def _default_for(job: Job, tiling: Tiling) -> Config:
             cuts.outputs >= cuts.inputs or cuts.inputs == cuts.tile.lanes
         )
         config["output_parts" if cuts_outputs else "input_parts"] *= 2
-    splits = splits_for(job, math.prod(cuts.sets), cuts.set_bytes, math.prod(tiling.out))
+    splits = splits_for(job, math.prod(cuts.sets), cuts.set_bytes, ceil_div(math.prod(tiling.out), 2))
     return config | {"splits": splits, "bands": round_up(config["bands"], min(splits, HALVES))}
 
 
@@ -360,3 +360,5 @@ def _sum_chunks(sch: Schedule, cuts: TileSums) -> None:
     if cuts.depth:
         sch.annotate(partial.chunk, ROUNDS, 1)
         rewrites.share_finer(sch, *sch.get_loops(zeros)[:-3], *partial.tasks, *partial.points, block, strip)
+    elif cuts.splits > 1:
+        rewrites.share_finer(sch, partial.points[0], rewrites.twin_of(sch, partial.points[0], zeros))

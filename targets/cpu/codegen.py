@@ -12,7 +12,7 @@ from convsmith.core.hardware import Target
 from ..nest import Nest
 from .access import Accessor
 from .bfloat import with_bfloat_instructions
-from .expand import SETUP, TASKS, THREADS, Expander
+from .expand import PASS, SETUP, TASKS, THREADS, Expander
 from .guards import sequence
 from .skipping import skip_zero_terms
 from .tasks import THREAD_WORK, Tasks
@@ -69,7 +69,7 @@ def _module_of(
 ) -> tvm.IRModule:
     """Wraps the phases in a function. `pointers` are the operands and the two workspaces."""
     first, last, (answer,) = tirx.Var("first", "int64"), tirx.Var("last", "int64"), _pointers("answer")
-    progress = tirx.decl_buffer((4,), "int64", "progress", layout=None)
+    progress = tirx.decl_buffer((5,), "int64", "progress", layout=None)
     statements = [tirx.DeclBuffer(progress, data=answer), tirx.BufferStore(progress, int64(-1), [TASKS])]
     start, length = nest.repeated.start, max(len(nest.repeated), 1)
     rounds = access.index(nest.rounds)
@@ -84,6 +84,7 @@ def _module_of(
             TASKS: access.index(tasks.count),
             THREADS: tirx.Max(threads, int64(1)),
             SETUP: int64(tasks.setup),
+            PASS: tirx.Max(access.index(tasks.in_a_pass), int64(1)),
         }
         steps = [tirx.BufferStore(progress, value, [field]) for field, value in fields.items()]
         is_due = tirx.EQ(_PHASE, int64(number) + (rounds - 1) * int64(len(nest.repeated) * (number >= start)))

@@ -22,7 +22,7 @@ from .tasks import Tasks
 from .vectors import Value, int64
 
 MAX_STREAMED_LINES = 64
-TASKS, THREADS, SETUP, PREPARED = range(4)  # the fields of `Progress`
+TASKS, THREADS, SETUP, PREPARED, PASS = range(5)  # the fields of `Progress`
 
 
 class Expander:

@@ -50,6 +50,15 @@ class Tasks:
                 )
         return 0
 
+    @property
+    def in_a_pass(self) -> Index:
+        """Counts the tasks that advance together through a loop which is not cut, as through a long sum."""
+        for loop in reversed(self.spans):
+            around = (each for each in loop.body if isinstance(each, Loop) and each not in self.spans)
+            if any(each.extent != ONE and not self.spans.keys().isdisjoint(_task_loops(each.body)) for each in around):
+                return self.spans[loop]
+        return ONE
+
     def _cut(self, loop: Loop) -> Index:
         """Returns how many tasks the loop holds."""
         inner, work = list(_task_loops(loop.body)), self._work(loop.body)

@@ -9,6 +9,7 @@ typedef struct {
     int64_t threads;  /* that its work can keep busy */
     int64_t setup;    /* about what it costs to begin a run of tasks, such as by a copy, counted in tasks */
     int64_t prepared; /* the run that the scratch memory is set up for, or -1 */
+    int64_t pass;     /* tasks that go through their data together; each piece of them goes through it all again */
 } Progress;
 
 /* Runs a phase's tasks from `first` to before `last`, and describes the phase. */
@@ -41,7 +42,7 @@ typedef struct { uint64_t first : 20, last : 20, serial : 24; } Stretch;
 typedef struct { uint64_t units : 20, threads : 11, setup : 9, serial : 24; } Deal;
 
 enum { MOST_UNITS = (1 << 20) - 1, MOST_SETUP = (1 << 9) - 1, LAST_SERIAL = (1 << 24) - 1 };
-enum { APART = 128, FAN_OUT = 4, FINEST_SHARE = 16 };
+enum { APART = 128, FAN_OUT = 4, FINEST_SHARE = 16, UNEVENNESS = 8 };
 
 /* The threads form a tree, down which a phase is announced, and up which its end is reported. */
 typedef struct {
@@ -129,10 +130,19 @@ static void run_tasks(const Phase *phase, Participant *self, int64_t first, int6
     }
 }
 
+/* Cuts passes into as few pieces as keep the threads about evenly busy. Returns the tasks in one piece. */
+static int64_t grain_for(int64_t tasks, int64_t pass, int threads) {
+    int64_t even = (tasks - 1) / threads + 1, grain = 1;
+    for (int64_t cuts = (pass - 1) / even + 1; cuts < pass && grain == 1; cuts++) {
+        int64_t each = (pass - 1) / cuts + 1;
+        if (((even - 1) / each + 1) * each <= even + even / UNEVENNESS) grain = each;
+    }
+    return grain * MOST_UNITS < tasks ? (tasks - 1) / MOST_UNITS + 1 : grain;
+}
+
 /* Announces the phase that is on the board. */
 static Deal deal_out(Board *board, int threads, int64_t setup) {
     Phase *phase = &board->phase;
-    phase->grain = (phase->tasks - 1) / MOST_UNITS + 1;
     unsigned serial = atomic_load_explicit(&board->deal, memory_order_relaxed).serial % LAST_SERIAL + 1;
     for (int seat = 0; serial == 1 && seat < MOST_THREADS; seat++) /* an idle seat's old serial could come round */
         if (atomic_load(&board->seats[seat].stretch).serial) board->seats[seat].stretch = (Stretch){0};

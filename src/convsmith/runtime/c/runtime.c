@@ -31,20 +31,23 @@ static size_t bytes_for(const Program *program, int threads) {
 /* The launches go through their phases together. Each phase takes only the threads that it can keep busy. */
 static void run_launches(Team *team, Launch *launches, int count, char *scratch, int64_t thread_bytes, int threads) {
     for (Phase phase = {launches, scratch, thread_bytes, 0, 0, 1, float_mode()};; phase.number++) {
-        int64_t useful = 0, setup = 0, is_over = 1;
+        int64_t useful = 0, setup = 0, pass = 1, is_over = 1;
         phase.tasks = 0;
         for (Launch *each = launches; each < launches + count; each++) {
-            Progress own = {-1, 1, 0, -1};
+            Progress own = {-1, 1, 0, -1, 1};
             each->program->function(each->operands, each->extents, NULL, NULL, phase.number, 0, 0, &own);
-            if (own.tasks >= 0) is_over = 0, phase.tasks += own.tasks, useful += own.threads, setup = own.setup;
+            if (own.tasks >= 0) is_over = 0, phase.tasks += own.tasks, useful += own.threads, setup = own.setup, pass = own.pass;
             each->end = phase.tasks;
         }
         if (is_over) return;
         if (useful > phase.tasks) useful = phase.tasks;
-        if (useful > 1 && (useful = staff(team, threads, useful < threads ? useful : threads)) > 1)
-            share_out(team, &phase, useful, setup);
-        else
+        if (useful > 1 && (useful = staff(team, threads, useful < threads ? useful : threads)) > 1) {
+            phase.grain = grain_for(phase.tasks, pass, useful);
+            int64_t units = (phase.tasks - 1) / phase.grain + 1;
+            share_out(team, &phase, useful < units ? useful : units, setup);
+        } else {
             run_tasks(&phase, &(Participant){0}, 0, phase.tasks);
+        }
     }
 }
 
