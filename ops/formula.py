@@ -221,18 +221,15 @@ def _tanh(x: Expr) -> Expr:
 
 
 def _normal_tail(x: Expr) -> Expr:
-    """erfc(|x| / sqrt(2)) / 2, after Abramowitz and Stegun 7.1.26 (off by at most 1e-7)."""
-    t = 1.0 / (tirx.abs(x) * (0.3275911 * 0.5**0.5) + 1.0)
-    series = [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
-    decay = _power_of_two(_at_least(x * x * (-0.5 / math.log(2)), -FLAT))
-    return _polynomial(t, [each / 2 for each in series]) * decay
+    """Computes erfc(|x| / sqrt(2)) / 2 to within 1e-7, from a weighted minimax fit to its logarithm."""
+    fit = [-1.0, -1.15110884, -0.459164317, -0.0526666279, 7.36315614e-3, -4.07002291e-4, -5.76896459e-5]
+    tail = _power_of_two(_polynomial(tirx.abs(x), [*fit, 8.85747937e-6]))
+    return tirx.Select(tirx.abs(x) > 6.0, _number(0.0), tail)
 
 
 def _gelu(x: Expr) -> Expr:
-    far = (
-        _at_most(x, 0.0) * _hidden_zero()
-    )  # minus infinity gives a NaN, as the product of the definition does
-    return _at_least(x, 0.0) - tirx.Select(tirx.abs(x) > 12.0, far, tirx.abs(x)) * _normal_tail(x)
+    """Minus infinity gives a NaN, as the product of the definition does."""
+    return x * named(_normal_tail(x), lambda tail: tirx.Select(x > 0.0, 1.0 - tail, tail))
 
 
 def _erf(x: Expr) -> Expr:

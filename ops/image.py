@@ -11,7 +11,7 @@ from convsmith.core.sizes import Dim
 
 from .signature import Signature
 from .stages import Expr, live
-from .strided import FusedTensor, Pad
+from .strided import FusedTensor, Pad, Strided
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,10 @@ class Image:
         """What is stored for the value."""
         return value
 
+    @property
+    def epilogue_inputs(self) -> Sequence[Strided]:
+        return ()
+
 
 @dataclass(frozen=True)
 class FusedImage(Image):
@@ -101,6 +105,10 @@ class FusedImage(Image):
 
     def epilogue(self, value: Expr, image: Expr, channel: Expr, position: Sequence[Expr]) -> Expr:
         return self.fused.epilogue(value, (image, channel, *self._own(position)))
+
+    @property
+    def epilogue_inputs(self) -> Sequence[Strided]:
+        return self.fused.others
 
 
 def zero_spare_lanes(signature: Signature, image: Image, batch: Expr) -> str | None:

@@ -62,18 +62,18 @@ class FusedTensor:
 
     def __init__(self, function: Declarer, name: str, operand: Operand, shape: Sequence[Dim]) -> None:
         pairs = zip(_others(name, operand), operand.others, strict=True)
-        self._others, self._operand = [Strided.declare(function, *pair, shape) for pair in pairs], operand
+        self.others, self._operand = [Strided.declare(function, *pair, shape) for pair in pairs], operand
         self.memory = Strided.declare(function, name, operand.access, shape)
 
     def load(self, index: Sequence[Expr], conditions: Sequence[Expr], pad: Pad) -> Expr:
         """Nothing is read unless the conditions hold. Named terms can't stand under one, so the loads do."""
         if self._operand.formula == COPY:
             return pad(self.memory(index), conditions)
-        inputs = [where(conditions, each(index)) for each in (self.memory, *self._others)]
+        inputs = [where(conditions, each(index)) for each in (self.memory, *self.others)]
         return named(evaluate(self._operand.formula, inputs), lambda value: pad(value, conditions))
 
     def epilogue(self, value: Expr, index: Sequence[Expr]) -> Expr:
-        return evaluate(self._operand.formula, [tirx.convert(value), *(each(index) for each in self._others)])
+        return evaluate(self._operand.formula, [tirx.convert(value), *(each(index) for each in self.others)])
 
 
 def _others(name: str, operand: Operand) -> list[str]:

@@ -348,6 +348,7 @@ class GemmAlgorithm(Algorithm):
             rewrites.stream_weights(sch, hot, size, job.geometry.groups * parts * blocks, passes)
         if (job.geometry.is_spread or job.folds_phases or product.skipped_axes) and self.skips_unused_taps:
             rewrites.specialize(sch, *accumulators.taps, on=hints.ANY)
+        rewrites.prefetch_epilogue(sch, inner, conv.y, tile.pixels)
         sch.unroll(vector)
         rewrites.store_tile(sch, job.geometry.out_layout, pixel, lane, neighbours=not job.geometry.is_spread)
         return rewrites.scheduled(conv, sch, _schedule_pack(conv, tile))

@@ -81,6 +81,13 @@ def prefetch(sch: Schedule, loop: Loop, tensor: str, distance: int) -> None:
         sch.annotate(loop, hints.PREFETCH + tensor, distance)
 
 
+def prefetch_epilogue(sch: Schedule, loop: Loop, result: Image, pixels: int) -> None:
+    """Fetches what the epilogue reads so many pixels on. A CPU misses a tile's few lines of each pixel."""
+    for each in result.epilogue_inputs:
+        if each.strides[1] == 1 and not is_dynamic(pitch := each.strides[-1]):
+            prefetch(sch, loop, each.tensor.op.name, pixels * pitch * np.dtype(str(each.tensor.dtype)).itemsize)
+
+
 def stream(sch: Schedule, loop: Loop, image: Image, lead: int, images: float = 1) -> None:
     """Prefetch a channels-last image in storage order, `lead` rows ahead of the loops down to `loop`."""
     if is_dynamic(*image.sizes):  # each turn's share of it is not known
