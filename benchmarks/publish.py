@@ -24,6 +24,7 @@ SECTIONS = {
     "networks": "benchmarks/whole_networks.py",
     "kernels": "benchmarks/single_kernels.py --plot docs/layers.svg",
     "types": "benchmarks/narrow_types.py",
+    "small-pairs": "benchmarks/small_pairs.py",
     "any-size": "benchmarks/any_size.py",
     "any-size-networks": "benchmarks/any_size_networks.py",
     "pytorch": "benchmarks/in_pytorch.py",

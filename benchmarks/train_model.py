@@ -1,4 +1,4 @@
-"""Trains the cost model that ships with the package: tunes layers and networks here, and fits it to the trials.
+"""Trains the cost model that ships with the package, on layers and networks that it tunes here.
 
 It takes about half an hour on two cores. The trials are kept, so a run that is stopped loses nothing.
 """

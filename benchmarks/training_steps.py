@@ -53,11 +53,23 @@ def light(channels: int, size: int) -> list[Case]:
 CASES = {
     "attention": [
         attention(*sizes)
-        for sizes in ((6, 197, 197, 64), (4, 512, 512, 32), (1, 4096, 64, 32), (48, 49, 49, 32), (8, 77, 300, 80))
+        for sizes in (
+            (6, 197, 197, 64),
+            (4, 512, 512, 32),
+            (1, 4096, 64, 32),
+            (48, 49, 49, 32),
+            (8, 77, 300, 80),
+        )
     ],
     "products": [
         product(*sizes)
-        for sizes in ((1, 384, 384, 384), (8, 100, 100, 64), (1, 2000, 40, 256), (2, 30, 900, 500), (64, 49, 32, 49))
+        for sizes in (
+            (1, 384, 384, 384),
+            (8, 100, 100, 64),
+            (1, 2000, 40, 256),
+            (2, 30, 900, 500),
+            (64, 49, 32, 49),
+        )
     ],
     "recurrences": [recurrent(*each) for each in ((nn.LSTM, 1, 48), (nn.LSTM, 1, 256), (nn.GRU, 4, 128))],
     "small steps": [*light(32, 12), *light(96, 14)],

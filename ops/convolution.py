@@ -23,7 +23,7 @@ from .formula import evaluate, round_to_int
 from .geometry import Geometry, forward_axes
 from .image import FusedImage, Image
 from .signature import Place, Signature
-from .stages import Axes, Expr, by_name, only_if, reduction, total, unravel, where
+from .stages import Axes, Expr, by_name, only_if, reduction, total, where
 from .strided import operand_names
 
 
@@ -122,11 +122,15 @@ class Convolution:
 
         def tap_total(channel: Expr, tap: Expr) -> Expr:
             taps = [*others.taps[:along], tap, *others.taps[along:]]
-            return total(self.weight(*unravel(channel, (1, shape.outputs)), others.input, taps), others)
+            return total(
+                self.weight(channel // shape.outputs, channel % shape.outputs, others.input, taps), others
+            )
 
         def of_row(row: Expr, channel: Expr) -> Expr:
             points = (row * axis.stride + tap * axis.dilation - axis.before for tap in range(axis.kernel))
-            skipped = (where([at >= 0, at < axis.size], 0, totals[channel, tap]) for tap, at in enumerate(points))
+            skipped = (
+                where([at >= 0, at < axis.size], 0, totals[channel, tap]) for tap, at in enumerate(points)
+            )
             return bias[channel] + zero * sum(skipped)
 
         totals = te.compute((self.y.channels, axis.kernel), tap_total, "tap_totals")

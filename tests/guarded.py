@@ -51,7 +51,7 @@ def shuffled(threads, rng):
 
 
 def new_progress():
-    return (ctypes.c_int64 * 4)(-1, 1, 0, -1)
+    return (ctypes.c_int64 * 5)(-1, 1, 0, -1, 1)
 
 
 def task_counts(program, extents):

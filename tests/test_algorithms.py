@@ -176,6 +176,12 @@ def test_largest_winograd_tiles_keep_to_the_bound_on_positive_data(descriptor):
         ("input_lanes", "g2ic64ih11oc6kh3ph1", {}),
         ("input_lanes", "--dir=BWD_W mb3ic40ih2oc21kh1", {}),
         ("pointwise", "--dir=BWD_W g6mb3ic30ih7oc42kh1", {"groups": 3, "images": 2, "bands": 1}),
+        ("direct", "--dt=u8:s8:u8 g2ic24ih7oc40kh3ph1", {"pixels": 7, "vectors": 2}),
+        ("direct", "--dt=s8:u8:s32 ic8id5ih6iw8oc20kd3kh5kw3sh2dd1pd2ph2pw1", {"pixels": 4, "vectors": 1}),
+        ("first_layer", "ic4ih20oc20kh8sh4", {}),
+        ("pointwise", "--dir=BWD_W mb5ic70ih23oc150kh1", {"splits": 2, "bands": 3, "stream": 1}),
+        ("direct", "--dir=BWD_W mb5ic70ih13oc20kh3ph1", {"splits": 3, "stage": "x+dy"}),
+        ("depthwise", "--dir=BWD_W g256mb2ic256ih17oc256kh3sh2ph1", {}),
         ("depthwise", "--dt=s8:u8:s32 g19ic19ih11oc38kh5ph2", {"tap_rows": 2}),
     ],
 )
@@ -185,6 +191,13 @@ def test_ways_that_few_drawn_cases_take(algorithm, descriptor, knobs):
     case, kernel = draw_case(Random(0), problem, 0), kernel_with(problem, algorithm, **knobs)
     error = case.error(guarded.run(kernel, case, guarded.on_threads(2), at_end=True))
     assert error <= (0 if is_quantized(problem) else 2e-5)
+
+
+def test_a_data_gradient_whose_window_is_a_whole_large_volume():
+    problem = cs.Problem.parse("--dir=BWD_D mb1ic1id192oc1kd192")
+    w = np.random.default_rng(0).standard_normal(problem.w_shape, "float32")
+    kernel = cs.compile(problem, algorithm="general")
+    assert np.array_equal(kernel(np.full(problem.y_shape, 2, "float32"), w).ravel(), 2 * w.ravel())
 
 
 def test_a_window_far_longer_than_dy_is_summed_over_dy():

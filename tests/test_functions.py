@@ -1,5 +1,7 @@
 """The functions, and the NumPy reference, against PyTorch in float64."""
 
+import math
+
 import numpy as np
 import pytest
 from helpers import assert_close, random
@@ -192,6 +194,13 @@ def test_far_below_zero_an_activation_is_zero_and_never_a_denormal(activation):
     y = np.abs(cs.conv(x[None, None], np.ones((1, 1, 1), "float32"), activation=activation)).ravel()
     assert not y[x <= -100].any()
     assert y[y != 0].min() >= np.finfo("float32").tiny
+
+
+def test_gelu_is_as_accurate_as_float32_allows():
+    x = np.linspace(-15, 15, 30001, dtype="float32")
+    y = cs.conv(x[None, None], np.ones((1, 1, 1), "float32"), activation="gelu").ravel()
+    wanted = [each * math.erfc(-each / 2**0.5) / 2 for each in x.tolist()]
+    assert (np.abs(y - wanted) <= 2e-7 * np.abs(x)).all()
 
 
 @pytest.mark.parametrize("groups", [1, 8])

@@ -11,6 +11,7 @@ from onnxruntime import quantization
 
 import convsmith as cs
 from convsmith.network.memory import arena_bytes, lifetimes, plan_arena
+from convsmith.network.recipe import Recipe
 
 
 @pytest.fixture(scope="module")
@@ -119,6 +120,41 @@ def test_quantized_models_stay_in_8_bits(form, tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_both_terms_of_a_quantized_sum_pass_in_8_bits(dtype):
+    """Scales that are powers of two make every step exact, ties included."""
+    net, least = Builder(), np.iinfo(dtype).min
+
+    def rounded(x, scale, zero):
+        coding = scale, np.array(least + zero, dtype)
+        return net.DequantizeLinear(net.QuantizeLinear(x, *coding), *coding)
+
+    def conv(x):
+        return net.Conv(x, net.DequantizeLinear(net.rng.integers(-9, 9, (40, 8, 1, 1), "int8"), 0.125))
+
+    x = rounded(net.input("x", [1, 8, 9, 9]), 0.25, 121)
+    model = net.model(
+        rounded(net.Add(rounded(conv(x), 0.0625, 99), rounded(conv(x), 0.125, 130)), 0.125, 101)
+    )
+    recipe = Recipe.of(checked(model, share=0))
+    first, second = (each for each in recipe.planner().steps(recipe.choices) if each.fusion)
+    assert first.operands[-1].dtype == dtype
+    assert second.fusion.y.formula.operators.count("round_small") == 2
+
+
+def test_a_large_result_reuses_memory_only_once_nothing_refers_to_it():
+    net = Builder()
+    network = cs.compile_network(net.model(net.Expand(net.input("x", [1, 4096]), [2100, 4096])))
+    (first,) = network(np.ones((1, 4096), "float32"))
+    address, corner = first.ctypes.data, memoryview(first[-1, -2:])
+    del first
+    (second,) = network(np.full((1, 4096), 2, "float32"))
+    assert corner.tolist() == [1, 1] and second.ctypes.data != address
+    del corner
+    (third,) = network(np.full((1, 4096), 3, "float32"))
+    assert third.ctypes.data == address and (third == 3).all() and (second == 2).all()
+
+
 def test_a_model_whose_sums_onnx_runtime_would_saturate_exports(tmp_path):
     net, one = Builder(opset=17), np.float32(1)
     x, w = net.input("x", [1, 16, 4, 4], "uint8"), np.full((4, 16, 3, 3), 127, "int8")

@@ -240,6 +240,15 @@ def test_the_code_has_the_tasks_that_its_loops_show():
     assert max(guarded.task_counts(kernel_of(low)._module.programs["run"], [3])) == most_tasks(low) > 1
 
 
+@pytest.mark.parametrize("descriptor", ["mb8ic128ih28oc64kh1", "mb8ic64ih28oc64kh3ph1"])
+def test_threads_can_share_a_split_of_a_weight_gradient(descriptor):
+    low = choose(make_request(cs.Problem.parse(f"--dir=BWD_W {descriptor}"), "host"))
+    nest = next(nest for symbol, nest in low.nests.items() if symbol.endswith("_run"))
+    phases = [Tasks(root, nest.extents, nest.operands + 1) for root in nest.phases]
+    passes = [each.count.constant // n for each in phases if (n := each.in_a_pass.constant) > 1]
+    assert low.artefact.config["splits"] in passes
+
+
 SUITES = [p for name in ("dense", "depthwise", "conv3d", "int8", "backward") for p in workload(name)]
 
 

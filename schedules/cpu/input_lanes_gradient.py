@@ -64,7 +64,11 @@ class InputLanesGradient(DenseGradient):
         if shape.taps > 1:
             return shape.inputs >= lanes >= 2 * shape.outputs or (is_quicker and not prefers_winograd(job))
         gain = waste((shape.outputs, lanes)) - waste((shape.inputs, lanes))
-        return gain > 0 or is_quicker or (gain > -0.05 and _positions(job) <= 4 * SHORT_SUM and shape.inputs >= 2 * lanes)
+        return (
+            gain > 0
+            or is_quicker
+            or (gain > -0.05 and _positions(job) <= 4 * SHORT_SUM and shape.inputs >= 2 * lanes)
+        )
 
     def default(self, job: Job) -> Config:
         """A short sum is one chunk, whose tiles go straight to the result."""

@@ -80,7 +80,11 @@ class PanelGradient(Algorithm):
         """
         rows, columns = _sides(job)
         is_large = rows * columns >= LEAST_REUSE * job.target.lanes * (rows + columns)
-        return is_large and _positions(job) >= LEAST_PIXELS * min(job.geometry.taps, 2) and not prefers_winograd(job)
+        return (
+            is_large
+            and _positions(job) >= LEAST_PIXELS * min(job.geometry.taps, 2)
+            and not prefers_winograd(job)
+        )
 
     def knobs(self, job: Job) -> Knobs:
         tile = tiles.tile_knobs(_as_product(job), _sides(job)[0])

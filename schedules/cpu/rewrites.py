@@ -85,7 +85,9 @@ def prefetch_epilogue(sch: Schedule, loop: Loop, result: Image, pixels: int) -> 
     """Fetches what the epilogue reads so many pixels on. A CPU misses a tile's few lines of each pixel."""
     for each in result.epilogue_inputs:
         if each.strides[1] == 1 and not is_dynamic(pitch := each.strides[-1]):
-            prefetch(sch, loop, each.tensor.op.name, pixels * pitch * np.dtype(str(each.tensor.dtype)).itemsize)
+            prefetch(
+                sch, loop, each.tensor.op.name, pixels * pitch * np.dtype(str(each.tensor.dtype)).itemsize
+            )
 
 
 def stream(sch: Schedule, loop: Loop, image: Image, lead: int, images: float = 1) -> None:

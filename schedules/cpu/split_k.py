@@ -425,7 +425,7 @@ def _sum_chunks(sch: Schedule, chunking: Chunking, lanes: int) -> Loop:
 
 
 def _stream_next_chunk(sch: Schedule, loop: Loop, gradient: WeightGradient, chunking: Chunking) -> None:
-    """The last boxes and splits reach past the end, and their turns count too, or the prefetches would lag."""
+    """The turns of boxes and splits that reach past the end count too, or the prefetches would lag."""
     axes, boxes = chunking.geometry.axes, chunking.boxes
     axis, rows = axes[-2:][0], boxes.sizes[-2:][0]
     if is_dynamic(chunking.chunks_each, boxes.count):

@@ -47,8 +47,13 @@ class Tiles(StepAlgorithm):
         *batch, queries, channels = typical_shape(job.step.results[0].shape)
         (depth, keys), heads = typical_shape(job.step.inputs[1].shape[-2:]), math.prod(batch)
         tile = Tile(config["pixels"], config["vectors"], lanes_over(queries, job.target.lanes))
-        width, height = even_share(queries, config["queries"], tile.channels), even_share(keys, config["keys"], tile.pixels)
-        block = product_cycles(job, tile, height, queries, depth) + product_cycles(job, tile, channels, queries, height)
+        width, height = (
+            even_share(queries, config["queries"], tile.channels),
+            even_share(keys, config["keys"], tile.pixels),
+        )
+        block = product_cycles(job, tile, height, queries, depth) + product_cycles(
+            job, tile, channels, queries, height
+        )
         row, blocks, runs = (depth + channels) * SUM_BYTES, ceil_div(keys, height), ceil_div(queries, width)
         return Costs(
             cycles=heads * blocks * block,

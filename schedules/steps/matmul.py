@@ -58,7 +58,10 @@ class Panels(StepAlgorithm):
         *batch, _, _ = shape = typical_shape(job.step.results[0].shape)
         (rows, columns), terms = _oriented(job.step, shape[-2:]), typical(job.step.inputs[0].shape[-1])
         tile, count = Tile(config["pixels"], config["vectors"], _lanes(job)), math.prod(batch)
-        height, width = even_share(rows, config["rows"], tile.pixels), even_share(columns, COLUMNS, tile.channels)
+        height, width = (
+            even_share(rows, config["rows"], tile.pixels),
+            even_share(columns, COLUMNS, tile.channels),
+        )
         depth = even_share(terms, config["depth"], tile.lanes)
         across, down = ceil_div(columns, width), ceil_div(rows, height)
         return Costs(

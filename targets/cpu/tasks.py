@@ -55,7 +55,10 @@ class Tasks:
         """Counts the tasks that advance together through a loop which is not cut, as through a long sum."""
         for loop in reversed(self.spans):
             around = (each for each in loop.body if isinstance(each, Loop) and each not in self.spans)
-            if any(each.extent != ONE and not self.spans.keys().isdisjoint(_task_loops(each.body)) for each in around):
+            if any(
+                each.extent != ONE and not self.spans.keys().isdisjoint(_task_loops(each.body))
+                for each in around
+            ):
                 return self.spans[loop]
         return ONE
 

@@ -13,6 +13,7 @@ static int32_t count(void *const *operands, const int64_t *extents, void *shared
                      int64_t first, int64_t last, Progress *progress) {
     char *runs = operands[0];
     progress->tasks = phase < PHASES ? extents[0] : -1, progress->threads = MOST_THREADS, progress->setup = extents[0] % 3;
+    progress->pass = 1 + extents[0] % 7;
     if (first == last) return 0;
     assert((char *)scratch >= (char *)shared + 64 && (char *)scratch <= (char *)shared + 64 * extents[1]);
     *(int64_t *)scratch = first;
@@ -56,6 +57,7 @@ int main(int count, char **arguments) {
     assert(pool.hired <= MOST_WORKERS);
     if (!forks) return 0;
     check(MANY_TASKS, 64);
+    assert(grain_for(32 * 86, 86, 2) == 86 && grain_for(32 * 86, 86, 64) == 43 && grain_for(3 * 4, 4, 2) == 2);
 
     /* A worker that is stuck in a handler stands for one without a core. A fault's signal reaches it. */
     signal(SIGTRAP, freeze);

@@ -63,7 +63,9 @@ class Executable:
         self._watched = _Steps.from_buffer_copy(self._steps)
         self._watched.watch = watching.WATCH
         self._instructions = program.sizing and _numbers(program.sizing.instructions)
-        self._new_outputs = [functools.partial(Recycler().empty, dtype=each.dtype) for each in program.outputs]
+        self._new_outputs = [
+            functools.partial(Recycler().empty, dtype=each.dtype) for each in program.outputs
+        ]
         self._sized = functools.lru_cache(maxsize=64)(self._calculated)
         for step in (step for step in program.steps if step.pack and self._packed.flags.writeable):
             self._call(self._table("pack", [step]), [], 1)

@@ -144,7 +144,9 @@ def _of_convolution(job: Job) -> Features:
 def _of_step(job: Job) -> Features:
     result, operands = typical_shape(job.step.results[0].shape), (*job.step.inputs, *job.step.results)
     sizes = (math.prod(typical_shape(each.shape)) * np.dtype(each.access.dtype).itemsize for each in operands)
-    return {"positions": math.prod(result[:-1]), "outputs": math.prod(result[-1:])} | _of_machine(job, sum(sizes))
+    return {"positions": math.prod(result[:-1]), "outputs": math.prod(result[-1:])} | _of_machine(
+        job, sum(sizes)
+    )
 
 
 def _of_machine(job: Job, touched_bytes: int) -> Features:

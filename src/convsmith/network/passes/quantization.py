@@ -84,7 +84,10 @@ def _quantized_sum(x: Tensor, quantizer: Tensor, passing: int | None) -> Tensor:
     for place, (codes, scale, zero_point) in enumerate(each.inputs for each in x.inputs):
         factor, steps, zero = scale.value.item() / quantizer.inputs[1].value.item(), cast(codes, "float32"), 0
         if place == passing and _is_uniform(codes, Quantize):
-            steps, zero = credited(Quantize.steps(*codes.inputs), codes.node.origins), codes.inputs[2].value.item()
+            steps, zero = (
+                credited(Quantize.steps(*codes.inputs), codes.node.origins),
+                codes.inputs[2].value.item(),
+            )
         terms.append(steps * np.array(factor, "float32"))
         offset += (zero - zero_point.value.item()) * factor
     steps = credited(terms[0] + (terms[1] + np.array(offset, "float32")), x.node.origins)
