@@ -119,7 +119,6 @@ def test_quantized_models_stay_in_8_bits(form, tmp_path):
     assert {step.operands[-1].dtype for step in steps[:-1]} == {"uint8"}
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
 def test_both_terms_of_a_quantized_sum_pass_in_8_bits(dtype):
     """Scales that are powers of two make every step exact, ties included."""
@@ -155,6 +154,7 @@ def test_a_large_result_reuses_memory_only_once_nothing_refers_to_it():
     assert third.ctypes.data == address and (third == 3).all() and (second == 2).all()
 
 
+@pytest.mark.long
 def test_a_model_whose_sums_onnx_runtime_would_saturate_exports(tmp_path):
     net, one = Builder(opset=17), np.float32(1)
     x, w = net.input("x", [1, 16, 4, 4], "uint8"), np.full((4, 16, 3, 3), 127, "int8")

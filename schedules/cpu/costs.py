@@ -56,6 +56,11 @@ def waste(*cuts: tuple[int, int]) -> float:
     return 1 - math.prod(total / (-(-total // size) * size) for total, size in cuts)
 
 
+def is_aliased(job: Job) -> bool:
+    """Whether the input's pixels lie so far apart that they meet in a few cache sets."""
+    return job.geometry.groups * job.geometry.inputs * job.geometry.element.bytes % 1024 == 0
+
+
 def image_bytes(job: Job) -> tuple[int, int]:
     """Returns the bytes of the input and of the result, or in a weight gradient those of x and dy."""
     shape, channels = job.geometry, max(job.problem.batch, 1) * job.geometry.groups

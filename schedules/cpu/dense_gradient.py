@@ -32,6 +32,7 @@ from .work import HALVES, channel_blocks, splits_for
 
 FEW_INPUTS, MANY_CHANNELS = 8, 256
 MOST_VECTORS = 4  # by default; the strided loads of more outrun the prefetcher
+MOST_REGISTERS = 30  # by default; of 32, a fuller tile runs a quarter slower
 STREAMED_STEPS = 96
 
 
@@ -135,7 +136,7 @@ class DenseGradient(SplitKAlgorithm):
             config["groups"], sets = (sets, 1) if joins else (1, sets)
         config |= {
             "splits": splits_for(job, sets, self.chunking(job, config).set_bytes),
-            "stream": int(sets == 1 and is_far),
+            "stream": int(sets == 1 and is_far and all(axis.span >= axis.stride for axis in shape.axes)),
         }
         if not config["stream"]:  # a 1x1 kernel's chunk has no borders, so a small one wastes nothing
             shares_l2 = shape.taps == 1 and chunking.set_bytes > l2 // 4
@@ -145,7 +146,9 @@ class DenseGradient(SplitKAlgorithm):
         # The next chunk arrives while this one is summed, and a short one is read from L1.
         pixel_bytes = shape.groups * (shape.inputs + shape.outputs) * shape.element.bytes
         steps = min(max(job.machine.l1 // pixel_bytes, STREAMED_STEPS // 2), STREAMED_STEPS)
-        return self.with_bands(job, config, min(steps * pixel_bytes * shape.taps, l2 // 4))
+        return self.with_bands(
+            job, config, min(steps * pixel_bytes * shape.taps, l2 // 4), steps * shape.taps
+        )
 
     def conflict(self, job: Job, config: Config) -> str | None:
         return tiles.tile_conflict(job, _as_product(config)) or super().conflict(job, config)
@@ -183,7 +186,8 @@ class DenseGradient(SplitKAlgorithm):
                 )
             return time * (1.1 if splits_lines else 1)
 
-        fitting = (tile for tile in every if not tiles.tile_conflict(job, _as_product(tile)))
+        most = min(job.target.registers, MOST_REGISTERS)
+        fitting = (tile for tile in every if tiles.registers(job, _as_product(tile)) <= most)
         return min((tile for tile in fitting if tile["vectors"] <= MOST_VECTORS), key=cycles)
 
     def _what_to_stage(self, job: Job, tile: Config) -> str:
@@ -209,7 +213,9 @@ def step_cycles(job: Job) -> float:
 
 def is_wide(job: Job) -> bool:
     """Whether many tiles return to a chunk whose pixels, in place, are too far apart to stay in L2."""
-    return min(job.geometry.inputs, job.geometry.outputs) >= MANY_CHANNELS
+    shape, sides = job.geometry, (job.geometry.inputs, job.geometry.outputs)
+    is_aliased = any(each * shape.groups * shape.element.bytes % 2048 == 0 for each in sides)
+    return min(sides) >= MANY_CHANNELS and (is_aliased or job.target.vector_bytes < CACHE_LINE)
 
 
 def _is_crowded(job: Job) -> bool:

@@ -36,7 +36,7 @@ from .winograd_gradient import prefers_winograd
 from .work import MAX_PARTIAL_BYTES
 
 DEPTHS, LEAST_COLUMNS = (128, 256, 512, 768, 1024), 128
-LEAST_REUSE, LEAST_PIXELS = 10, 96
+LEAST_REUSE, LEAST_PIXELS = 10, 256
 PIXELS = 4  # that are packed together, and the unrolling of the product
 
 
@@ -74,17 +74,10 @@ class PanelGradient(Algorithm):
         return self.conflict(job, self.default(job))
 
     def is_preferred(self, job: Job) -> bool:
-        """Each packed element must serve enough multiplies, and each tile's store enough pixels.
-
-        With several taps the result is stored twice, since it is transposed.
-        """
+        """Each packed element must serve enough multiplies, and each tile's store enough pixels."""
         rows, columns = _sides(job)
         is_large = rows * columns >= LEAST_REUSE * job.target.lanes * (rows + columns)
-        return (
-            is_large
-            and _positions(job) >= LEAST_PIXELS * min(job.geometry.taps, 2)
-            and not prefers_winograd(job)
-        )
+        return is_large and _positions(job) >= LEAST_PIXELS and not prefers_winograd(job)
 
     def knobs(self, job: Job) -> Knobs:
         tile = tiles.tile_knobs(_as_product(job), _sides(job)[0])

@@ -25,7 +25,7 @@ from convsmith.targets import hints
 
 from . import rewrites, tiles
 from .boxes import Boxes, band_counts, inputs_under, relative
-from .costs import Costs, image_bytes, waste
+from .costs import Costs, image_bytes, is_aliased, waste
 from .lanes import GroupLanes
 from .work import HALVES, MAX_STAGED_BYTES
 
@@ -106,7 +106,8 @@ class SlidingAlgorithm(Algorithm):
         fits = vectors * shape.taps * shape.inputs * job.target.vector_bytes <= job.machine.l1 * 5 // 8
         has_rows = math.prod(shape.out[:-1]) >= 4 * HALVES
         if copies or not (job.streams_from_memory or (fits and has_rows)):
-            most = 1 if shape.layout.channels_first else (4 if copies else 2) * job.target.vectors_per_line
+            lines = 4 if copies else 8 if is_aliased(job) else 2
+            most = 1 if shape.layout.channels_first else lines * job.target.vectors_per_line
             sweep = divisor_at_most(vectors, most)
         else:
             sweep = vectors
@@ -115,7 +116,12 @@ class SlidingAlgorithm(Algorithm):
             "stage": int(copies),
             "stream": "x+y" if job.streams_from_memory and shape.rank > 1 else "none",
         }
-        if sweep == vectors and not copies and (short := [n for n in strips if _stays_in_l1(job, n)]):
+        if (
+            sweep == vectors
+            and not copies
+            and is_aliased(job)
+            and (short := [n for n in strips if _stays_in_l1(job, n)])
+        ):
             config["pixels"] = min(short, key=lambda pixels: _row_cycles(job, pixels))
         counts = self.knobs(job)["bands"]
         smallest = _slide(job, config | {"bands": counts[-1]}).input_bytes
@@ -265,11 +271,11 @@ def _slide(job: Job, config: Config) -> Slide:
 
 
 def _stays_in_l1(job: Job, strip: int) -> bool:
-    """Whether a strip of whole pixels fits L1, where they lie so far apart that they meet in a few sets."""
+    """Whether a strip of whole pixels fits L1, and still has accumulators enough."""
     shape, axis = job.geometry, job.geometry.axes[-1]
     pixel = shape.groups * shape.inputs * shape.element.bytes
     pixels = shape.taps // axis.kernel * ((strip - 1) * axis.stride + axis.span) + strip + shape.taps
-    return pixel % 1024 == 0 and strip >= job.target.latency and pixels * pixel <= job.machine.l1 * 3 // 4
+    return strip >= job.target.latency and pixels * pixel <= job.machine.l1 * 3 // 4
 
 
 def _row_cycles(job: Job, strip: int) -> float:

@@ -24,7 +24,7 @@ from convsmith.schedules.blocks import even_share
 from convsmith.schedules.sizes import ceil_div, divisor_at_most, divisors
 
 from .boxes import MAX_WIDTH
-from .costs import image_bytes
+from .costs import image_bytes, is_aliased
 from .depthwise import Depthwise
 from .lanes import GroupLanes
 from .narrow_groups import NarrowGroups
@@ -163,7 +163,7 @@ class _SlidingGradient(SplitKAlgorithm):
         tiles: list[Config] = []
         if shape.inputs > 1:
             if (
-                _is_aliased(job)
+                is_aliased(job)
                 and config["inputs"] == 1
                 and shape.inputs % 4 == 0
                 and shape.out[-1] > MAX_PIXELS
@@ -173,7 +173,7 @@ class _SlidingGradient(SplitKAlgorithm):
             is_long = shape.out[-1] >= 3 * MAX_PIXELS  # in a short row, the borders need the unrolling
             if is_long and shape.taps <= 9:
                 tiles += [{"vectors": count, "pixels": 1} for count in (2, 3)]
-            if line > 1 and _is_aliased(job):
+            if line > 1 and is_aliased(job):
                 tiles.append({"vectors": line, "tap_rows": 1, "pixels": min(shape.out[-1], 2)})
         wider = (config | tile for tile in tiles if config["sweep"] % tile.get("vectors", 1) == 0)
         return next((each for each in wider if _registers(each) <= job.target.registers), config)
@@ -220,11 +220,6 @@ class _SlidingGradient(SplitKAlgorithm):
         return Sweeps(lanes), Tile(
             vectors, config["inputs"], config["tap_rows"], config["taps"], config["pixels"]
         )
-
-
-def _is_aliased(job: Job) -> bool:
-    """Pixels that far apart meet in a few cache sets, so no line lasts until the next tile."""
-    return job.geometry.groups * job.geometry.inputs * job.geometry.element.bytes % 1024 == 0
 
 
 def _accumulators(config: Config) -> int:

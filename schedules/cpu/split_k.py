@@ -382,6 +382,8 @@ def _sum_chunks(sch: Schedule, chunking: Chunking, lanes: int) -> Loop:
     sch.reorder(chunk, *tap_tiles[:rows], *outer, *tap_tiles[rows:], *within, *taps, partial.lane)
     if chunking.splits > 1 or chunking.stores_tiles:
         rewrites.parallelize(sch, *partial.tasks)
+    if chunking.stores_tiles:
+        rewrites.share_finer(sch, *outer)
     rewrites.specialize(sch, chunk, vectors, inputs, tap_tiles[-1])
     rewrites.specialize(sch, *tap_tiles[:rows][-1:], on=hints.ANY)
 

@@ -25,6 +25,7 @@ def _joined(graph: Graph) -> Graph:
     places = {node: place for place, node in enumerate(graph.nodes)}
     members: dict[Node, list[Node]] = {}
     taken: set[Node] = set()
+    stored = graph.exposed | _worth_storing(graph)
     for root in (
         node for node in reversed(graph.nodes) if isinstance(node.operation, Map) and node not in taken
     ):
@@ -32,7 +33,7 @@ def _joined(graph: Graph) -> Graph:
         waiting = sorted({-places[each.node] for each in inputs if each.node in places})
         while waiting and len(inside) < MOST_MAPS:
             node = graph.nodes[-heapq.heappop(waiting)]
-            is_own = isinstance(node.operation, Map) and node.result not in graph.exposed
+            is_own = isinstance(node.operation, Map) and node.result not in stored
             is_own = (
                 is_own
                 and node.result.shape == root.result.shape
@@ -44,32 +45,28 @@ def _joined(graph: Graph) -> Graph:
                         heapq.heappush(waiting, -places[each.node])
                 inside.add(node)
                 inputs = inputs.union(node.inputs) - {node.result}
-        taken |= inside - {root}
-        hosts = sorted((x for x in inputs if _can_host(graph, x, root)), key=lambda x: places[x.node])
-        for chain in filter(None, (_narrowing_maps(graph, each, inside - {root}) for each in hosts[:-1])):
-            members[chain[-1]] = chain
-            inside -= set(chain)
         members[root] = sorted(inside, key=places.__getitem__)
+        taken |= inside - {root}
     return _with_regions(graph, members)
 
 
-def _can_host(graph: Graph, x: Tensor, user: Node) -> bool:
-    """Whether the step that makes x could apply a map of it as its epilogue."""
-    return x.operation.takes_epilogue and graph.is_private(x) and x.shape == user.result.shape
+def _worth_storing(graph: Graph) -> set[Tensor]:
+    """Where maps join the results of several steps, only the last can apply them all as its epilogue.
 
-
-def _narrowing_maps(graph: Graph, x: Tensor, among: set[Node]) -> list[Node]:
-    """Lists the maps that lead from x alone to its narrowest form.
-
-    Only one step can have a joined map as its epilogue. The others store their results, in few bytes so.
+    Each other step goes as far as its result's narrowest form, and stores that.
     """
-    chain = [x]
-    while graph.is_private(chain[-1]) and (user := graph.users[chain[-1]][0]) in among:
-        if any(each.shape == x.shape for each in user.inputs if each is not chain[-1]):
-            break
-        chain.append(user.result)
-    widths = [np.dtype(each.dtype).itemsize for each in chain]
-    return [each.node for each in chain[1 : widths.index(min(widths)) + 1]]
+    chains: dict[Tensor, tuple[int, list[Tensor]]] = {}  # a step's place, and the maps that follow from it
+    stored = set()
+    for place, node in enumerate(graph.nodes):
+        if node.operation.takes_epilogue:
+            chains[node.result] = place, [node.result]
+        elif isinstance(node.operation, Map):
+            whole = (x for x in node.inputs if x in chains and x.shape == node.result.shape)
+            met = dict(chains[x] for x in whole if graph.is_private(x))
+            if met:
+                chains[node.result] = max(met), [*met.pop(max(met)), node.result]
+            stored |= {min(each, key=lambda x: np.dtype(x.dtype).itemsize) for each in met.values()}
+    return stored
 
 
 def _with_regions(graph: Graph, members: dict[Node, list[Node]]) -> Graph:
@@ -95,7 +92,9 @@ def _into_epilogues(graph: Graph) -> Graph:
         hosts = [
             place
             for place, before in enumerate(old.inputs if isinstance(node.operation, Map) else ())
-            if _can_host(graph, before, old)
+            if before.operation.takes_epilogue
+            and graph.is_private(before)
+            and before.shape == node.result.shape
         ]
         if not hosts:
             return None
