@@ -114,7 +114,8 @@ class Winograd(Algorithm):
         direct += (
             steps * shape.outputs * SUM_BYTES / MEMORY_BYTES_PER_CYCLE * job.has_cold_weights / COLD_OVERLAP
         )
-        return _cycles(job, self.default(job)) < 0.9 * direct
+        # The direct method's phases of few taps run further below its estimate.
+        return _cycles(job, self.default(job)) < (1.0 if shape.is_spread else 0.9) * direct
 
     def knobs(self, job: Job) -> Knobs:
         shape = job.geometry

@@ -31,6 +31,7 @@ from .rewrites import Loop
 MAX_POINTS = 216
 MAX_TAPS = 16
 MAX_SIZE = 5
+CHEAP_OUTPUTS = 36  # of a plane; a strided data gradient's may be more, and then its transform spills
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,8 @@ class Tiling:
 
     def transform_cycles(self, vectors: float) -> float:
         """A rough time for transforming that many vectors of channels of one tile, in either direction."""
-        return self.count * vectors * (4 + self.geometry.rank)
+        spills = max(math.prod(self.out[-2:]) / CHEAP_OUTPUTS, 1)
+        return self.count * vectors * (4 + self.geometry.rank) * spills
 
 
 def size_knobs(shape: Geometry) -> Knobs:
