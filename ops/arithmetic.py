@@ -16,6 +16,7 @@ class Arithmetic:
     accumulators: str
     depth: int = 1  # products that one instruction adds to a lane
     has_small_pairs: bool = False  # see `small_pairs`
+    is_symmetric: bool = False  # whether the weights are known to be, when the kernel is built
 
     @property
     def x_bytes(self) -> int:
@@ -29,7 +30,7 @@ class Arithmetic:
     @property
     def passes(self) -> int:
         """A weight less its zero point can reach 255, which takes up to three int8 summands."""
-        return 2 if self.has_small_pairs else 3 if self.w == "int8" else 1
+        return 2 if self.has_small_pairs else 3 if self.w == "int8" and not self.is_symmetric else 1
 
     @property
     def packs_nibbles(self) -> bool:
@@ -57,6 +58,7 @@ class Arithmetic:
 FLOAT = Arithmetic("float32", "float32", "float32")
 FLOAT_IN_DOUBLE = Arithmetic("float32", "float32", "float64")
 BYTE_QUADS = Arithmetic("uint8", "int8", "int32", 4)
+SYMMETRIC_QUADS = Arithmetic("uint8", "int8", "int32", 4, is_symmetric=True)
 SMALL_PAIRS = Arithmetic("uint8", "int8", "int32", 4, has_small_pairs=True)
 BYTE_PAIRS = Arithmetic("uint8", "int16", "int32", 2)
 SHORTS = Arithmetic("int16", "int16", "int32")

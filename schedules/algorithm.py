@@ -95,6 +95,10 @@ class Job:
         return bool(self.fusion and self.fusion.has_small_pairs)
 
     @property
+    def is_symmetric(self) -> bool:
+        return bool(self.fusion and self.fusion.is_symmetric)
+
+    @property
     def has_cold_weights(self) -> bool:
         return bool(self.fusion and self.fusion.has_cold_weights)
 

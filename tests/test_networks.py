@@ -163,6 +163,20 @@ def test_a_model_whose_sums_onnx_runtime_would_saturate_exports(tmp_path):
     assert (network(np.full((1, 16, 4, 4), 255, "uint8"))[0] == round(144 * 255 * 127 / 2e4)).all()
 
 
+@pytest.mark.parametrize(("dtype", "zero"), [("int8", 0), ("uint8", 128), ("int8", -128), ("uint8", 127)])
+def test_only_weights_with_a_zero_point_take_room_for_more_passes(dtype, zero):
+    net, rng, limits = Builder(opset=17), np.random.default_rng(0), np.iinfo(dtype)
+    x = rng.integers(0, 256, (1, 256, 3, 3), "uint8")
+    w = rng.integers(limits.min, limits.max + 1, (256, 256, 1, 1), dtype)
+    y = net.ConvInteger(net.input("x", list(x.shape), "uint8"), w, np.uint8(3), np.array(zero, dtype))
+    network = cs.compile_network(net.model(y))
+    assert (
+        network(x)[0] == np.einsum("nihw,oi->nohw", x.astype(int) - 3, w[..., 0, 0].astype(int) - zero)
+    ).all()
+    if network._plan.target.dot("uint8") and zero in (0, 128):
+        assert network._plan.programs[0].packed_bytes < 1.2 * w.nbytes
+
+
 def test_the_arena_is_near_the_live_tensors():
     net = Builder()
     x, skips = net.input("x", [1, 8, 32, 32]), []

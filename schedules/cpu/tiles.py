@@ -15,6 +15,7 @@ from convsmith.ops.arithmetic import (
     FLOAT,
     SHORT_PAIRS,
     SMALL_PAIRS,
+    SYMMETRIC_QUADS,
     Arithmetic,
     nibbles,
 )
@@ -57,7 +58,10 @@ def dense_arithmetic(job: Job, run: int = 0) -> Arithmetic:
         # Sixteen products still fit 16 bits, and are then widened together.
         return nibbles(16 if dot.saturates and round_up(run, 16) < 1.25 * round_up(run, 8) else 8)
     dot = job.target.dot("uint8", of_small_pairs=True)
-    return SMALL_PAIRS if dot and dot.saturates and job.has_small_pairs else arithmetic_for(job)
+    if dot and dot.saturates and job.has_small_pairs:
+        return SMALL_PAIRS
+    usual = arithmetic_for(job)
+    return SYMMETRIC_QUADS if usual == BYTE_QUADS and job.is_symmetric else usual
 
 
 def weight_registers(job: Job) -> int:

@@ -68,6 +68,7 @@ class Fusion:
     has_cold_weights: bool  # whether the network's weights are too many for the last cache
     # Whether its weights are symmetric bytes, few of whose pairs could saturate a sum of 16 bits.
     has_small_pairs: bool = later_field(False)
+    is_symmetric: bool = later_field(False)  # whether each weight less its zero point fits a signed byte
 
 
 def merged_axes(

@@ -121,17 +121,23 @@ def step_for(placed: Placed, has_cold_weights: bool) -> Step:
         problem,
         [x, *others, *results],
         placed,
-        Fusion(given[0], made[0], has_cold_weights, _has_small_pairs(core, w.buffer.data)),
+        Fusion(
+            given[0], made[0], has_cold_weights, _has_small_pairs(core, w.buffer.data), _is_symmetric(core)
+        ),
         (w, bias),
     )
 
 
+def _is_symmetric(conv: Conv) -> bool:
+    kind = ELEMENTS[conv.problem.w_dtype]
+    return kind.is_integer and kind.bits == 8 and set(conv.w_zero_points) == {kind.middle}
+
+
 def _has_small_pairs(conv: Conv, w: np.ndarray | None) -> bool:
     """It counts the steps that a correction would repeat, each of four inputs and a line of outputs."""
-    kind = ELEMENTS[conv.problem.w_dtype]
-    if w is None or kind.bits != 8 or set(conv.w_zero_points) != {kind.middle} or conv.is_transposed:
+    if w is None or not _is_symmetric(conv) or conv.is_transposed:
         return False
-    centred = w.reshape(*w.shape[:2], -1).astype("int16") - kind.middle
+    centred = w.reshape(*w.shape[:2], -1).astype("int16") - conv.w_zero_points[0]
     whole = np.pad(centred, [(0, -len(w) % 16), (0, -w.shape[1] % 4), (0, 0)])
     could_saturate = np.abs(whole[:, ::2] + whole[:, 1::2]) > 128
     repeated = could_saturate.reshape(len(whole) // 16, 16, -1, 2, whole.shape[2]).any((1, 3))
