@@ -80,9 +80,9 @@ class InputLanesGradient(DenseGradient):
             and job.problem.dtype == "float32"
             and (job.target.vector_bytes >= CACHE_LINE or positions < FEW_STEPS)
         )
-        tasks = ceil_div(MANY_RUNS // 2, shape.groups) if positions < FEW_STEPS else even_out(shape.groups)
+        tasks = even_out(shape.groups)
         whole = config | {
-            "inputs": min(config["inputs"], max(positions, 4)),
+            "inputs": min(config["inputs"], positions),
             "output_parts": tasks,
             "input_parts": ceil_div(2 * positions * shape.inputs * shape.element.bytes, job.machine.l2),
             "bands": 1,
@@ -90,7 +90,10 @@ class InputLanesGradient(DenseGradient):
             "stream": 0,
             "stage": "none" if is_ready else config["stage"],
         }
-        if is_wide(job) and positions > TINY_IMAGE:  # each copy takes a quarter of L2
+        if positions < FEW_STEPS:  # the stores decide, so each task takes whole rows of the result
+            tasks = ceil_div(MANY_RUNS // 2, shape.groups)
+            whole |= {"input_parts": tasks, "output_parts": ceil_div(tasks, shape.outputs)}
+        elif is_wide(job) and positions > TINY_IMAGE:  # each copy takes a quarter of L2
             x_parts, dy_parts = (
                 ceil_div(4 * SUM_BYTES * positions * channels, job.machine.l2)
                 for channels in (shape.inputs, shape.outputs)
