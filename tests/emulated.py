@@ -54,7 +54,7 @@ def run(built, case, folder):
         head = ", ".join(map(str, (*lists, junk(entry.shared_bytes), junk(entry.thread_bytes))))
         statements += [
             f"int {entry.symbol}({'long, ' * 7}long *);",
-            f"for (long phase = 0, own[4]; {entry.symbol}({head}, phase, 0, 0, own), *own >= 0; phase++)",
+            f"for (long phase = 0, own[5]; {entry.symbol}({head}, phase, 0, 0, own), *own >= 0; phase++)",
             f"own[3] = -1, {entry.symbol}({head}, phase, 0, *own, own);",
         ]
 
