@@ -9,12 +9,15 @@ for image, box, sweep of vectors:    tasks, as are the rows and strips
         apply the epilogue, and store the strip
 """
 
+import math
+
 from convsmith.schedules.algorithm import Job
 
 from .sliding import SlidingAlgorithm
 from .winograd import Winograd
 
 MAX_INPUTS = 32
+WINOGRAD_CHANNELS, WINOGRAD_PIXELS = 16, 400  # with fewer, its transforms cost more than it saves
 
 
 class NarrowGroups(SlidingAlgorithm):
@@ -29,9 +32,11 @@ class NarrowGroups(SlidingAlgorithm):
         return SlidingAlgorithm.refuses_groups(job)
 
     def is_preferred(self, job: Job) -> bool:
-        """A group that fills its vectors is an ordinary convolution, which may take fewer products."""
+        """A large enough group is an ordinary convolution, which may take fewer products."""
         shape, rival = job.geometry, Winograd()
-        is_full = min(shape.inputs, shape.outputs) >= job.target.lanes and not shape.element.is_integer
+        is_large = (
+            min(shape.inputs, shape.outputs) >= WINOGRAD_CHANNELS and math.prod(shape.out) >= WINOGRAD_PIXELS
+        )
         return super().is_preferred(job) and not (
-            is_full and not rival.refusal(job) and rival.is_preferred(job)
+            is_large and not shape.element.is_integer and not rival.refusal(job) and rival.is_preferred(job)
         )
