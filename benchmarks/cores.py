@@ -121,9 +121,8 @@ def measure(subject: Subject, simulated: shim.Shim) -> dict[tuple[int, bool], np
             logs[case].append(log)
     for case in (each for each in cases if len(logs[each][0])):
         usual = np.median(logs[case], 0)
-        usual *= (
-            np.median(np.sum(logs[case], 1)) / usual.sum()
-        )  # the interruptions still count, spread evenly
+        # The interruptions still count, spread evenly.
+        usual *= np.median(np.sum(logs[case], 1)) / usual.sum()
         runs[case] = [run(case, usual, True)[0] for _ in range(subject.rounds)]
     return {case: np.maximum(np.median(runs[case], 0), subject.bytes / BYTES_A_SECOND) for case in cases}
 

@@ -130,6 +130,10 @@ class Algorithm(abc.ABC):
         """Whether its default is expected to beat those of the algorithms listed after it."""
         return True
 
+    def claims(self, job: Job) -> bool:
+        """Whether it both takes the job and is preferred for it."""
+        return not self.refusal(job) and self.is_preferred(job)
+
     @abc.abstractmethod
     def knobs(self, job: Job) -> Knobs:
         """The search space."""

@@ -25,7 +25,7 @@ from convsmith.schedules.sizes import ceil_div
 from .costs import waste
 from .dense_gradient import Blocks, DenseGradient, is_wide, step_cycles
 from .split_k import FEW_STEPS, TINY_IMAGE, Channels, Tile
-from .winograd_gradient import prefers_winograd
+from .winograd_gradient import WinogradGradient
 from .work import MANY_RUNS, even_out
 
 MAX_TAPS = 64
@@ -62,7 +62,9 @@ class InputLanesGradient(DenseGradient):
         shape, lanes = job.geometry, job.target.lanes
         is_quicker = shape.inputs >= lanes and step_cycles(self.product(job)) < 0.9 * step_cycles(job)
         if shape.taps > 1:
-            return shape.inputs >= lanes >= 2 * shape.outputs or (is_quicker and not prefers_winograd(job))
+            return shape.inputs >= lanes >= 2 * shape.outputs or (
+                is_quicker and not WinogradGradient().claims(job)
+            )
         gain = waste((shape.outputs, lanes)) - waste((shape.inputs, lanes))
         return (
             gain > 0

@@ -33,10 +33,10 @@ class NarrowGroups(SlidingAlgorithm):
 
     def is_preferred(self, job: Job) -> bool:
         """A large enough group is an ordinary convolution, which may take fewer products."""
-        shape, rival = job.geometry, Winograd()
+        shape = job.geometry
         is_large = (
             min(shape.inputs, shape.outputs) >= WINOGRAD_CHANNELS and math.prod(shape.out) >= WINOGRAD_PIXELS
         )
         return super().is_preferred(job) and not (
-            is_large and not shape.element.is_integer and not rival.refusal(job) and rival.is_preferred(job)
+            is_large and not shape.element.is_integer and Winograd().claims(job)
         )

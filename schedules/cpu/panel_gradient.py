@@ -32,7 +32,7 @@ from convsmith.schedules.sizes import ceil_div, power_of_two_at_least
 from . import tiles
 from .bias_gradient import bias_gradient
 from .costs import Costs, image_bytes, waste
-from .winograd_gradient import prefers_winograd
+from .winograd_gradient import WinogradGradient
 from .work import MAX_PARTIAL_BYTES
 
 DEPTHS, LEAST_COLUMNS = (128, 256, 512, 768, 1024), 128
@@ -77,7 +77,7 @@ class PanelGradient(Algorithm):
         """Each packed element must serve enough multiplies, and each tile's store enough pixels."""
         rows, columns = _sides(job)
         is_large = rows * columns >= LEAST_REUSE * job.target.lanes * (rows + columns)
-        return is_large and _positions(job) >= LEAST_PIXELS and not prefers_winograd(job)
+        return is_large and _positions(job) >= LEAST_PIXELS and not WinogradGradient().claims(job)
 
     def knobs(self, job: Job) -> Knobs:
         tile = tiles.tile_knobs(_as_product(job), _sides(job)[0])

@@ -190,10 +190,6 @@ class WinogradGradient(Algorithm):
         return Scheduled(functions | {"run": run})
 
 
-def prefers_winograd(job: Job) -> bool:
-    return not WinogradGradient().refusal(job) and WinogradGradient().is_preferred(job)
-
-
 def _default_for(job: Job, tiling: Tiling) -> Config:
     best, count = (
         tiles.best_tile(job, job.geometry.inputs),

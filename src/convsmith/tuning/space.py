@@ -117,7 +117,7 @@ def _own_features(job: Job, algorithm: Algorithm, config: Config) -> Features:
 @functools.lru_cache(maxsize=1024)
 def _usual_features(job: Job) -> tuple[Features, Features]:
     """Returns the features of the problem, and those of its default."""
-    usual = next(a for a in algorithms_for(job) if not a.refusal(job) and a.is_preferred(job))
+    usual = next(a for a in algorithms_for(job) if a.claims(job))
     problem = _of_convolution(job) if isinstance(job.problem, Problem) else _of_step(job)
     own = _own_features(job, usual, usual.default(job))
     return {f"problem_{name}": value for name, value in problem.items()}, own
